@@ -1,0 +1,7 @@
+"""ProcGen and other environments, and playing episodes in them. Importing this loads neither torch nor ProcGen."""
+
+from bimpala.envs.base import Environment, Game
+from bimpala.envs.play import Episode, Evaluation, evaluate, play
+from bimpala.envs.procgen import GAMES, MOVES, ProcGen
+
+__all__ = ["GAMES", "MOVES", "Environment", "Episode", "Evaluation", "Game", "ProcGen", "evaluate", "play"]

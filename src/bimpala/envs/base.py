@@ -1,0 +1,60 @@
+"""What training and evaluation need from an environment. Subclass both classes to bring your own."""
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING
+
+import numpy as np
+from jaxtyping import UInt8
+
+if TYPE_CHECKING:
+    import gym
+
+Frame = UInt8[np.ndarray, "64 64 3"]
+
+
+class Game(ABC):
+    """One running game. When an episode ends, the next one begins at once.
+
+    Attributes:
+        frame: What the agent sees now. Callers copy it, so it may be overwritten by the next step.
+        level: The seed of the level that `frame` shows.
+    """
+
+    frame: Frame
+    level: int
+
+    @abstractmethod
+    def step(self, action: int) -> tuple[float, bool, bool]:
+        """Act, and return the reward, whether the episode ended, and whether it ended solved."""
+
+    @abstractmethod
+    def reset(self) -> None:
+        """Abandon this episode and begin the next."""
+
+    @abstractmethod
+    def get_state(self) -> bytes:
+        """Everything that decides the game's future, its random generator included."""
+
+    @abstractmethod
+    def set_state(self, state: bytes) -> None:
+        """Return to a state from `get_state`, with its `frame` and `level`."""
+
+
+class Environment(ABC):
+    """The settings of a task, from which games are made. Worker processes receive it by pickle."""
+
+    actions: int = 15
+
+    @abstractmethod
+    def make(self, seed: int) -> Game:
+        """A game whose sequence of levels is drawn with `seed`."""
+
+    @abstractmethod
+    def make_level(self, level: int) -> Game:
+        """A game that plays this one level again and again."""
+
+    def gym(self, *, seed: int = 0, max_episode_steps: int | None = None) -> "gym.Env":
+        """This environment behind the `gym.Env` interface."""
+        from bimpala.envs.gym_view import GymView
+
+        return GymView(self, seed, max_episode_steps)

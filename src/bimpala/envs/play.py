@@ -1,0 +1,159 @@
+"""Playing episodes. Each level is played once and to its end, so short episodes are not favoured."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from jaxtyping import Float, Int, UInt8
+
+from bimpala import intervals
+from bimpala.envs.base import Environment, Game
+from bimpala.envs.procgen import MAX_SEED, ProcGen
+from bimpala.errors import InputError, check_range
+from bimpala.intervals import Estimate
+from bimpala.progress import progress
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Policy = Callable[[Any], tuple["Tensor", "Tensor"]]
+MAX_LEVELS = 1_000_000
+_SIDE_BY_SIDE = 32  # larger batches fall out of a CPU's cache
+
+
+@dataclass(frozen=True)
+class Episode:
+    """One played level. `frames[t]`, if kept, is what the agent saw when it took `actions[t]`."""
+
+    level: int
+    actions: Int[np.ndarray, " step"]
+    rewards: Float[np.ndarray, " step"]
+    solved: bool
+    frames: UInt8[np.ndarray, "step 64 64 3"] | None
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Means over levels, with 95% intervals. An unsolved level counts with all the steps that it was given."""
+
+    episodes: tuple[Episode, ...] = field(repr=False)
+    mean_return: Estimate
+    solved: Estimate
+    mean_steps: Estimate
+
+
+def evaluate(
+    agent: Policy,
+    *,
+    levels: int = 200,
+    start_level: int = 1_000_000,
+    max_steps: int | None = None,
+    seed: int = 0,
+    greedy: bool = False,
+    env: Environment | None = None,
+) -> Evaluation:
+    """Play `levels` consecutive levels once each, by default in the agent's own game and until its own timeout."""
+    check_range("levels", levels, 1, MAX_LEVELS)
+    check_range("start_level", start_level, 0, MAX_SEED - levels)
+    chosen = range(start_level, start_level + levels)
+    episodes = play(agent, chosen, max_steps=max_steps, seed=seed, greedy=greedy, env=env, keep_frames=False)
+    return Evaluation(
+        tuple(episodes),
+        intervals.mean([episode.rewards.sum() for episode in episodes]),
+        intervals.share([episode.solved for episode in episodes]),
+        intervals.mean([len(episode.actions) for episode in episodes]),
+    )
+
+
+def play(
+    agent: Policy,
+    levels: Sequence[int],
+    *,
+    max_steps: int | None = None,
+    seed: int = 0,
+    greedy: bool = False,
+    env: Environment | None = None,
+    keep_frames: bool = True,
+) -> list[Episode]:
+    """Play each level once. A level's random numbers depend only on `seed` and that level."""
+    env = env or ProcGen.of(agent)
+    games = (env.make_level(level) for level in levels)
+    return play_games(agent, games, len(levels), max_steps=max_steps, seed=seed, greedy=greedy, keep_frames=keep_frames)
+
+
+def play_games(
+    agent: Policy,
+    games: Iterable[Game],
+    count: int,
+    *,
+    max_steps: int | None = None,
+    seed: int = 0,
+    greedy: bool = False,
+    keep_frames: bool = True,
+) -> list[Episode]:
+    """Play one episode in each of `count` games, from the state that it is in."""
+    if max_steps is not None:
+        check_range("max_steps", max_steps, 1, 10**9)
+    check_range("seed", seed, 0, 2**63)
+    waiting = enumerate(games)
+    players: dict[int, _Player] = {}
+    episodes: dict[int, Episode] = {}
+    with progress(None, "playing", total=count, unit="level") as bar:
+        while True:
+            players |= {
+                i: _Player(game, seed, keep_frames) for i, game in islice(waiting, _SIDE_BY_SIDE - len(players))
+            }
+            if not players:
+                return [episodes[i] for i in sorted(episodes)]
+            # A stuck agent sees the same frames again and again, so the network is asked only about new ones.
+            if puzzled := [player for player in players.values() if player.view not in player.known]:
+                logits = _logits(agent, np.stack([player.game.frame for player in puzzled]))
+                for player, row in zip(puzzled, logits, strict=True):
+                    player.known[player.view] = row
+            for i, player in list(players.items()):
+                if (episode := player.move(greedy, max_steps)) is not None:
+                    episodes[i] = episode
+                    del players[i]
+                    bar.update()
+
+
+def _logits(agent: Policy, frames: UInt8[np.ndarray, "batch 64 64 3"]) -> Float[np.ndarray, "batch actions"]:
+    import torch
+
+    weight = next(agent.parameters(), None) if isinstance(agent, torch.nn.Module) else None
+    with torch.no_grad():
+        logits = agent(torch.from_numpy(frames).to("cpu" if weight is None else weight.device))[0].float()
+    if not logits.amax(dim=1).isfinite().all():
+        raise InputError("the agent's logits are not finite, so it has no policy to play")
+    return logits.cpu().numpy()
+
+
+class _Player:
+    def __init__(self, game: Game, seed: int, keep_frames: bool) -> None:
+        self.game, self.level = game, game.level
+        self.random = np.random.default_rng([seed, game.level])
+        self.known: dict[bytes, np.ndarray] = {}
+        self.actions: list[int] = []
+        self.rewards: list[float] = []
+        self.frames: list[np.ndarray] | None = [] if keep_frames else None
+        self._look()
+
+    def _look(self) -> None:
+        self.view = hashlib.sha256(self.game.frame.tobytes()).digest()
+
+    def move(self, greedy: bool, max_steps: int | None) -> Episode | None:
+        logits = self.known[self.view]
+        action = int((logits if greedy else logits + self.random.gumbel(size=len(logits))).argmax())
+        if self.frames is not None:
+            self.frames.append(self.game.frame.copy())
+        reward, ended, solved = self.game.step(action)
+        self.actions.append(action)
+        self.rewards.append(reward)
+        if not ended and len(self.actions) != max_steps:
+            self._look()
+            return None
+        frames = None if self.frames is None else np.stack(self.frames)
+        return Episode(self.level, np.array(self.actions), np.array(self.rewards), solved, frames)

@@ -1,0 +1,83 @@
+"""Atomic writes, and the versioned safetensors container behind every stored format."""
+
+import json
+import os
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from bimpala.errors import InputError, first_line
+
+_KEY = "bimpala"
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a scratch path beside `path`, which replaces it only if the block ends well."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".partial-{os.getpid()}-{path.name}")
+    try:
+        yield scratch
+        scratch.replace(path)
+    except OSError as error:
+        error.filename = str(path)
+        raise
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    """Write a whole file or none of it."""
+    with atomic(path) as scratch, scratch.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def checksum(tensor: Tensor) -> int:
+    """CRC-32 of a tensor's bytes, in row-major order."""
+    return zlib.crc32(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> None:
+    """Write tensors with a checksum each, and JSON metadata, which must hold a `format` version."""
+    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    header = {**metadata, "checksums": {name: checksum(tensor) for name, tensor in plain.items()}}
+    write_bytes(path, safetensors.torch.save(plain, {_KEY: json.dumps(header)}))
+
+
+def check_format(path: Path, kind: str, found: object, newest: int) -> None:
+    """Refuse a file whose format version this release does not read."""
+    if not isinstance(found, int) or found < 1:
+        raise InputError(f"{path} is not a bimpala {kind}: it has no format version")
+    if found > newest:
+        raise InputError(f"{path} has {kind} format {found}, but this release reads up to {newest}: upgrade bimpala")
+
+
+def read_tensors(
+    path: Path, kind: str, newest: int, names: Iterable[str] | None = None
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Map the named tensors (by default all) of a `write_tensors` file, and check them and its version."""
+    if not path.is_file():
+        raise InputError(f"the {kind} {path} is missing")
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = dict(json.loads((file.metadata() or {}).get(_KEY, "{}")))
+            check_format(path, kind, metadata.get("format"), newest)
+            tensors = {name: file.get_tensor(name) for name in (file.keys() if names is None else names)}
+    except InputError:
+        raise
+    except (SafetensorError, ValueError, TypeError) as error:
+        raise InputError(f"the {kind} {path} is damaged: {first_line(error)}") from error
+    checksums = metadata.pop("checksums", {})
+    for name, tensor in tensors.items():
+        if name in checksums and checksum(tensor) != checksums[name]:
+            raise InputError(f"the {kind} {path} is damaged: {name} fails its checksum")
+    return tensors, metadata

@@ -1,0 +1,42 @@
+"""95% confidence intervals."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A mean with its 95% confidence interval."""
+
+    mean: float
+    low: float
+    high: float
+
+    def __format__(self, spec: str) -> str:
+        return f"{self.mean:{spec}} [{self.low:{spec}}, {self.high:{spec}}]"
+
+
+def share(outcomes: ArrayLike) -> Estimate:
+    """The share of true outcomes, with Wilson's interval, which stays honest at 0 and 1.
+
+    >>> f"{share([True] * 20):.2f}"
+    '1.00 [0.84, 1.00]'
+    """
+    from scipy.stats import binomtest
+
+    values = np.asarray(outcomes, bool)
+    interval = binomtest(int(values.sum()), values.size).proportion_ci(method="wilson")
+    return Estimate(float(values.mean()), float(interval.low), float(interval.high))
+
+
+def mean(samples: ArrayLike) -> Estimate:
+    """The mean, with Student's interval. One sample has none: its ends are NaN."""
+    from scipy.special import stdtrit
+
+    values = np.asarray(samples, float)
+    centre, count = float(values.mean()), values.size
+    half = float(stdtrit(count - 1, 0.975) * values.std(ddof=1) / math.sqrt(count)) if count > 1 else math.nan
+    return Estimate(centre, centre - half, centre + half)

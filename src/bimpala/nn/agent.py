@@ -1,0 +1,142 @@
+"""The agent: frames → stem → 3 × (pool, block, block) → fc → logits and value, with block(x) = x + gate(x)."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float, UInt8
+from torch import Tensor, nn
+
+from bimpala.errors import InputError, check_range, choice
+from bimpala.nn.gates import ACTIVATIONS, GatedConv2d, GatedLinear
+
+Frames = UInt8[Tensor, "batch 64 64 3"] | UInt8[np.ndarray, "batch 64 64 3"]
+Outputs = tuple[Float[Tensor, "batch actions"], Float[Tensor, " batch"]]
+
+_STAGE_SITES = (".pool", ".block0.gate", ".block0", ".block1.gate", ".block1", "")
+SITES = ("stem", *(f"stage{i}{part}" for i in range(3) for part in _STAGE_SITES), "fc", "logits", "value")
+MAX_PARAMETERS = 500_000_000
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What an agent was trained on, and for how many environment steps. `game` is None outside ProcGen."""
+
+    game: str | None = None
+    mode: str = "easy"
+    backgrounds: bool = True
+    steps: int = 0
+
+
+class Block(nn.Module):
+    def __init__(self, gate: GatedConv2d) -> None:
+        super().__init__()
+        self.gate = gate
+
+    def forward(self, x: Float[Tensor, "batch channel h w"]) -> Float[Tensor, "batch channel h w"]:
+        return x + self.gate(x)
+
+
+class Agent(nn.Module):
+    """A small IMPALA network whose only nonlinearities are its gates and pools.
+
+    >>> logits, value = Agent(channels=4)(torch.zeros(2, 64, 64, 3, dtype=torch.uint8))
+    >>> logits.shape, value.shape
+    (torch.Size([2, 15]), torch.Size([2]))
+
+    Args:
+        gate: bilinear, relu (the baseline), or a GLU: sigmoid, gelu or silu.
+        channels: Width of every convolution.
+        kernel: Side of every convolution's kernel; odd.
+        pool: max or average.
+        pool_size: Side of the pooling window; odd.
+        hidden: Width of `fc`.
+        bias: Whether the gates and `fc` have biases. The stem and the heads always do.
+        actions: Number of logits.
+    """
+
+    def __init__(
+        self,
+        *,
+        gate: str = "bilinear",
+        channels: int = 32,
+        kernel: int = 3,
+        pool: str = "max",
+        pool_size: int = 3,
+        hidden: int = 256,
+        bias: bool = False,
+        actions: int = 15,
+    ) -> None:
+        super().__init__()
+        gate, pool = choice("gate", gate, ACTIVATIONS), choice("pool", pool, ("max", "average"))
+        _check_sizes(channels, kernel, pool_size, hidden, actions)
+        self.options: dict[str, Any] = {
+            "gate": gate,
+            "channels": channels,
+            "kernel": kernel,
+            "pool": pool,
+            "pool_size": pool_size,
+            "hidden": hidden,
+            "bias": bias,
+            "actions": actions,
+        }
+        self.origin = Origin()
+
+        def stage() -> nn.Sequential:
+            pooling = (nn.MaxPool2d if pool == "max" else nn.AvgPool2d)(pool_size, stride=2, padding=pool_size // 2)
+            first, second = (Block(GatedConv2d(channels, channels, kernel, gate=gate, bias=bias)) for _ in range(2))
+            return nn.Sequential(OrderedDict(pool=pooling, block0=first, block1=second))
+
+        self.stem = nn.Conv2d(3, channels, kernel, padding=kernel // 2)
+        self.stage0, self.stage1, self.stage2 = stage(), stage(), stage()
+        self.fc = GatedLinear(channels * 8 * 8, hidden, gate=gate, bias=bias)
+        self.logits, self.value = nn.Linear(hidden, actions), nn.Linear(hidden, 1)
+        nn.init.orthogonal_(self.logits.weight, gain=0.01)  # so that the first policy is near uniform
+        nn.init.zeros_(self.logits.bias)
+
+    def forward(self, frames: Frames) -> Outputs:
+        weight = self.stem.weight
+        pixels = torch.from_numpy(frames.copy()) if isinstance(frames, np.ndarray) else frames
+        if pixels.dtype != torch.uint8 or pixels.shape[1:] != (64, 64, 3):
+            raise InputError(f"frames must be uint8 [batch, 64, 64, 3], not {pixels.dtype} {list(pixels.shape)}")
+        # The permuted view is already channels-last, the layout in which convolutions and pools run fastest.
+        x = pixels.to(weight.device).permute(0, 3, 1, 2).to(weight.dtype).div_(255).sub_(0.5)
+        hidden = self.fc(self.stage2(self.stage1(self.stage0(self.stem(x)))).flatten(1))
+        with torch.autocast(weight.device.type, enabled=False):  # bfloat16 is too coarse for probability ratios
+            hidden = hidden.to(weight.dtype)
+            return self.logits(hidden), self.value(hidden)[:, 0]
+
+    @contextmanager
+    def hooks(self, hooks: Mapping[str, Callable[[Tensor], Tensor | None]]) -> Iterator["Agent"]:
+        """Pass each named site's output through a function, which returns a new output or None to keep it."""
+        with ExitStack() as stack:
+            for site, hook in hooks.items():
+                module = self.get_submodule(choice("site", site, SITES))
+                stack.enter_context(module.register_forward_hook(lambda _, __, output, hook=hook: hook(output)))
+            yield self
+
+    def run_with_cache(self, frames: Frames, sites: Iterable[str] = SITES) -> tuple[Outputs, dict[str, Tensor]]:
+        """Run the agent, and also return a detached copy of each site's output, after any active hooks."""
+        cache: dict[str, Tensor] = {}
+
+        def keep(site: str) -> Callable[[Tensor], None]:
+            return lambda output: cache.update({site: output.detach().clone()})
+
+        with self.hooks({site: keep(site) for site in ([sites] if isinstance(sites, str) else sites)}):
+            return self(frames), cache
+
+
+def _check_sizes(channels: int, kernel: int, pool_size: int, hidden: int, actions: int) -> None:
+    check_range("channels", channels, 1, 1024)
+    check_range("hidden", hidden, 1, 65_536)
+    check_range("actions", actions, 1, 256)
+    for name, side in (("kernel", kernel), ("pool_size", pool_size)):
+        if side not in range(1, 16, 2):
+            raise InputError(f"{name} must be odd and between 1 and 15, not {side}")
+    parameters = 12 * (channels * kernel) ** 2 + 128 * channels * hidden
+    if parameters > MAX_PARAMETERS:
+        raise InputError(f"this network would have about {parameters:,} parameters; the limit is {MAX_PARAMETERS:,}")

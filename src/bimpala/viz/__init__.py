@@ -1,0 +1,1 @@
+"""Figures, TensorBoard callbacks and the HTML report. A figure function takes a result and returns a figure."""

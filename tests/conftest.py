@@ -1,0 +1,61 @@
+"""Fixtures for every test folder."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+import bimpala
+from bimpala.cli import main
+from bimpala.envs import ProcGen
+
+torch.set_num_threads(1)  # the test processes already fill the cores
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def maze():
+    return bimpala.load("maze")
+
+
+@pytest.fixture(scope="session")
+def frames():
+    """The first frames of easy maze levels 0 to 7."""
+    return torch.from_numpy(np.stack([ProcGen("maze").make_level(level).frame for level in range(8)]))
+
+
+class Command:
+    """Runs `bimpala` in this process."""
+
+    def __init__(self, capsys):
+        self.capsys = capsys
+
+    def run(self, *argv):
+        self.capsys.readouterr()
+        status = main([str(arg) for arg in argv])
+        return status, *self.capsys.readouterr()
+
+    def text(self, *argv):
+        status, out, err = self.run(*argv)
+        assert status == 0, err
+        return out
+
+    def json(self, *argv):
+        return json.loads(self.text(*argv, "--json"))
+
+    def refusal(self, *argv):
+        """The one line with which bad input is refused."""
+        status, out, err = self.run(*argv)
+        assert (status, out, len(err.splitlines())) == (2, "", 1), err
+        return err
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Command(capsys)
