@@ -1,5 +1,6 @@
 """Atomic writes, and the versioned safetensors container behind every stored format."""
 
+import hashlib
 import json
 import os
 import zlib
@@ -44,6 +45,12 @@ def write_bytes(path: Path, content: bytes) -> None:
 def checksum(tensor: Tensor) -> int:
     """CRC-32 of a tensor's bytes, in row-major order."""
     return zlib.crc32(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+
+
+def fingerprint(weights: Mapping[str, Tensor]) -> str:
+    """A short name for exactly these weights, by which results and histories are matched to an agent."""
+    listing = [(name, checksum(weights[name])) for name in sorted(weights)]
+    return hashlib.sha256(json.dumps(listing).encode()).hexdigest()[:16]
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> None:
