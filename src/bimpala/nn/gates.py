@@ -1,6 +1,7 @@
 """Gated layers: σ(left(x)) ⊙ right(x). A bilinear layer has no σ; the ReLU baseline has no `right`."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -27,6 +28,21 @@ class Stacked(nn.Module):
         return F.conv2d(x, weight, bias, padding=weight.shape[-1] // 2)
 
 
+class Edit(nn.Module):
+    """What `bimpala.eigen` adds to a gate whose output y it edits: y ↦ mix · [y; (filters∗x + offsets)²]."""
+
+    def __init__(self, filters: Float[Tensor, "term ..."], offsets: Tensor, mix: Float[Tensor, "out all"]) -> None:
+        super().__init__()
+        self.filters, self.offsets, self.mix = nn.Parameter(filters), nn.Parameter(offsets), nn.Parameter(mix)
+        self.stacked = Stacked()
+
+    def forward(self, x: Tensor, y: Tensor) -> Tensor:
+        linear = self.filters.ndim == 2
+        if len(self.filters):
+            y = torch.cat([y, self.stacked(x, self.filters, self.offsets).square()], dim=-1 if linear else -3)
+        return self.stacked(y, self.mix if linear else self.mix[..., None, None], None)
+
+
 class Gate(nn.Module):
     """What `GatedLinear` and `GatedConv2d` share. `left` and `right` hold the weights, but run as one map."""
 
@@ -36,6 +52,7 @@ class Gate(nn.Module):
         self.left = make()
         self.right = None if self.kind == "relu" else make()
         self.stacked = Stacked()
+        self.edit: Edit | None = None
 
     def forward(self, x: Tensor) -> Tensor:
         activation = ACTIVATIONS[self.kind]
@@ -46,7 +63,16 @@ class Gate(nn.Module):
             None if self.left.bias is None or self.right.bias is None else torch.cat([self.left.bias, self.right.bias])
         )
         left, right = self.stacked(x, weight, bias).chunk(2, dim=-1 if weight.ndim == 2 else -3)
-        return activation(left) * right
+        y = activation(left) * right
+        return y if self.edit is None else self.edit(x, y)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
+        # Only the weights say that a gate was edited, so make room for the edit before torch fills it.
+        if self.kind == "bilinear" and (filters := state_dict.get(f"{prefix}edit.filters")) is not None:
+            weight, empty = self.left.weight, self.left.weight.new_zeros
+            outputs, terms = len(weight), filters.numel() // weight.shape[1:].numel()
+            self.edit = Edit(empty(terms, *weight.shape[1:]), empty(terms), empty(outputs, outputs + terms))
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def extra_repr(self) -> str:
         return self.kind

@@ -1,0 +1,26 @@
+"""Mechanisms from the weights: the eigenfilters of bilinear layers, and edits that test them."""
+
+from bimpala.eigen.activations import TopFrames, layer_input, residual, top_frames
+from bimpala.eigen.directions import action_weights, as_direction
+from bimpala.eigen.edits import keep, remove, truncate
+from bimpala.eigen.forms import interaction_tensor, quadratic_form
+from bimpala.eigen.layers import bilinear_sites
+from bimpala.eigen.spectrum import Spectrum, decompose, overlap
+
+__all__ = [
+    "Spectrum",
+    "TopFrames",
+    "action_weights",
+    "as_direction",
+    "bilinear_sites",
+    "decompose",
+    "interaction_tensor",
+    "keep",
+    "layer_input",
+    "overlap",
+    "quadratic_form",
+    "remove",
+    "residual",
+    "top_frames",
+    "truncate",
+]

@@ -1,0 +1,85 @@
+"""Eigenfilters on real inputs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from bimpala.eigen.directions import Direction, as_direction
+from bimpala.eigen.layers import as_float64, find_gate
+from bimpala.eigen.spectrum import Spectrum, decompose
+from bimpala.errors import InputError, check_range
+from bimpala.progress import progress
+
+_BATCH = 32
+
+
+@dataclass(frozen=True)
+class TopFrames:
+    """For each eigenfilter, the frames on which |activation| peaks highest, best first.
+
+    Attributes:
+        indices: Into the frames that were searched.
+        activations: The signed activation at the peak.
+        positions: The peak's (row, column) in the layer's map; (0, 0) for a fully connected layer.
+        grid: The map's height and width; (1, 1) for a fully connected layer.
+    """
+
+    indices: Int[Tensor, "term rank"]
+    activations: Float[Tensor, "term rank"]
+    positions: Int[Tensor, "term rank 2"]
+    grid: tuple[int, int]
+
+
+def layer_input(model: nn.Module, site: str, frames: Any) -> Float[Tensor, "batch ..."]:
+    """What a bilinear layer receives when the model runs on `frames`. Eigenfilters read this."""
+    site, gate = find_gate(model, site)
+    seen: list[Tensor] = []
+    with torch.no_grad(), gate.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].clone())):
+        model(frames)
+    if len(seen) != 1:
+        raise InputError(f"the model runs {site} {len(seen)} times a call, so that layer has no one input")
+    return seen[0]
+
+
+def residual(model: nn.Module, site: str, direction: Direction, frames: Any) -> float:
+    """‖Σ contributions − u·layer‖ / ‖u·layer‖ over all frames and positions, against the layer's own forward pass.
+
+    The divisor is at least 1e-30.
+    """
+    gate, directions = find_gate(model, site)[1], torch.atleast_2d(as_direction(model, site, direction))
+    spectra = decompose(model, site, directions)
+    missed = total = 0.0
+    for x in _inputs(model, site, frames):
+        with torch.no_grad():
+            actual = torch.einsum("bc...,dc->bd...", as_float64(gate(x)), directions)
+        missed += float((spectra.contributions(x).sum(dim=2) - actual).square().sum())
+        total += float(actual.square().sum())
+    return missed**0.5 / max(total**0.5, 1e-30)
+
+
+def top_frames(model: nn.Module, site: str, spectrum: Spectrum, frames: Any, *, count: int = 6) -> TopFrames:
+    """The `count` frames that activate each eigenfilter of one direction most."""
+    check_range("count", count, 1, 10**9)
+    if spectrum.values.ndim != 1:
+        raise InputError("top_frames takes the spectrum of one direction: index the batch")
+    peaks, places = [], []
+    for x in _inputs(model, site, frames):
+        height, width = x.shape[2:] or (1, 1)
+        maps = spectrum.activations(x).reshape(len(x), -1, height * width)
+        places.append(maps.abs().argmax(dim=2))
+        peaks.append(maps.gather(2, places[-1][..., None])[..., 0])
+    peak, place = torch.cat(peaks).T, torch.cat(places).T
+    best = peak.abs().argsort(dim=1, descending=True, stable=True)[:, :count]
+    place = place.gather(1, best)
+    return TopFrames(best, peak.gather(1, best), torch.stack([place // width, place % width], dim=2), (height, width))
+
+
+def _inputs(model: nn.Module, site: str, frames: Any) -> Iterator[Float[Tensor, "batch ..."]]:
+    if not len(frames):
+        raise InputError("there are no frames")
+    for start in progress(range(0, len(frames), _BATCH), "reading frames", unit="batch"):
+        yield layer_input(model, site, frames[start : start + _BATCH])

@@ -1,0 +1,119 @@
+"""Directions in a layer's output: a channel, an action, the value, a vector or a file."""
+
+import re
+from collections.abc import Sequence
+from numbers import Integral
+from pathlib import Path
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from bimpala.eigen.layers import as_float64, find_gate
+from bimpala.envs.procgen import ACTION_NAMES, MOVES
+from bimpala.errors import InputError, check_range, choice, first_line
+
+Direction = int | str | Path | Tensor | np.ndarray | Sequence[str] | Sequence[float] | Sequence[Sequence[float]]
+MAX_FILE_BYTES = 16 * 2**20
+
+
+def as_direction(
+    model: nn.Module, site: str, direction: Direction, *, centred: bool = False
+) -> Float[Tensor, "*direction out"]:
+    """A direction in a layer's output, or a batch of them, as float64. Vectors keep their length.
+
+    Args:
+        direction: An int is a channel. A str is "value" or an action (see `action_weights`), and a list of them is
+            a batch. A Path is a text or .npy file with one number for each output. Anything else is a vector,
+            or a matrix with a vector in each row.
+        centred: For actions, subtract the mean of all the policy head's rows, on which no policy depends.
+    """
+    site, gate = find_gate(model, site)
+    outputs, layer = len(gate.left.weight), site or "the layer"
+    if isinstance(direction, str):
+        return _head_direction(model, site, direction, centred)
+    if isinstance(direction, list | tuple) and direction and all(isinstance(name, str) for name in direction):
+        return torch.stack([_head_direction(model, site, name, centred) for name in direction])
+    if centred:
+        raise InputError("only an action's direction can be centred")
+    if isinstance(direction, Integral):
+        check_range(f"a channel of {layer}", int(direction), 0, outputs - 1)
+        return (torch.arange(outputs) == int(direction)).double()
+    source = str(direction) if isinstance(direction, Path) else "the direction"
+    numbers = _read(direction) if isinstance(direction, Path) else direction
+    try:
+        vector = as_float64(numbers) if isinstance(numbers, Tensor) else torch.tensor(np.array(numbers, float))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{source} is not an array of numbers: {first_line(error)}") from error
+    if vector.ndim not in (1, 2) or vector.shape[-1] != outputs or not len(vector):
+        raise InputError(f"{source} has shape {list(vector.shape)}, but {layer} needs {outputs} numbers a direction")
+    if not vector.isfinite().all():
+        raise InputError(f"{source} has numbers that are not finite")
+    return vector
+
+
+def action_weights(agent: nn.Module, action: str | int, *, centred: bool = False) -> Float[Tensor, " actions"]:
+    """The weights w on the policy head's rows for which `w @ logits` is what `action` stands for, as float64.
+
+    An action is a row's number or its ProcGen name. In the maze, left is the mean of rows 0-2, and right of 6-8.
+    `centred` subtracts the mean of all rows.
+    """
+    count = len(_head(agent, "logits"))
+    names: dict[str, tuple[int, ...]] = {}
+    if count == len(ACTION_NAMES):
+        names = {name: (row,) for row, name in enumerate(ACTION_NAMES)}
+        if getattr(getattr(agent, "origin", None), "game", None) == "maze":
+            names |= MOVES
+    names |= {str(row): (row,) for row in range(count)}
+    rows = list(names[choice("action", str(action), names)])
+    weights = torch.zeros(count, dtype=torch.float64)
+    weights[rows] = 1 / len(rows)
+    return weights - 1 / count if centred else weights
+
+
+def _head(agent: nn.Module, name: str) -> Float[Tensor, "row hidden"]:
+    head = getattr(agent, name, None)
+    if not isinstance(head, nn.Linear):
+        raise InputError(f"this {type(agent).__name__} has no linear head called `{name}`: give a vector instead")
+    return as_float64(head.weight)
+
+
+def _head_direction(agent: nn.Module, site: str, name: str, centred: bool) -> Float[Tensor, " hidden"]:
+    if site != "fc":
+        raise InputError(
+            f"{name!r} is no direction at {site or 'this layer'}: actions and the value read only fc linearly, "
+            "so choose fc, or give a channel or a vector"
+        )
+    if name.strip().lower() == "value":
+        if centred:
+            raise InputError("only an action's direction can be centred, not the value's")
+        return _head(agent, "value")[0]
+    return action_weights(agent, name, centred=centred) @ _head(agent, "logits")
+
+
+def _read(path: Path) -> Float[np.ndarray, "..."]:
+    path = path.expanduser()
+    if not path.is_file():
+        raise InputError(f"the direction file {path} is missing")
+    check_range(f"the size of {path} in bytes", path.stat().st_size, 1, MAX_FILE_BYTES)
+    try:
+        if path.suffix.lower() == ".npy":  # mapped, so that nothing is allocated on the header's word
+            return np.lib.format.open_memmap(path, mode="r").astype(float, casting="same_kind").squeeze()
+        return _parse(path.read_text("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is neither UTF-8 text nor a .npy file") from error
+    except (ValueError, TypeError) as error:
+        raise InputError(f"cannot read a direction from {path}: {first_line(error)}") from error
+
+
+def _parse(text: str) -> Float[np.ndarray, " out"]:
+    """One row or one column of numbers, or a list in brackets over any number of lines."""
+    text = re.sub("#.*", "", text).replace("−", "-").strip()
+    lines = [text] if text.startswith("[") else text.splitlines()
+    separator = r"[\s;]" if ";" in text or "\t" in text else r"[\s,]"  # beside these, a comma would be a decimal mark
+    rows = [re.sub(rf'{separator}|[\[\]"]', " ", line).split() for line in lines]
+    rows = [[cell.rstrip(",") for cell in row] for row in rows if row]
+    if len(rows) > 1 and (wide := next((row for row in rows if len(row) > 1), None)):
+        raise ValueError(f"give one row or one column of numbers, with decimal points; one line has {wide[:3]}")
+    return np.array([float(cell) for row in rows for cell in row])

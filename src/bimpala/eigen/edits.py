@@ -1,0 +1,171 @@
+"""Edited copies of a model, with chosen eigenfilters kept or removed.
+
+An edit to the readings U·y of a layer's output y is written back as y + U⁺·change. That is the least change of y
+which gives each direction exactly its own remaining terms, and it leaves what is orthogonal to them all as it was.
+"""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from typing import TypeVar
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor, nn
+
+from bimpala.eigen.directions import Direction, action_weights, as_direction
+from bimpala.eigen.layers import bilinear_sites, factors, find_gate
+from bimpala.eigen.spectrum import Spectrum, decompose
+from bimpala.errors import InputError, check_range, choice
+from bimpala.nn import Gate, GatedConv2d
+from bimpala.nn.gates import Edit
+
+Model = TypeVar("Model", bound=nn.Module)
+Chosen = Sequence[int] | Tensor | np.ndarray
+Mask = Bool[Tensor, "direction term"]
+BASES, RANKINGS = ("channels", "actions"), ("size", "signed", "random")
+_LEAST_SINGULAR_VALUE = 1e-4  # of unit directions; U⁺ multiplies the layer's rounding by its inverse
+
+
+def keep(model: Model, site: str, direction: Direction, chosen: Chosen) -> Model:
+    """A copy of the model in which the layer's output along each direction is only the chosen terms.
+
+    Args:
+        direction: One direction, or a linearly independent batch.
+        chosen: Indices into each direction's spectrum, or a boolean mask shaped like its `values`.
+    """
+    return _edited(model, site, direction, chosen, keeping=True)
+
+
+def remove(model: Model, site: str, direction: Direction, chosen: Chosen) -> Model:
+    """A copy of the model in which the layer's output along each direction lacks the chosen terms. See `keep`."""
+    return _edited(model, site, direction, chosen, keeping=False)
+
+
+def truncate(
+    model: Model,
+    k: int,
+    *,
+    basis: str = "channels",
+    sites: str | Sequence[str] | None = None,
+    rank_by: str = "size",
+    centred: bool = False,
+    seed: int = 0,
+) -> Model:
+    """A copy of the model with only the top k eigenfilters of each channel, or of each action.
+
+    Args:
+        basis: channels, or actions: each row of the policy head, at fc. That leaves the value as it was.
+        sites: The layers to edit. By default, every bilinear convolution for channels, and fc for actions.
+        rank_by: size (|λ|), signed (λ, the most positive first) or random (a control, drawn with `seed`).
+        centred: For actions, decompose each row less the mean row.
+    """
+    basis, rank_by = choice("basis", basis, BASES), choice("ranking", rank_by, RANKINGS)
+    check_range("k", k, 0, 10**9)
+    check_range("seed", seed, 0, 2**63)
+    if centred and basis != "actions":
+        raise InputError("only the basis of actions can be centred")
+    sites = chosen_sites(model, basis, sites)
+    edited, random = deepcopy(model), np.random.default_rng(seed)
+    for site in sites:
+        gate = find_gate(edited, site)[1]
+        if basis == "actions":
+            actions = [str(row) for row in range(len(action_weights(model, 0)))]
+            directions = as_direction(model, site, actions, centred=centred)
+            heads = [*actions, "value"] if isinstance(getattr(model, "value", None), nn.Linear) else actions
+            writes = _writes(as_direction(model, site, heads))[:, : len(actions)]
+        else:
+            directions = writes = torch.eye(len(gate.left.weight), dtype=torch.float64)
+        spectra = decompose(model, site, directions)
+        kept = _top(spectra.values, k, rank_by, random)
+        if basis == "channels" and gate.edit is None:
+            _refactor(gate, spectra, kept)
+        else:
+            _attach(gate, directions, writes, spectra, kept)
+    return edited
+
+
+def chosen_sites(model: nn.Module, basis: str, sites: str | Sequence[str] | None) -> list[str]:
+    """The exact names of the layers that `truncate` edits, in the model's order."""
+    if sites is None:
+        convolutions = [name for name, module in model.named_modules() if isinstance(module, GatedConv2d)]
+        sites = ["fc"] if basis == "actions" else convolutions
+    names = {find_gate(model, site)[0] for site in ([sites] if isinstance(sites, str) else sites)}
+    if not names:
+        raise InputError("there is no layer to edit: name one in `sites`")
+    return [site for site in bilinear_sites(model) if site in names]
+
+
+def _edited(model: Model, site: str, direction: Direction, chosen: Chosen, keeping: bool) -> Model:
+    directions = torch.atleast_2d(as_direction(model, site, direction))
+    writes, spectra = _writes(directions), decompose(model, site, directions)
+    mask = _mask(chosen, spectra.values.shape)
+    edited = deepcopy(model)
+    _attach(find_gate(edited, site)[1], directions, writes, spectra, mask if keeping else ~mask)
+    return edited
+
+
+def _mask(chosen: Chosen, shape: torch.Size) -> Mask:
+    given = chosen.cpu() if isinstance(chosen, Tensor) else torch.tensor(np.array(chosen))
+    if given.dtype == torch.bool and given.shape in (shape, shape[1:]):
+        return given.expand(shape)
+    if given.dtype == torch.bool or given.ndim > 1 or (given.numel() and given.is_floating_point()):
+        raise InputError(
+            f"choose eigenfilters by a list of indices or a boolean mask of shape {list(shape)}, "
+            f"not {given.dtype} {list(given.shape)}"
+        )
+    for index in given.flatten().tolist():
+        check_range("an eigenfilter's index", index, 0, shape[1] - 1)
+    return torch.isin(torch.arange(shape[1]), given.long()).expand(shape)
+
+
+def _top(values: Float[Tensor, "direction term"], k: int, rank_by: str, random: np.random.Generator) -> Mask:
+    if rank_by == "random":
+        scores = torch.from_numpy(random.random(values.shape)) + (values != 0)  # a zero is no term to keep
+    else:
+        scores = values if rank_by == "signed" else values.abs()
+    return scores.argsort(dim=1, descending=True, stable=True).argsort(dim=1) < k
+
+
+def _writes(directions: Float[Tensor, "direction out"]) -> Float[Tensor, "out direction"]:
+    """U⁺: column j changes the reading along direction j by 1, and no other direction's."""
+    lengths = directions.norm(dim=1).clamp(min=1e-300)
+    units = directions / lengths[:, None]
+    if len(units) > units.shape[1] or torch.linalg.svdvals(units)[-1] < _LEAST_SINGULAR_VALUE:
+        raise InputError(
+            f"these {len(units)} directions in {units.shape[1]} outputs are zero or (nearly) linearly dependent, "
+            "so no layer can give each its own terms"
+        )
+    return torch.linalg.pinv(units) / lengths
+
+
+def _attach(
+    gate: Gate,
+    directions: Float[Tensor, "direction out"],
+    writes: Float[Tensor, "out direction"],
+    spectra: Spectrum,
+    kept: Mask,
+) -> None:
+    """Subtract the terms that go; or, where fewer stay, subtract the whole reading and add those."""
+    rebuilt = kept.sum(dim=1) < (~kept).sum(dim=1)
+    stored = (kept == rebuilt[:, None]) & (spectra.values != 0)
+    signed = spectra.values * torch.where(rebuilt, 1, -1)[:, None]
+    readout = factors(gate).readout
+    readout = readout - writes[:, rebuilt] @ directions[rebuilt] @ readout
+    mix = torch.cat([readout, writes[:, stored.nonzero()[:, 0]] * signed[stored]], dim=1)
+    weight = gate.left.weight
+    filters, offsets = spectra.filters[stored].to(weight), spectra.offsets[stored].to(weight)
+    if gate.edit is not None:
+        filters, offsets = torch.cat([gate.edit.filters, filters]), torch.cat([gate.edit.offsets, offsets])
+    gate.edit = Edit(filters.detach(), offsets.detach(), mix.to(weight)).train(gate.training)
+
+
+@torch.no_grad()
+def _refactor(gate: Gate, channels: Spectrum, kept: Mask) -> None:
+    """A channel has at most one term of each sign, and a² − b² = (a + b)(a − b): it is a plain gate again."""
+    roots = channels.values.abs().sqrt() * kept
+    for half, scales in ((gate.left, roots), (gate.right, roots * channels.values.sign())):
+        assert half is not None
+        half.weight = nn.Parameter(torch.einsum("ct,ct...->c...", scales, channels.filters).to(half.weight))
+        if half.bias is not None:
+            half.bias = nn.Parameter((scales * channels.offsets).sum(dim=1).to(half.bias))

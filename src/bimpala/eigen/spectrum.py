@@ -1,0 +1,162 @@
+"""Spectra: u·layer(X) = Σᵢ λᵢ (fᵢ∗X + oᵢ)², with orthonormal eigenfilters (fᵢ, oᵢ).
+
+The form of m products lies in the span of their 2m weight rows. So one QR of those rows turns each direction into a
+2m × 2m problem, and the dense form is never built.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from bimpala.eigen.directions import Direction, as_direction
+from bimpala.eigen.forms import symmetric_form
+from bimpala.eigen.layers import Factors, as_float64, check_size, factors, find_gate
+from bimpala.errors import InputError, check_range
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    """The eigenfilters of one direction, or of a batch, by falling |λ|. All is float64, on the CPU.
+
+    Attributes:
+        values: The eigenvalues λ. There are two for each output that the direction uses, or as many as a patch has
+            numbers if that is fewer. All others are zero, and left out.
+        filters: Shaped like the layer's own weights, each with its largest entry (the offset included) positive.
+        offsets: Each filter's bias; zero if the layer has none.
+    """
+
+    values: Float[Tensor, "*direction term"]
+    filters: Float[Tensor, "*direction term ..."]
+    offsets: Float[Tensor, "*direction term"]
+
+    def __getitem__(self, direction: int) -> "Spectrum":
+        """The spectrum of one direction of a batch."""
+        if self.values.ndim == 1:
+            raise InputError("this spectrum has one direction; index its values, filters or offsets instead")
+        return Spectrum(self.values[direction], self.filters[direction], self.offsets[direction])
+
+    def top(self, k: int) -> "Spectrum":
+        """Each direction's k eigenfilters of largest |λ|, or all if it has fewer."""
+        check_range("k", k, 1, 10**9)
+        first = (slice(None),) * (self.values.ndim - 1) + (slice(k),)
+        return Spectrum(self.values[first], self.filters[first], self.offsets[first])
+
+    @property
+    def effective_rank(self) -> Float[Tensor, "*direction"]:
+        """exp of the entropy of |λ| / Σ|λ|: n for n eigenvalues of one size, and 0 if all are zero."""
+        return effective_rank(self.values)
+
+    def activations(self, x: Float[Tensor, "batch ..."]) -> Float[Tensor, "batch *direction term ..."]:
+        """fᵢ∗x + oᵢ on the layer's input x (see `layer_input`): a map [h, w] each for a convolution, else a number."""
+        filters, offsets = self.filters.flatten(0, self.values.ndim - 1), self.offsets.flatten()
+        linear, inputs = filters.ndim == 2, filters.shape[1]
+        if not (torch.is_tensor(x) and x.is_floating_point() and x.ndim == filters.ndim and x.shape[1] == inputs):
+            raise InputError(
+                f"these filters read their layer's input, a float tensor [batch, {inputs}{'' if linear else ', h, w'}]"
+                f", not {x.dtype} {list(x.shape)}; `layer_input` gives it for frames"
+            )
+        check_size("these activations", len(x) * len(filters) * x.shape[2:].numel())
+        x = as_float64(x)
+        flat = F.linear(x, filters, offsets) if linear else F.conv2d(x, filters, offsets, padding=filters.shape[2] // 2)
+        return flat.unflatten(1, self.values.shape)
+
+    def contributions(self, x: Float[Tensor, "batch ..."]) -> Float[Tensor, "batch *direction term ..."]:
+        """λᵢ (fᵢ∗x + oᵢ)². Summed over terms, they are the layer's output along the direction."""
+        squares = self.activations(x).square_()
+        return squares.mul_(self.values if x.ndim == 2 else self.values[..., None, None])
+
+
+def decompose(model: nn.Module, site: str, direction: Direction) -> Spectrum:
+    """The spectrum of a bilinear layer along a direction, or along each of a batch.
+
+    >>> from bimpala import load
+    >>> spectrum = decompose(load("maze"), "stage1.block0.gate", 3)
+    >>> spectrum.values.shape, spectrum.filters.shape
+    (torch.Size([2]), torch.Size([2, 32, 3, 3]))
+
+    Args:
+        model: An agent, or any module that holds a `GatedConv2d` or `GatedLinear`.
+        site: The layer's name in the model, or "" if the model is the layer.
+        direction: Anything that `as_direction` takes.
+    """
+    layer = factors(find_gate(model, site)[1])
+    directions = as_direction(model, site, direction)
+    rows, weights = _used_products(layer, directions)
+    basis, coordinates = torch.linalg.qr(rows.mT)
+    values, vectors = torch.linalg.eigh(_reduced_forms(coordinates, weights))
+    values, order = _tidy(values, coordinates, weights)
+    filters = vectors.mT.take_along_dim(order[..., None], dim=1) @ basis.mT
+    filters *= torch.where(filters.amax(dim=2) >= -filters.amin(dim=2), 1, -1)[..., None]
+    size = layer.filter_shape.numel()
+    spectra = Spectrum(values, filters[..., :size].unflatten(2, layer.filter_shape), filters[..., size:].sum(dim=2))
+    return spectra if directions.ndim == 2 else spectra[0]
+
+
+def eigenvalues(model: nn.Module, site: str, direction: Direction) -> Float[Tensor, "*direction term"]:
+    """`decompose(...).values`, without the cost of the filters."""
+    directions = as_direction(model, site, direction)
+    rows, weights = _used_products(factors(find_gate(model, site)[1]), directions)
+    coordinates = torch.linalg.qr(rows.mT, mode="r").R
+    values, _ = _tidy(torch.linalg.eigvalsh(_reduced_forms(coordinates, weights)), coordinates, weights)
+    return values if directions.ndim == 2 else values[0]
+
+
+def effective_rank(values: Float[Tensor, "... term"]) -> Float[Tensor, "..."]:
+    """exp of the entropy of |λ| / Σ|λ|.
+
+    >>> effective_rank(torch.tensor([[3.0, -3.0, 0.0], [0.0, 0.0, 0.0]]))
+    tensor([2., 0.])
+    """
+    total = values.abs().sum(dim=-1, keepdim=True)
+    return torch.special.entr(values.abs() / total).sum(dim=-1).exp().where(total[..., 0] > 0, 0)
+
+
+def overlap(first: Spectrum, second: Spectrum) -> Float[Tensor, "..."]:
+    """|cosine| between each eigenfilter of `first` and each of `second`: [*first.values.shape, *second.values.shape].
+
+    A filter's sign means nothing, so it is dropped. Offsets count as one more entry.
+    """
+    shapes = [list(spectrum.filters.shape[spectrum.values.ndim :]) for spectrum in (first, second)]
+    if shapes[0] != shapes[1]:
+        raise InputError(f"filters of shapes {shapes[0]} and {shapes[1]} cannot be compared")
+    check_size("this overlap", first.values.numel() * second.values.numel())
+    a, b = (torch.cat([s.filters.flatten(s.values.ndim), s.offsets[..., None]], dim=-1) for s in (first, second))
+    return torch.inner(a, b).abs_().clamp_(max=1)
+
+
+def _used_products(
+    layer: Factors, directions: Float[Tensor, "... out"]
+) -> tuple[Float[Tensor, "... row patch"], Float[Tensor, "direction product"]]:
+    """The left and then the right rows of the products that the directions weigh, and those weights."""
+    weights = torch.atleast_2d(directions) @ layer.readout
+    used, patch = weights != 0, layer.left.shape[1]
+    most = max(int(used.sum(dim=1).max()), 1)
+    check_size("these spectra", len(weights) * 2 * most * patch)
+    if int(used.any(dim=0).sum()) == most:  # one set of rows serves all directions, and so does one QR
+        chosen = used.any(dim=0).nonzero()[:, 0]
+        weights = weights[:, chosen]
+    else:
+        chosen = used.byte().argsort(dim=1, descending=True, stable=True)[:, :most]
+        weights = weights.gather(1, chosen)
+    return torch.cat([layer.left[chosen], layer.right[chosen]], dim=-2), weights
+
+
+def _reduced_forms(
+    coordinates: Float[Tensor, "... term row"], weights: Float[Tensor, "direction product"]
+) -> Float[Tensor, "direction term term"]:
+    left, right = coordinates.mT.chunk(2, dim=-2)
+    return symmetric_form(left, right, weights)
+
+
+def _tidy(
+    rising: Float[Tensor, "direction term"], coordinates: Float[Tensor, "... term row"], weights: Tensor
+) -> tuple[Float[Tensor, "direction term"], Tensor]:
+    """Zero what is only rounding and sort by |λ|, the positive one first in a tie. Also returns the order."""
+    left, right = coordinates.norm(dim=-2).chunk(2, dim=-1)
+    rounding = 16 * torch.finfo(torch.float64).eps * (weights.abs() * left * right).sum(dim=1, keepdim=True)
+    values = rising.where(rising.abs() > rounding, 0)
+    order = (values.abs() + rounding * (values > 0)).argsort(dim=1, descending=True, stable=True)
+    return values.gather(1, order), order
