@@ -24,12 +24,13 @@ class Spectrum:
     Attributes:
         values: The eigenvalues λ. There are two for each output that the direction uses, or as many as a patch has
             numbers if that is fewer. All others are zero, and left out.
-        filters: Shaped like the layer's own weights, each with its largest entry (the offset included) positive.
+        filters: [*direction, term, C, K, K], or [*direction, term, inputs]. The largest entry of each, its offset
+            included, is positive.
         offsets: Each filter's bias; zero if the layer has none.
     """
 
     values: Float[Tensor, "*direction term"]
-    filters: Float[Tensor, "*direction term ..."]
+    filters: Float[Tensor, "..."]
     offsets: Float[Tensor, "*direction term"]
 
     def __getitem__(self, direction: int) -> "Spectrum":
@@ -49,8 +50,8 @@ class Spectrum:
         """exp of the entropy of |λ| / Σ|λ|: n for n eigenvalues of one size, and 0 if all are zero."""
         return effective_rank(self.values)
 
-    def activations(self, x: Float[Tensor, "batch ..."]) -> Float[Tensor, "batch *direction term ..."]:
-        """fᵢ∗x + oᵢ on the layer's input x (see `layer_input`): a map [h, w] each for a convolution, else a number."""
+    def activations(self, x: Float[Tensor, "batch ..."]) -> Float[Tensor, "batch ..."]:
+        """fᵢ∗x + oᵢ on the input x of `layer_input`: [batch, *direction, term], then [h, w] for a convolution."""
         filters, offsets = self.filters.flatten(0, self.values.ndim - 1), self.offsets.flatten()
         linear, inputs = filters.ndim == 2, filters.shape[1]
         if not (torch.is_tensor(x) and x.is_floating_point() and x.ndim == filters.ndim and x.shape[1] == inputs):
@@ -63,7 +64,7 @@ class Spectrum:
         flat = F.linear(x, filters, offsets) if linear else F.conv2d(x, filters, offsets, padding=filters.shape[2] // 2)
         return flat.unflatten(1, self.values.shape)
 
-    def contributions(self, x: Float[Tensor, "batch ..."]) -> Float[Tensor, "batch *direction term ..."]:
+    def contributions(self, x: Float[Tensor, "batch ..."]) -> Float[Tensor, "batch ..."]:
         """λᵢ (fᵢ∗x + oᵢ)². Summed over terms, they are the layer's output along the direction."""
         squares = self.activations(x).square_()
         return squares.mul_(self.values if x.ndim == 2 else self.values[..., None, None])
