@@ -1,6 +1,8 @@
 """Mechanisms from the weights: the eigenfilters of bilinear layers, and edits that test them."""
 
+from bimpala.eigen.ablation import Ablation, ablate
 from bimpala.eigen.activations import TopFrames, layer_input, residual, top_frames
+from bimpala.eigen.connections import Split, split, trace
 from bimpala.eigen.directions import action_weights, as_direction
 from bimpala.eigen.edits import keep, remove, truncate
 from bimpala.eigen.forms import interaction_tensor, quadratic_form
@@ -8,8 +10,11 @@ from bimpala.eigen.layers import bilinear_sites
 from bimpala.eigen.spectrum import Spectrum, decompose, overlap
 
 __all__ = [
+    "Ablation",
     "Spectrum",
+    "Split",
     "TopFrames",
+    "ablate",
     "action_weights",
     "as_direction",
     "bilinear_sites",
@@ -21,6 +26,8 @@ __all__ = [
     "quadratic_form",
     "remove",
     "residual",
+    "split",
     "top_frames",
+    "trace",
     "truncate",
 ]

@@ -1,0 +1,34 @@
+"""A few spectra that sum up a whole model, from its weights alone."""
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from bimpala.eigen.directions import as_direction
+from bimpala.eigen.layers import bilinear_sites, factors, find_gate
+from bimpala.eigen.spectrum import eigenvalues
+from bimpala.envs.procgen import ACTION_NAMES, MOVES
+from bimpala.nn import Agent
+
+
+def principal_direction(model: nn.Module, site: str) -> Float[Tensor, " out"]:
+    """The unit direction whose form has the largest Σλ², with its largest entry positive."""
+    layer = factors(find_gate(model, site)[1])
+    left, right, cross = layer.left, layer.right, layer.left @ layer.right.T
+    inner = (left @ left.T) * (right @ right.T) + cross * cross.T  # twice ⟨Qₐ, Q_b⟩ for the products a and b
+    direction = torch.linalg.eigh(layer.readout @ inner @ layer.readout.T).eigenvectors[:, -1]
+    return direction * direction[direction.abs().argmax()].sign()
+
+
+def survey(model: nn.Module) -> dict[str, Float[Tensor, " term"]]:
+    """Eigenvalues by "<site>/<direction>": each layer's principal direction, and an agent's moves and value."""
+    spectra: dict[str, Tensor] = {}
+    for site in bilinear_sites(model):
+        directions = {"principal": principal_direction(model, site)}
+        if site == "fc" and isinstance(model, Agent):
+            moves = MOVES if model.options["actions"] == len(ACTION_NAMES) else ()
+            directions |= {move: as_direction(model, site, move, centred=True) for move in moves}
+            directions["value"] = as_direction(model, site, "value")
+        values = eigenvalues(model, site, torch.stack(list(directions.values())))
+        spectra |= {f"{site}/{name}": row for name, row in zip(directions, values, strict=True)}
+    return spectra

@@ -1,0 +1,158 @@
+"""Spectra, eigenfilters, and eigenfilters on frames."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from einops import rearrange
+from jaxtyping import Float, UInt8
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
+from matplotlib.patches import Rectangle
+from matplotlib.ticker import MaxNLocator
+from torch import Tensor
+
+from bimpala.eigen import Spectrum, TopFrames
+from bimpala.envs.base import Frame
+from bimpala.errors import InputError, check_range
+from bimpala.viz.style import NEGATIVE, POSITIVE, SIGNED, grid, show_frame
+
+MAX_PANELS = 32
+
+
+def plot_spectra(spectra: Mapping[str, Spectrum]) -> Figure:
+    """Each named direction's eigenvalues, and how quickly they add up to Σ|λ|."""
+    check_range("the number of spectra", len(spectra), 1, MAX_PANELS)
+    columns = min(len(spectra) + 1, 4)
+    figure, axes = grid(len(spectra) // columns + 1, columns, (3.1, 2.7))
+    decay = axes.flat[len(spectra)]
+    for axis, (name, spectrum) in zip(axes.flat, spectra.items(), strict=False):
+        values = _of_one(spectrum).values.numpy()
+        falling = np.sort(values)[::-1]
+        colours = np.where(falling > 0, POSITIVE, NEGATIVE)
+        axis.vlines(range(len(values)), 0, falling, colours, linewidth=0.8)
+        axis.scatter(range(len(values)), falling, 14 if len(values) < 100 else 4, colours)
+        axis.set_title(f"{name}\neffective rank {spectrum.effective_rank:.1f}", fontsize=9, parse_math=False)
+        axis.set(xlabel="eigenvalues, falling", ylabel="λ", xlim=(-0.04 * len(values) - 0.5, 1.04 * len(values) - 0.5))
+        axis.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        decay.plot(range(1, len(values) + 1), abs(values).cumsum() / (abs(values).sum() or 1), label=name)
+    decay.set(xscale="log", xlabel="largest terms", ylabel="share of Σ|λ|", ylim=(0, 1.03))
+    for text in decay.legend(frameon=False, fontsize=7).get_texts():
+        text.set_parse_math(False)
+    for axis in axes.flat[len(spectra) + 1 :]:
+        axis.set_axis_off()
+    return figure
+
+
+def plot_filters(spectrum: Spectrum, *, count: int = 4, input_shape: tuple[int, ...] | None = None) -> Figure:
+    """The top eigenfilters, with a tile for each input channel, in reading order.
+
+    Args:
+        input_shape: For a fully connected layer, the [channel, h, w] that its input was flattened from.
+    """
+    top = _top(spectrum, count)
+    filters = top.filters if input_shape is None else top.filters.unflatten(1, input_shape)
+    figure, axes = grid(1, len(filters), (2.7, 2.5))
+    limit = float(filters.abs().max())
+    for i, (axis, kernel) in enumerate(zip(axes[0], filters, strict=True)):
+        image = axis.imshow(_tiles(kernel), cmap=SIGNED, vmin=-limit, vmax=limit, interpolation="nearest")
+        axis.set_title(_name(top, i), fontsize=9)
+        axis.set_axis_off()
+    figure.colorbar(image, ax=axes[0], shrink=0.7, label="weight")
+    return figure
+
+
+def plot_activations(
+    spectrum: Spectrum,
+    x: Float[Tensor, "channel ..."],
+    frame: Frame,
+    *,
+    count: int = 4,
+    input_shape: tuple[int, ...] | None = None,
+) -> Figure:
+    """The top eigenfilters' activations over a frame, and below them their signed contributions.
+
+    Args:
+        x: The layer's input on this frame, without a batch axis.
+        input_shape: As in `plot_filters`. A fully connected filter has one activation, so its map shows what each
+            cell of the input adds to that.
+    """
+    top = _top(spectrum, count)
+    activations, contributions = top.activations(x[None])[0], top.contributions(x[None])[0]
+    titles = [_name(top, i) for i in range(len(top.values))]
+    if x.ndim == 1:
+        if input_shape is None:
+            raise InputError("a fully connected layer has no map unless `input_shape` gives its input one")
+        rows = {"each cell's part of f·x": (top.filters * x.cpu()).unflatten(1, input_shape).sum(dim=1)}
+        titles = [
+            f"{title}\nf·x = {a:+.3g}, gives {c:+.3g}"
+            for title, a, c in zip(titles, activations, contributions, strict=True)
+        ]
+    else:
+        rows = {"activation f∗X": activations, "contribution λ(f∗X)²": contributions}
+    figure, axes = grid(len(rows), len(titles) + 1, (2.2, 2.3))
+    show_frame(axes[0, 0], np.asarray(frame), "frame")
+    for row, (label, maps) in zip(axes, rows.items(), strict=True):
+        for axis, values in zip(row[1:], maps, strict=True):
+            image = _overlay(axis, frame, values, float(maps.abs().max()))
+        figure.colorbar(image, ax=row[1:], shrink=0.8, label=label)
+    if len(rows) > 1:
+        total = spectrum.contributions(x[None])[0].sum(dim=0)
+        _overlay(axes[1, 0], frame, total, float(total.abs().max()))
+        axes[1, 0].set_title(f"all terms (scale ±{total.abs().max():.3g})", fontsize=9)
+    for axis, title in zip(axes[0, 1:], titles, strict=True):
+        axis.set_title(title, fontsize=9)
+    return figure
+
+
+def plot_top_frames(found: TopFrames, frames: UInt8[np.ndarray, "frame 64 64 3"]) -> Figure:
+    """A row of frames for each eigenfilter, each with its peak activation, and a box where the peak is."""
+    terms, ranks = found.indices.shape
+    check_range("the number of eigenfilters or frames a row", max(terms, ranks), 1, MAX_PANELS)
+    figure, axes = grid(terms, ranks, (1.5, 1.65))
+    for (i, rank), axis in np.ndenumerate(axes):
+        title = f"{f'filter {i}: ' * (rank == 0)}{found.activations[i, rank]:+.3g}"
+        show_frame(axis, np.asarray(frames[int(found.indices[i, rank])]), title)
+        mark_cell(axis, found.positions[i, rank].tolist(), found.grid)
+    return figure
+
+
+def mark_cell(axis: Axes, position: list[int], cells: tuple[int, int]) -> None:
+    """Box one cell of a map that is laid evenly over the frame."""
+    if cells != (1, 1):
+        height, width = 64 / cells[0], 64 / cells[1]
+        corner = (position[1] * width - 0.5, position[0] * height - 0.5)
+        axis.add_patch(Rectangle(corner, width, height, fill=False, edgecolor="#ff2bd6", linewidth=1.5))
+
+
+def _overlay(axis: Axes, frame: Frame, values: Float[Tensor, "h w"], limit: float) -> AxesImage:
+    edges, limit = (-0.5, 63.5, 63.5, -0.5), limit or 1
+    image = axis.imshow(values, cmap=SIGNED, vmin=-limit, vmax=limit, extent=edges, interpolation="nearest")
+    axis.imshow(np.asarray(frame).mean(axis=2), cmap="gray", alpha=0.22, interpolation="nearest")
+    axis.set_axis_off()
+    return image
+
+
+def _tiles(kernel: Tensor) -> Float[Tensor, "height width"]:
+    """A filter's channels side by side in a near square, with blank lines between them."""
+    gap = int(kernel.ndim == 3 and kernel.shape[1] > 1)
+    tiles = kernel if kernel.ndim == 3 else kernel[:, None, None]
+    across = int(np.ceil(len(tiles) ** 0.5))
+    tiles = torch.nn.functional.pad(tiles, (0, gap, 0, gap, 0, -len(tiles) % across), value=torch.nan)
+    return rearrange(tiles, "(row column) h w -> (row h) (column w)", column=across)
+
+
+def _name(spectrum: Spectrum, i: int) -> str:
+    return f"filter {i}, λ = {spectrum.values[i]:+.3g}"
+
+
+def _top(spectrum: Spectrum, count: int) -> Spectrum:
+    check_range("count", count, 1, MAX_PANELS)
+    return _of_one(spectrum).top(count)
+
+
+def _of_one(spectrum: Spectrum) -> Spectrum:
+    if spectrum.values.ndim != 1:
+        raise InputError("a figure takes the spectrum of one direction: index the batch")
+    return spectrum

@@ -1,0 +1,38 @@
+"""Spectra in TensorBoard, during training."""
+
+import torch
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers import TensorBoardLogger
+
+from bimpala.eigen.spectrum import effective_rank
+from bimpala.eigen.survey import survey
+from bimpala.errors import check_range
+
+
+class SpectraLogger(Callback):
+    """Logs each bilinear layer's eigenvalues and effective rank, from `module.network` against `module.env_steps`.
+
+    The tags are `spectra/<site>/<direction>` (a histogram) and `effective_rank/<site>/<direction>`. The directions
+    are each layer's principal one and, at an agent's fc, the four moves (centred) and the value.
+
+    Args:
+        every: Log after each this many iterations (epochs), and after the first.
+    """
+
+    def __init__(self, *, every: int = 50) -> None:
+        check_range("every", every, 1, 10**9)
+        self.every = every
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        due = trainer.current_epoch == 0 or (trainer.current_epoch + 1) % self.every == 0
+        writers = [logger.experiment for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)]
+        network = getattr(pl_module, "network", None)
+        if not (due and trainer.is_global_zero and writers and isinstance(network, torch.nn.Module)):
+            return
+        if not all(weight.isfinite().all() for weight in network.parameters()):
+            return  # a diverged run has no spectra, and training reports it better
+        step = int(pl_module.env_steps)  # type: ignore[arg-type]
+        for name, values in survey(network).items():
+            for writer in writers:
+                writer.add_histogram(f"spectra/{name}", values, step, bins="sqrt")
+                writer.add_scalar(f"effective_rank/{name}", effective_rank(values), step)
