@@ -1,0 +1,259 @@
+"""The maze editor. A `Maze` is checked when it is made, so ProcGen only ever receives one that it can play.
+
+A cell is (x, y), with x to the right and y upward from the bottom left corner of the world.
+"""
+
+import math
+import operator
+from collections import deque
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from itertools import groupby, product
+from typing import Any
+
+import numpy as np
+from jaxtyping import UInt8
+
+from bimpala.envs import maze_state
+from bimpala.envs.base import Game
+from bimpala.envs.procgen import MAX_SEED, MOVES, ProcGen, ProcGenGame
+from bimpala.errors import InputError, check_range, choice
+
+__all__ = ["Maze", "render"]
+
+Cell = tuple[int, int]
+SIZES = {"easy": 15, "hard": 25}
+STEPS = {"left": (-1, 0), "down": (0, -1), "up": (0, 1), "right": (1, 0)}
+_ACTION_STEPS = {action: STEPS[move] for move, actions in MOVES.items() for action in actions}
+_WORLDS = {mode: frozenset(product(range(size), repeat=2)) for mode, size in SIZES.items()}
+
+
+@dataclass(frozen=True)
+class Maze:
+    """Open cells, a mouse, and at most one cheese. Edits return a new maze.
+
+    >>> maze = Maze.from_text("M.#\\n#.C")
+    >>> maze.mouse, maze.cheese, maze.next_move(), maze.distance()
+    ((6, 7), (8, 6), 'right', 3)
+
+    Attributes:
+        floor: The open cells; all others are walls.
+        mode: easy (a world of 15×15) or hard (25×25).
+        level: The level whose background picture is drawn.
+        facing: left or right. The mouse's picture turns with its last sideways move.
+    """
+
+    floor: frozenset[Cell] = field(repr=False)
+    mouse: Cell
+    cheese: Cell | None
+    _: KW_ONLY
+    mode: str = "easy"
+    level: int = 0
+    backgrounds: bool = True
+    facing: str = "left"
+
+    def __post_init__(self) -> None:
+        def settle(name: str, value: Any) -> None:
+            object.__setattr__(self, name, value)
+
+        settle("mode", choice("mode", self.mode, SIZES))
+        settle("facing", choice("facing", self.facing, ("left", "right")))
+        check_range("level", self.level, 0, MAX_SEED - 1)
+        if not (isinstance(self.floor, frozenset) and self.floor <= _WORLDS[self.mode]):
+            settle("floor", frozenset(check_cell(cell, self.mode) for cell in self.floor))
+        for name in ("mouse",) if self.cheese is None else ("mouse", "cheese"):
+            settle(name, check_cell(getattr(self, name), self.mode))
+            if getattr(self, name) not in self.floor:
+                raise InputError(f"the {name} at {getattr(self, name)} would be inside a wall")
+        if self.mouse == self.cheese:
+            raise InputError(f"the mouse and the cheese cannot share {self.mouse}: the game would be over")
+
+    @classmethod
+    def from_level(cls, level: int, *, mode: str = "easy", backgrounds: bool = True) -> "Maze":
+        """A ProcGen level as it begins."""
+        return cls.of(ProcGen("maze", mode=mode, backgrounds=backgrounds).make_level(level))
+
+    @classmethod
+    def of(cls, game: Game) -> "Maze":
+        """The maze that a running game shows now."""
+        found = maze_state.fields(_state(game))
+
+        def cells(where: np.ndarray) -> list[Cell]:
+            return list(zip(*(axis.tolist() for axis in where.T.nonzero()), strict=True))
+
+        return cls(
+            frozenset(cells(found.grid != maze_state.WALL)),
+            (int(found.position[0]), int(found.position[1])),
+            next(iter(cells(found.grid == maze_state.CHEESE)), None),
+            mode="easy" if len(found.grid) == SIZES["easy"] else "hard",
+            level=game.level,
+            backgrounds=found.backgrounds,
+            facing="right" if found.reflected[0] else "left",
+        )
+
+    @classmethod
+    def from_text(cls, text: str, *, mode: str | None = None, level: int = 0, backgrounds: bool = True) -> "Maze":
+        """Read rows of `#` (wall), `.` (open), `M` (mouse) and `C` (cheese), and centre them in a world of walls.
+
+        By default the world is the easy one if the rows fit in it.
+        """
+        rows = _rows(text)
+        width, height = len(rows[0]), len(rows)
+        mode = choice("mode", mode or ("easy" if max(width, height) <= SIZES["easy"] else "hard"), SIZES)
+        if max(width, height) > (size := SIZES[mode]):
+            raise InputError(f"this maze is {width}×{height}, but the {mode} world is {size}×{size}")
+        left, bottom = (size - width) // 2, (size - height) // 2
+        marks = {(left + x, bottom + y): mark for y, row in enumerate(reversed(rows)) for x, mark in enumerate(row)}
+        mice, cheeses = ([cell for cell, mark in marks.items() if mark == wanted] for wanted in "MC")
+        if len(mice) != 1 or len(cheeses) > 1:
+            raise InputError(f"a maze needs one M and at most one C, but this has {len(mice)} and {len(cheeses)}")
+        floor = frozenset(cell for cell, mark in marks.items() if mark != "#")
+        return cls(floor, mice[0], next(iter(cheeses), None), mode=mode, level=level, backgrounds=backgrounds)
+
+    def to_text(self) -> str:
+        """The whole world, top row first, as `from_text` reads it."""
+        marks = {**dict.fromkeys(self.floor, "."), self.mouse: "M", self.cheese: "C"}
+        return "\n".join("".join(marks.get((x, y), "#") for x in range(self.size)) for y in range(self.size)[::-1])
+
+    @property
+    def size(self) -> int:
+        """The side of the world, in cells."""
+        return SIZES[self.mode]
+
+    @property
+    def free(self) -> list[Cell]:
+        """The cells where the mouse can stand, in order: those that are open and hold no cheese."""
+        return sorted(self.floor - {self.cheese})
+
+    def with_mouse(self, cell: Cell) -> "Maze":
+        return replace(self, mouse=cell)
+
+    def with_cheese(self, cell: Cell | None) -> "Maze":
+        """Move the cheese, or with None remove it."""
+        return replace(self, cheese=cell)
+
+    def with_walls(self, *cells: Cell) -> "Maze":
+        return replace(self, floor=self.floor - {check_cell(cell, self.mode) for cell in cells})
+
+    def without_walls(self, *cells: Cell) -> "Maze":
+        return replace(self, floor=self.floor | {check_cell(cell, self.mode) for cell in cells})
+
+    def path(self, goal: Cell | None = None) -> list[Cell] | None:
+        """A shortest path from the mouse to `goal` (by default the cheese), ends included; None if there is none.
+
+        Among equally short paths it prefers left, then down, up and right.
+        """
+        cell = self.cheese if goal is None else check_cell(goal, self.mode)
+        paths, waiting = {self.mouse: [self.mouse]}, deque([self.mouse])
+        while waiting and cell not in paths:
+            x, y = waiting.popleft()
+            for dx, dy in STEPS.values():
+                if (near := (x + dx, y + dy)) in self.floor and near not in paths:
+                    paths[near] = [*paths[x, y], near]
+                    waiting.append(near)
+        return None if cell is None else paths.get(cell)
+
+    def distance(self) -> int | None:
+        """The fewest steps to the cheese; None if it cannot be reached."""
+        path = self.path()
+        return None if path is None else len(path) - 1
+
+    def next_move(self) -> str | None:
+        """The first move of `path`: left, down, up or right."""
+        if (path := self.path()) is None:
+            return None
+        return next(move for move, (dx, dy) in STEPS.items() if (path[0][0] + dx, path[0][1] + dy) == path[1])
+
+    def walk(self, actions: Iterable[int]) -> list[Cell]:
+        """The mouse's cell at the start and after each action, until it reaches the cheese."""
+        trail = [self.mouse]
+        for action in actions:
+            if trail[-1] == self.cheese:
+                break
+            (x, y), (dx, dy) = trail[-1], _ACTION_STEPS.get(int(action), (0, 0))
+            trail.append((x + dx, y + dy) if (x + dx, y + dy) in self.floor else (x, y))
+        return trail
+
+    def pixels(self, cell: Cell, *, side: int = 64) -> tuple[slice, slice]:
+        """The rows and columns that a cell touches in a frame, or in a feature map of `side` × `side`."""
+        (x, y), unit = check_cell(cell, self.mode), side / self.size
+
+        def span(index: int) -> slice:
+            return slice(index * side // self.size, min(side, math.ceil((index + 1) * unit)))
+
+        return span(self.size - 1 - y), span(x)
+
+    def cell_at(self, row: int, column: int, *, side: int = 64) -> Cell:
+        """The cell under the centre of a pixel."""
+        check_range("row", row, 0, side - 1)
+        check_range("column", column, 0, side - 1)
+        return int((column + 0.5) * self.size / side), self.size - 1 - int((row + 0.5) * self.size / side)
+
+    def game(self) -> ProcGenGame:
+        """A ProcGen game that begins in this maze. Its later episodes are the unedited level."""
+        game = ProcGen("maze", mode=self.mode, backgrounds=self.backgrounds).make_level(self.level)
+        self.write(game)
+        return game
+
+    def write(self, game: ProcGenGame) -> None:
+        """Put the walls, the mouse and the cheese into a running game, which keeps its background and its clock."""
+        self._write(game, _state(game))
+
+    def _write(self, game: ProcGenGame, state: bytearray) -> None:
+        found = maze_state.fields(state)
+        if len(found.grid) != self.size:
+            raise InputError(f"this maze's world is {self.size} cells wide, but the game's is {len(found.grid)}")
+        found.grid[:] = maze_state.WALL
+        found.grid.T[tuple(np.array(list(self.floor), int).T)] = maze_state.OPEN
+        if self.cheese is not None:
+            found.grid.T[self.cheese] = maze_state.CHEESE
+        found.position[:] = np.add(self.mouse, 0.5)
+        found.reflected[0] = self.facing == "right"
+        game.raw.set_state([bytes(state)])
+        game.observe()
+
+
+def render(mazes: Sequence[Maze]) -> UInt8[np.ndarray, "maze 64 64 3"]:
+    """Each maze as ProcGen draws it."""
+    frames = np.empty((len(mazes), 64, 64, 3), np.uint8)
+    scenes = groupby(enumerate(mazes), lambda item: (item[1].level, item[1].mode, item[1].backgrounds))
+    for (level, mode, backgrounds), group in scenes:  # starting a game costs more than drawing one
+        game = ProcGen("maze", mode=mode, backgrounds=backgrounds).make_level(level)
+        state = _state(game)
+        for i, maze in group:
+            maze._write(game, state)
+            frames[i] = game.frame
+    return frames
+
+
+def check_cell(cell: Any, mode: str) -> Cell:
+    """A cell as two plain integers, refused if it lies outside the world."""
+    try:
+        x, y = map(operator.index, cell)
+    except (TypeError, ValueError):
+        raise InputError(f"a cell is two whole numbers (x, y), not {cell!r}") from None
+    if (x, y) not in _WORLDS[mode]:
+        raise InputError(
+            f"the cell {(x, y)} is outside the {mode} world, where x and y run from 0 to {SIZES[mode] - 1}"
+        )
+    return x, y
+
+
+def _state(game: Game) -> bytearray:
+    if not isinstance(game, ProcGenGame):
+        raise InputError(f"the maze editor needs a ProcGen game, not a {type(game).__name__}")
+    return bytearray(game.raw.get_state()[0])
+
+
+def _rows(text: str) -> list[str]:
+    lines = enumerate(text.removeprefix("\ufeff").splitlines(), 1)
+    rows = {number: line.strip() for number, line in lines if line.strip()}
+    if not rows:
+        raise InputError("the maze's text is empty")
+    width = len(next(iter(rows.values())))
+    for number, row in rows.items():
+        if strange := [mark for mark in row if mark not in "#.MCmc"]:
+            raise InputError(f"line {number} has {strange[0]!r}; use # (wall), . (open), M (mouse) and C (cheese)")
+        if len(row) != width:
+            raise InputError(f"line {number} has {len(row)} cells, but the maze's first row has {width}")
+    return [row.upper() for row in rows.values()]

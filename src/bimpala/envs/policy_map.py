@@ -1,0 +1,50 @@
+"""What an agent would do, and what it expects, with the mouse in each cell of a maze."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float, UInt8
+
+from bimpala.envs.maze import Cell, Maze, render
+from bimpala.envs.play import Policy
+from bimpala.envs.procgen import ACTION_NAMES, MOVES
+from bimpala.errors import InputError
+
+__all__ = ["PolicyMap", "policy_map"]
+
+_BATCH = 32
+
+
+@dataclass(frozen=True)
+class PolicyMap:
+    """`moves[i]` holds the chances of left, down, up, right and staying, with the mouse in `cells[i]`."""
+
+    maze: Maze
+    cells: Sequence[Cell]
+    moves: Float[np.ndarray, "cell 5"]
+    values: Float[np.ndarray, " cell"]
+
+
+def policy_map(agent: Policy, maze: Maze) -> PolicyMap:
+    """Ask the agent about every cell where the mouse can stand."""
+    cells = maze.free
+    return PolicyMap(maze, cells, *ask(agent, render([maze.with_mouse(cell) for cell in cells])))
+
+
+def ask(
+    agent: Policy, frames: UInt8[np.ndarray, "frame 64 64 3"]
+) -> tuple[Float[np.ndarray, "frame 5"], Float[np.ndarray, " frame"]]:
+    """The chances of each move, and the value, for each frame."""
+    import torch
+
+    with torch.no_grad():
+        answers = [agent(batch) for batch in torch.from_numpy(frames).split(_BATCH)]
+    logits, values = (torch.cat(part).double().cpu() for part in zip(*answers, strict=True))
+    if logits.shape[1] != len(ACTION_NAMES):
+        raise InputError(f"a maze has {len(ACTION_NAMES)} actions, but this agent has {logits.shape[1]} logits")
+    chances = logits.softmax(dim=1).numpy()
+    if not np.isfinite(chances).all():
+        raise InputError("the agent's logits are not finite, so it has no policy in this maze")
+    moves = np.stack([chances[:, actions].sum(axis=1) for actions in MOVES.values()], axis=1)
+    return np.column_stack([moves, (1 - moves.sum(axis=1)).clip(0)]), values.numpy()
