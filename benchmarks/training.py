@@ -1,0 +1,121 @@
+"""Steps a second and peak memory of `bimpala fit`, beside Stable-Baselines3's PPO with the same network and settings.
+
+    pip install ".[benchmarks]"
+    python benchmarks/training.py                                      # two cores
+    python benchmarks/training.py --config bimpala_maze --iterations 60  # a GPU
+
+Both step the same games. Stable-Baselines3 runs as it comes: one process, float32, and frames as [B, 3, 64, 64].
+"""
+
+import argparse
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+import yaml
+from measure import fit, measure, steps_per_second
+
+
+def stable_baselines3(run, iterations):
+    from gymnasium import spaces
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.callbacks import BaseCallback
+    from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+    from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+
+    from bimpala import Agent
+    from bimpala.envs import ProcGen
+    from bimpala.envs.vector import VectorEnv
+
+    config = yaml.safe_load((run / "config.yaml").read_bytes())
+    model, data = config["model"]["init_args"], config["data"]["init_args"]
+    network, count = model["network"]["init_args"], data["num_envs"]
+
+    class Games(VecEnv):
+        def __init__(self):
+            self.games = VectorEnv(ProcGen(**data["env"]["init_args"]), range(count), data["max_episode_steps"])
+            super().__init__(count, spaces.Box(0, 255, (64, 64, 3), np.uint8), spaces.Discrete(15))
+
+        def reset(self):
+            return self.games.frames.copy()
+
+        def step_async(self, actions):
+            self.games.step(actions)
+
+        def step_wait(self):
+            table = self.games.table
+            return self.reset(), table["reward"].copy(), table["ended"].copy(), [{} for _ in range(count)]
+
+        def get_attr(self, name, indices=None):
+            return [None] * count
+
+        close = set_attr = env_method = env_is_wrapped = lambda *_: None
+
+    class Trunk(BaseFeaturesExtractor):
+        def __init__(self, space):
+            super().__init__(space, network["hidden"])
+            agent = Agent(**network)
+            self.layers = torch.nn.Sequential(
+                agent.stem, agent.stage0, agent.stage1, agent.stage2, torch.nn.Flatten(), agent.fc
+            )
+
+        def forward(self, pixels):
+            return self.layers(pixels - 0.5)
+
+    starts = []
+
+    class Clock(BaseCallback):
+        def _on_rollout_start(self):
+            starts.append(time.perf_counter())
+
+        def _on_step(self):
+            return True
+
+    size = count * data["rollout_steps"]
+    PPO(
+        "CnnPolicy",
+        VecNormalize(Games(), norm_obs=False, gamma=data["gamma"]),
+        learning_rate=config["optimizer"]["init_args"]["lr"],
+        n_steps=data["rollout_steps"],
+        batch_size=data["minibatch_size"],
+        n_epochs=data["passes"],
+        gamma=data["gamma"],
+        gae_lambda=data["gae_lambda"],
+        clip_range=model["clip"],
+        clip_range_vf=model["clip"],
+        ent_coef=model["entropy_weight"],
+        vf_coef=model["value_weight"] / 2,  # its value loss has no factor ½
+        max_grad_norm=config["trainer"]["gradient_clip_val"],
+        policy_kwargs={"features_extractor_class": Trunk, "net_arch": [], "ortho_init": False},
+    ).learn(iterations * size, callback=Clock())
+    print((iterations - 2) * size / (time.perf_counter() - starts[2]))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--config", default="quickstart")
+    parser.add_argument("--iterations", type=int, default=24)
+    parser.add_argument("--like", type=Path, help=argparse.SUPPRESS)
+    args, overrides = parser.parse_known_args()
+    if args.like:
+        return stable_baselines3(args.like, args.iterations)
+
+    variants = {"bimpala": []}
+    if torch.cuda.is_available():
+        variants["bimpala, overlapped"] = ["--data.overlap=true"]
+    rows = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        common = ["--config", args.config, "--trainer.max_epochs", args.iterations, "--held_out", "null", *overrides]
+        for name, options in variants.items():
+            peak = fit(Path(scratch, name), *common, *options).peak_gb
+            rows[name] = steps_per_second(Path(scratch, name)), peak
+        theirs = measure(__file__, "--like", Path(scratch, "bimpala"), "--iterations", args.iterations)
+    rows["Stable-Baselines3"] = float(theirs.stdout), theirs.peak_gb
+    for name, (speed, peak) in rows.items():
+        print(f"{name:20} {speed:8,.0f} steps/s  {speed / float(theirs.stdout):5.2f}×  {peak:5.2f} GB of host memory")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,3 @@
+base: ppo
+data:
+  env: {game: dodgeball}

@@ -1,0 +1,3 @@
+base: bimpala_dodgeball
+model:
+  network: {gate: relu}

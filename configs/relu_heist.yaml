@@ -1,0 +1,3 @@
+base: bimpala_heist
+model:
+  network: {gate: relu}

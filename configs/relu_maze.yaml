@@ -1,0 +1,3 @@
+base: bimpala_maze
+model:
+  network: {gate: relu}

@@ -1,0 +1,3 @@
+base: bimpala_plunder
+model:
+  network: {gate: relu}

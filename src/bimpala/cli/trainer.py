@@ -1,0 +1,129 @@
+"""The LightningCLI: its options, and the trainer that it builds around a run folder."""
+
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+import yaml
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar, Timer
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.plugins import CheckpointIO
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from torch.optim import Adam, AdamW, Optimizer
+
+from bimpala.cli.checkpoints import AtomicCheckpointIO, Checkpoints
+from bimpala.cli.config import bundled
+from bimpala.cli.watch import StepsBar
+from bimpala.dual import Recorder, Tape
+from bimpala.errors import InputError, first_line
+from bimpala.ppo.module import PPO, TOTAL_STEPS
+from bimpala.viz import HeldOut
+
+#: Callbacks with a key of their own, so that `--held_out.levels 8` tunes one and `--held_out null` removes it.
+CALLBACKS: dict[str, type[Callback]] = {"recorder": Recorder, "tape": Tape, "held_out": HeldOut}
+
+
+class _Parser(LightningArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        raise InputError(_gist(message)) from ex
+
+
+class FitCLI(LightningCLI):
+    """Train an agent, or any other Lightning module, from a config."""
+
+    def __init__(self, args: list[str]) -> None:
+        super().__init__(
+            args=args,
+            run=False,
+            parser_class=_Parser,
+            parser_kwargs={"prog": "bimpala fit", "description": FitCLI.__doc__},
+            save_config_callback=None,
+            seed_everything_default=1,
+            trainer_defaults={"deterministic": True, "devices": 1, "enable_model_summary": False},
+            load_from_checkpoint_support=False,  # a checkpoint then holds no class path
+        )
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.epilog = (
+            f"--config also takes a bundled name: {', '.join(bundled())}. "
+            "--run_dir DIR sets the run folder (default: logs/<config>/version_<n>). "
+            "--resume [DIR] continues a run (default: --run_dir, or the config's latest version)."
+        )
+        parser.add_argument("--total_steps", type=int | None, help="Environment steps to train for, under PPO.")
+        parser.link_arguments("total_steps", "model.init_args.total_steps", lambda n: TOTAL_STEPS if n is None else n)
+        parser.add_argument("--checkpoint_seconds", type=float, default=30.0, help="Time between checkpoints.")
+        for key, kind in CALLBACKS.items():
+            parser.add_argument(f"--{key}", type=kind | None, help=(kind.__doc__ or "").splitlines()[0])
+
+    def instantiate_classes(self) -> None:
+        """Build the model and the data, so that bad settings are refused before there is a run folder."""
+        self.settings = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
+        try:
+            self.config_init = self.parser.instantiate_classes(self.config)
+            self.datamodule, self.model = self.config_init.get("data"), self.config_init.model
+            self._add_configure_optimizers_method_to_model(None)
+        except (ValueError, TypeError) as error:
+            raise InputError(_gist(str(error))) from error
+        if self.config.total_steps is not None and not isinstance(self.model, PPO):
+            raise InputError("total_steps is for PPO; limit this model with --trainer.max_epochs")
+
+    def build_trainer(self, folder: Path, resumed_step: int | None) -> Trainer:
+        given = self.config_init.trainer
+        callbacks = [*_listed(given.callbacks), *filter(None, (self.config_init[key] for key in CALLBACKS))]
+        options: dict[str, Any] = {"default_root_dir": str(folder), "max_time": None}
+        if given.max_time is not None:  # stop at the end of an epoch, where a run can be resumed
+            callbacks.append(Timer(given.max_time, interval="epoch"))
+        if given.enable_checkpointing is not False and not given.fast_dev_run:
+            callbacks.append(Checkpoints(self.config.checkpoint_seconds))
+        for callback in callbacks:
+            if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:
+                callback.dirpath = folder / "checkpoints" / "extra"  # clear of last.ckpt
+        if not any(isinstance(plugin, CheckpointIO) for plugin in _listed(given.plugins)):
+            options["plugins"] = [*_listed(given.plugins), AtomicCheckpointIO()]
+        if given.logger in (None, True):
+            # On a resume, TensorBoard drops what the killed run logged after its last checkpoint.
+            purge = None if resumed_step is None else resumed_step + 1
+            options["logger"] = TensorBoardLogger(folder, "", "", default_hp_metric=False, purge_step=purge)
+        if isinstance(self.model, PPO):
+            options["log_every_n_steps"] = 1  # only quiets a warning: PPO logs once an iteration
+            options["max_epochs"] = -1 if given.max_epochs is None else given.max_epochs
+            if given.precision is None and given.accelerator in ("auto", "gpu", "cuda") and _has_bfloat16_gpu():
+                options["precision"] = "bf16-mixed"
+            if given.enable_progress_bar is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
+                callbacks.append(StepsBar())
+        try:
+            return self.instantiate_trainer(callbacks=callbacks, **options)
+        except (MisconfigurationException, ValueError, TypeError) as error:
+            raise InputError(first_line(error)) from error
+
+    @staticmethod
+    def configure_optimizers(lightning_module: LightningModule, optimizer: Optimizer, lr_scheduler: Any = None) -> Any:
+        if isinstance(lightning_module, PPO) and type(optimizer) in (Adam, AdamW):
+            for group in optimizer.param_groups:
+                if group["fused"] is None and not group["foreach"]:
+                    group["fused"] = True
+        return LightningCLI.configure_optimizers(lightning_module, optimizer, lr_scheduler)
+
+
+def _has_bfloat16_gpu() -> bool:
+    return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def _listed(value: Any) -> list[Any]:
+    return [] if value is None else value if isinstance(value, list) else [value]
+
+
+def _gist(message: str) -> str:
+    """The informative lines of a jsonargparse error, which explains each member of a union that failed."""
+    noise = (
+        "Does not validate against",
+        "Subtypes:",
+        "Errors:",
+        "Given value",
+        "Expected a <class 'NoneType'>",
+        "Problem with given class_path",
+    )
+    lines = [line.strip(" -") for line in message.splitlines()]
+    return " ".join(dict.fromkeys(line[:300] for line in lines if line and not line.startswith(noise)))

@@ -1,0 +1,88 @@
+"""What a PPO run shows in the terminal."""
+
+import copy
+import sys
+import time
+from typing import Any
+
+import torch
+from lightning import LightningModule, Trainer
+from lightning.pytorch.callbacks import ProgressBar
+
+from bimpala.ppo import PPO
+from bimpala.progress import progress
+
+_LONG_SECONDS = 20 * 60
+
+
+class StepsBar(ProgressBar):
+    """One bar for the whole run, in environment steps."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.bar: Any = None
+        self.enabled = True
+
+    def enable(self) -> None:
+        self.enabled = True
+
+    def disable(self) -> None:
+        self.enabled = False
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        assert isinstance(pl_module, PPO) and trainer.max_epochs is not None
+        self.per_iteration = pl_module.rollouts.size * trainer.world_size
+        total = trainer.max_epochs * self.per_iteration
+        if self.enabled and pl_module.device.type == "cpu":
+            seconds = _seconds_per_step(pl_module) * (total - pl_module.env_steps) / trainer.world_size
+            if seconds > _LONG_SECONDS:
+                print(
+                    f"On this CPU, {total - pl_module.env_steps:,} steps will take about {_duration(seconds)}. "
+                    "To see an agent learn within minutes, use --config quickstart.",
+                    file=sys.stderr,
+                )
+        layout = "{percentage:3.0f}% |{bar}| {n_fmt}/{total_fmt} steps, {rate_noinv_fmt}{postfix}, {remaining} left"
+        options = {
+            "unit": " steps",
+            "unit_scale": True,
+            "bar_format": layout,
+            "smoothing": 0.05,
+            "delay": 0,
+            "leave": True,
+        }
+        self.bar = progress(None, "", total=total, initial=pl_module.env_steps, disable=not self.enabled, **options)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, i: int
+    ) -> None:
+        # Advancing within an iteration shows life on a CPU, where a full-sized one takes minutes.
+        assert isinstance(pl_module, PPO)
+        remaining = 1 - (i + 1) / trainer.num_training_batches
+        if i == 0 and pl_module.recent_return is not None:
+            self.bar.set_postfix_str(f"return {pl_module.recent_return:.2f}", refresh=False)
+        self.bar.update(pl_module.env_steps - round(remaining * self.per_iteration) - self.bar.n)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.bar.close()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if self.bar is not None:
+            self.bar.close()
+
+
+def _seconds_per_step(module: PPO) -> float:
+    """Time a few frames through a copy of the network: once to act, and forward and back in each pass."""
+    network, frames = copy.deepcopy(module.network), torch.zeros(32, 64, 64, 3, dtype=torch.uint8)
+    timings = []
+    for _ in range(3):
+        start = time.perf_counter()
+        total = torch.stack([output.sum() for output in network(frames)]).sum()
+        middle = time.perf_counter()
+        total.backward()
+        timings.append(middle - start + module.rollouts.passes * (time.perf_counter() - start))
+    return min(timings) / len(frames)
+
+
+def _duration(seconds: float) -> str:
+    unit, length = next(pair for pair in (("days", 86_400), ("hours", 3600), ("minutes", 60)) if seconds >= 2 * pair[1])
+    return f"{seconds / length:.0f} {unit}"

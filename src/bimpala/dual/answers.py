@@ -1,0 +1,101 @@
+"""What an attribution returns."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from jaxtyping import Float, Int, UInt8
+
+RESIDUAL_FLOOR = 1e-6
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One training sample, summed over the passes in which it was used.
+
+    Attributes:
+        id: As the batch gave it. Under PPO, the environment step at which it was collected.
+        score: How much it moved the quantity asked about.
+        attention: Its raw attention xₜ·x, averaged over its passes and standardised over all samples.
+        where: For a convolution, the score by place in the frame, on a grid of at most 16 × 16.
+        step: Under PPO, its step within the episode; `level`, `action`, `advantage` and `frame` go with it.
+    """
+
+    id: int
+    score: float
+    attention: float | None = None
+    where: Float[np.ndarray, "h w"] | None = field(default=None, repr=False)
+    level: int | None = None
+    step: int | None = None
+    action: int | None = None
+    advantage: float | None = None
+    frame: UInt8[np.ndarray, "64 64 3"] | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """The part of training that an answer accounts for. Whatever came before it is in the base.
+
+    Attributes:
+        first, last, total: Environment steps under PPO, and otherwise optimiser steps, as `unit` says.
+        share: Of the layers' change over all training, the part made in these steps: ⟨ΔW here, ΔW all⟩ / ‖ΔW all‖².
+    """
+
+    first: int
+    last: int
+    total: int
+    unit: str
+    share: float
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """Training in at most 100 spans, in the unit of the answer's coverage.
+
+    Attributes:
+        edges: Where the spans begin and end.
+        score: The total score in each span.
+        attention: The mean raw attention in each span, and `attention_spread` its standard deviation.
+        measured_at, measured: The quantity itself, computed from the weights that the history stores.
+    """
+
+    edges: Int[np.ndarray, " span+1"]
+    score: Float[np.ndarray, " span"]
+    attention: Float[np.ndarray, " span"] | None
+    attention_spread: Float[np.ndarray, " span"] | None
+    measured_at: Int[np.ndarray, " point"]
+    measured: Float[np.ndarray, " point"]
+
+
+@dataclass(frozen=True)
+class Attribution:
+    """One query's answer: output ≈ base + attributed, the three computed independently.
+
+    Attributes:
+        output: The quantity, from the weights at the end of the covered steps.
+        base: The quantity at their start, with weight decay and carried-in momentum.
+        attributed: The sum of all samples' scores.
+        residual: |output − base − attributed| / max(|output − base|, 10⁻⁶).
+        cancellation: Σ|score| / |Σ score|, over samples.
+        shown: The share of Σ|score| that `supporting` and `opposing` hold.
+        samples: How many samples were scored.
+        supporting, opposing, attended: The samples of highest score, lowest score and highest raw attention.
+        totals: Scores by `layer` and, under PPO, by `action`, sign of `advantage`, `level` and `episode` (the id of
+            its first sample). The last two hold only the highest and the lowest.
+        drift: Under replay, the largest distance of a replayed segment's end from its snapshot, over its length.
+    """
+
+    label: str
+    output: float
+    base: float
+    attributed: float
+    residual: float
+    cancellation: float
+    shown: float
+    samples: int
+    coverage: Coverage
+    drift: float | None
+    supporting: tuple[Sample, ...] = field(repr=False)
+    opposing: tuple[Sample, ...] = field(repr=False)
+    attended: tuple[Sample, ...] = field(repr=False)
+    totals: dict[str, dict[str | int, float]] = field(repr=False)
+    timeline: Timeline = field(repr=False)

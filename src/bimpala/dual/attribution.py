@@ -1,0 +1,231 @@
+"""Attribution: one pass backward through a history, for any number of questions."""
+
+import io
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from bimpala.dual.answers import RESIDUAL_FLOOR, Attribution, Coverage, Sample, Timeline
+from bimpala.dual.history import History, Settled
+from bimpala.dual.layers import Weights
+from bimpala.dual.questions import Question
+from bimpala.dual.recorded import Recorded
+from bimpala.dual.replayed import Replayed
+from bimpala.dual.sweep import Sweep
+from bimpala.dual.tally import Tally, open_totals
+from bimpala.dual.tape import Experience
+from bimpala.envs import Environment
+from bimpala.errors import InputError, RunError, check_range
+from bimpala.files import fingerprint
+from bimpala.progress import progress
+
+MAX_TOP = 1_000_000
+MAX_SLOPE_VALUES = 500_000_000  # queries × weights asked about; a sweep holds a few float32 copies
+_PROGRESS_FORMAT = 1
+
+
+@torch.no_grad()
+def attribute(
+    run: str | Path,
+    questions: Question | Sequence[Question],
+    *,
+    replay: bool = False,
+    steps: tuple[int, int] | None = None,
+    top: int = 10,
+    frames: bool = True,
+    env: Environment | None = None,
+) -> list[Attribution]:
+    """Score every training sample for each query of each question, and return an answer for each query.
+
+    Args:
+        run: The folder that holds `history/`.
+        replay: Rebuild the history from a PPO run's tape, instead of reading what was recorded. An interrupted
+            replay continues where it stopped when it is asked again.
+        steps: Under replay, only these environment steps, widened to the nearest snapshots.
+        top: How many samples, episodes and levels to keep at each end.
+        frames: Regenerate the frames of the samples kept.
+        env: The run's environment, if it is not ProcGen.
+    """
+    questions = [questions] if isinstance(questions, Question) else list(questions)
+    run = Path(run).expanduser()
+    history, experience = open_history(run, questions, replay, steps, env)
+    check_range("top", top, 1, MAX_TOP)
+    final = len(history.edges) - 1
+    first, last = history.weights(0), history.weights(final)
+    with _database(run, questions, history, top if replay else None) as database:
+        sweeps, tallies, offset = [], [], 0
+        for question in questions:
+            sweeps.append(Sweep(question, first, last, history.device))
+            span, count = range(history.edges[0], history.edges[-1]), len(question.labels)
+            tallies.append(Tally(count, len(question.layers), span, top, experience, database, offset))
+            offset += count
+        measured = _scan(history, sweeps, tallies, database, resumable=replay)
+        momenta, initial = history.momenta(), history.initial()
+        answers: list[Attribution] = []
+        for sweep, tally, values in zip(sweeps, tallies, measured, strict=True):
+            share = _share(sweep.question.weights, initial, first, last)
+            answers += _answers(sweep.question, sweep.base(momenta), values, tally, history, experience, share)
+    return _with_frames(answers, experience) if frames and experience and experience.env else answers
+
+
+def open_history(
+    run: Path, questions: Sequence[Question], replay: bool, steps: tuple[int, int] | None, env: Environment | None
+) -> tuple[Any, Experience | None]:
+    if not (run / "history").is_dir():
+        raise InputError(f"{run} has no history: attribution needs the folder of a run that kept one")
+    if len({fingerprint(question.state) for question in questions}) != 1:
+        raise InputError("give one or more questions, all about the same weights")
+    size = sum(len(q.labels) * weight.numel() for q in questions for weight in q.weights.values())
+    check_range("queries × the weights that they ask about", size, 1, MAX_SLOPE_VALUES)
+    experience = Experience(run / "history", env) if replay or (run / "history" / "tape").is_dir() else None
+    if replay and experience is not None:
+        return Replayed(experience, questions, steps), experience
+    if steps is not None:
+        raise InputError("a range of steps needs --replay")
+    return Recorded(run / "history", questions), experience
+
+
+@contextmanager
+def _database(
+    run: Path, questions: Sequence[Question], history: History, top: int | None
+) -> Iterator[sqlite3.Connection]:
+    """Under replay the database outlives an interruption, in a file named after all that decides its contents."""
+    path = None
+    if top is not None:
+        tensors = [x for q in questions for x in (*q.identity(), *q.weights.values())]
+        tensors.append(torch.tensor([_PROGRESS_FORMAT, top, *history.edges]))
+        path = run / "analyses" / f"replay-{fingerprint({str(i): x for i, x in enumerate(tensors)})}.sqlite"
+        path.parent.mkdir(exist_ok=True)
+    try:
+        with closing(open_totals(str(path or ""))) as database:
+            yield database
+    except sqlite3.Error as error:
+        raise RunError(f"cannot keep running totals in {path or 'a temporary file'}: {error}") from error
+    if path is not None:
+        path.unlink()
+
+
+def _scan(
+    history: History, sweeps: list[Sweep], tallies: list[Tally], database: sqlite3.Connection, resumable: bool
+) -> list[list[torch.Tensor]]:
+    """Feed every step to every sweep. Returns each question's values at the history's edges, last first."""
+    remaining = len(history.edges) - 1
+    measured = [[sweep.question.value(history.weights(remaining))] for sweep in sweeps]
+    parts: list[Sweep | Tally] = [*sweeps, *tallies]
+    database.execute("PRAGMA locking_mode = EXCLUSIVE")  # the same replay started twice would count everything twice
+    database.execute("CREATE TABLE IF NOT EXISTS progress (state BLOB)")
+    database.execute("BEGIN EXCLUSIVE")
+    for (blob,) in database.execute("SELECT state FROM progress").fetchall():
+        remaining, measured, history.drift, states = torch.load(io.BytesIO(blob), "cpu", weights_only=True)
+        for part, state in zip(parts, states, strict=True):
+            part.restore(state)
+
+    done, total = history.edges[-1] - history.edges[remaining], history.edges[-1] - history.edges[0]
+    with progress(
+        None, "replaying" if resumable else "scoring", total=total, initial=done, unit="step", smoothing=0
+    ) as bar:
+        for segment in reversed(range(remaining)):
+            for step in history.backward(segment):
+                for sweep, tally in zip(sweeps, tallies, strict=True):
+                    if isinstance(step, Settled):
+                        tally.settle(step.above)
+                    else:
+                        for scores in sweep.take(step):
+                            tally.add(step.number, scores)
+                bar.update(not isinstance(step, Settled))
+            weights = history.weights(segment)
+            for sweep, values in zip(sweeps, measured, strict=True):
+                sweep.end_segment()
+                values.append(sweep.question.value(weights))
+            if resumable:  # one transaction holds the segment's totals and the state that goes with them
+                buffer = io.BytesIO()
+                torch.save((segment, measured, history.drift, [part.state() for part in parts]), buffer)
+                database.execute("DELETE FROM progress")
+                database.execute("INSERT INTO progress VALUES (?)", [buffer.getvalue()])
+                database.commit()
+    return measured
+
+
+def _share(final: Weights, initial: Weights, first: Weights, last: Weights) -> float:
+    whole, part = (
+        torch.cat([(b[k].double() - a[k]).flatten() for k in final]) for a, b in ((initial, final), (first, last))
+    )
+    return float(part @ whole / (whole @ whole)) if whole.any() else 1.0
+
+
+def _answers(
+    question: Question,
+    bases: torch.Tensor,
+    measured: list[torch.Tensor],
+    tally: Tally,
+    history: History,
+    experience: Experience | None,
+    share: float,
+) -> Iterator[Attribution]:
+    clock = np.asarray if experience is None else experience.env_steps
+    unit = "optimiser steps" if experience is None else "environment steps"
+    first, last, end = clock(np.array([history.edges[0], history.edges[-1], history.total])).tolist()
+    coverage = Coverage(first, last, end, unit, share)
+    span_edges = clock(tally.steps.start - (-np.arange(tally.spans + 1) * len(tally.steps) // tally.spans))
+    measured_at = clock(np.array(history.edges))
+    for query, label in enumerate(question.labels):
+        sums = {name: total[query].numpy() for name, total in tally.sums.items()}
+        output, base, attributed = float(measured[0][query]), float(bases[query]), float(sums["layer"].sum())
+        supporting, opposing, attended = (
+            _samples(tally.ranked(name, query), experience) for name in ("supporting", "opposing", "attended")
+        )
+        totals: dict[str, dict[str | int, float]] = {
+            "layer": {layer.name: float(total) for layer, total in zip(question.layers, sums["layer"], strict=True)}
+        }
+        if experience is not None:
+            totals["action"] = {action: float(total) for action, total in enumerate(sums["action"]) if total}
+            totals["advantage"] = dict(zip(("negative", "zero", "positive"), sums["advantage"].tolist(), strict=True))
+            totals |= {column: tally.extremes(column, query) for column in ("level", "episode")}
+        score, attention, squares, records = sums["time"].T
+        mean, square = (total / np.maximum(records, 1) for total in (attention, squares))
+        moments = (mean, np.sqrt(np.maximum(square - mean**2, 0))) if records.any() else (None, None)
+        count, size = sums["samples"][:2].tolist()
+        yield Attribution(
+            label=label,
+            output=output,
+            base=base,
+            attributed=attributed,
+            residual=abs(output - base - attributed) / max(abs(output - base), RESIDUAL_FLOOR),
+            cancellation=size / abs(attributed) if attributed else float("nan"),
+            shown=sum(abs(sample.score) for sample in supporting + opposing) / size if size else 0.0,
+            samples=int(count),
+            coverage=coverage,
+            drift=history.drift,
+            supporting=supporting,
+            opposing=opposing,
+            attended=attended,
+            totals=totals,
+            timeline=Timeline(
+                span_edges, score, moments[0], moments[1], measured_at, torch.stack(measured[::-1])[:, query].numpy()
+            ),
+        )
+
+
+def _samples(ranked: list[tuple[Any, ...]], experience: Experience | None) -> tuple[Sample, ...]:
+    if experience is None:
+        return tuple(Sample(*row) for row in ranked)
+    about = experience.describe(np.array([row[0] for row in ranked], int))
+    details = zip(*(about[name].tolist() for name in ("level", "episode_step", "action", "advantage")), strict=True)
+    return tuple(Sample(*row, *detail) for row, detail in zip(ranked, details, strict=True))
+
+
+def _with_frames(answers: list[Attribution], experience: Experience) -> list[Attribution]:
+    lists = ("supporting", "opposing", "attended")
+    ids = sorted({sample.id for answer in answers for name in lists for sample in getattr(answer, name)})
+    frames = {sample: experience.frame(sample) for sample in progress(ids, "regenerating", unit="frame")}
+
+    def filled(answer: Attribution) -> dict[str, Any]:
+        return {name: tuple(replace(s, frame=frames[s.id]) for s in getattr(answer, name)) for name in lists}
+
+    return [replace(answer, **filled(answer)) for answer in answers]

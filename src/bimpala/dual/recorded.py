@@ -1,0 +1,85 @@
+"""Reading a recorded history. The gains are not stored: each shard's are rebuilt from its keys and errors."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+from pathlib import Path
+
+import torch
+
+from bimpala.dual.history import Settled
+from bimpala.dual.layers import Weights
+from bimpala.dual.questions import LayerOutput, Question
+from bimpala.dual.store import Index, Record, layer_fingerprint
+from bimpala.dual.sweep import Step
+from bimpala.errors import InputError
+
+
+class Recorded:
+    """The shards that lead to the weights of some questions."""
+
+    drift: float | None = None
+    device = torch.device("cpu")
+
+    def __init__(self, history: Path, questions: Sequence[Question]) -> None:
+        if not all(isinstance(question, LayerOutput) for question in questions):
+            raise InputError("an eigenvalue or the whole network needs the weights of every step: use --replay")
+        if not (history / "records").is_dir():
+            raise InputError(f"{history.parent} recorded no layers; a PPO run can still be traced with --replay")
+        first = Index.read(Index.path(history, 0))
+        self.indexes = [first, *(Index.read(Index.path(history, rank)) for rank in range(1, first.ranks))]
+        self.layers = {layer.name: layer for question in questions for layer in question.layers}
+        self.final = {name: weight for question in questions for name, weight in question.weights.items()}
+        for name in self.layers.keys() - first.layers.keys():
+            raise InputError(f"{name} was not recorded (only {', '.join(first.layers)}); a PPO run can --replay it")
+
+        # A killed run's history may go on past its last saved weights, and ranks may have folded unequally.
+        wanted = {name: layer_fingerprint(layer, self.final) for name, layer in self.layers.items()}
+        ends = [entry.last for entry in first.entries if wanted.items() <= entry.after.items()]
+        if not ends or any(first.layers[name] != layer for name, layer in self.layers.items()):
+            raise InputError(
+                f"the history in {history} belongs to other weights, or the steps that led to them are folded"
+            )
+        self.total = ends[-1]
+        start = max(index.entries[0].first if index.entries else 0 for index in self.indexes)
+        self.shards = [
+            [e for e in index.entries if start <= e.first and e.last <= self.total] for index in self.indexes
+        ]
+        self.edges = [start, *(entry.last for entry in self.shards[0])]
+        for index, entries in zip(self.indexes, self.shards, strict=True):
+            if not entries or [(entry.first, entry.last) for entry in entries] != list(pairwise(self.edges)):
+                raise InputError(f"the history's index in {index.folder} is damaged: it skips steps")
+            for entry in entries:
+                if not (index.folder / entry.file).is_file():
+                    raise InputError(f"the history shard {index.folder / entry.file} is missing")
+        largest = [max(entry.largest_id for entry in entries) for entries in zip(*self.shards, strict=True)]
+        self._largest_before = list(accumulate(largest, max, initial=-(2**63)))
+
+    def initial(self) -> Weights:
+        return self.indexes[0].initial_weights()
+
+    def weights(self, edge: int) -> Weights:
+        return self.final if edge == len(self.edges) - 1 else self._start(edge, 0)
+
+    def momenta(self) -> Weights:
+        return self._start(0, 1)
+
+    def _start(self, segment: int, moment: int) -> Weights:
+        states = (self.indexes[0].start(self.shards[0][segment], layer) for layer in self.layers.values())
+        return {name: state[moment] for each in states for name, state in each.items()}
+
+    def backward(self, segment: int) -> Iterator[Step | Settled]:
+        ranks, variances = len(self.indexes), {name: v.float() for name, v in self._start(segment, 2).items()}
+        steps = [Step(number, {}, {}, [], ranks) for number in range(*self.edges[segment : segment + 2])]
+        for layer in self.layers.values():
+            by_rank = [index.steps(s[segment], layer) for index, s in zip(self.indexes, self.shards, strict=True)]
+            for step, parts in zip(steps, zip(*by_rank, strict=True), strict=True):
+                records = [Record(r.layer, r.ids, r.keys.float(), r.errors.float()) for _, own in parts for r in own]
+                gradients = [layer.gradient(record.keys, record.errors) for record in records]
+                for name, c in parts[0][0].items():
+                    if c.beta2 != 1:
+                        gradient = sum((each[name] for each in gradients), torch.zeros(())) / ranks
+                        variances[name] = c.next_variance(variances[name], gradient)
+                    step.coefficients[name], step.gains[name] = c, c.gain(variances[name])
+                step.records.extend(records)
+        yield from reversed(steps)
+        yield Settled(self._largest_before[segment])

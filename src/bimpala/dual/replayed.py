@@ -1,0 +1,136 @@
+"""A history rebuilt from the tape.
+
+Each segment is trained again from its snapshot, keeping every step's weights and gains, and is checked against the
+next snapshot. Then its steps are visited last first, and their keys and errors recomputed from those weights.
+"""
+
+import copy
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from bimpala.dual.gains import Ledger
+from bimpala.dual.history import Settled
+from bimpala.dual.layers import Weights, find
+from bimpala.dual.questions import Question, backpropagate
+from bimpala.dual.rerun import Learner, Snapshot, Update, replay_device, updates
+from bimpala.dual.store import Record
+from bimpala.dual.sweep import Step
+from bimpala.dual.tape import Experience
+from bimpala.errors import InputError
+from bimpala.ppo.loss import ppo_loss
+
+MAX_DRIFT = 0.05
+
+
+class Replayed:
+    """The segments that lead to the weights of some questions, or those of them that meet a range of steps."""
+
+    drift: float | None = 0.0
+
+    def __init__(self, experience: Experience, questions: Sequence[Question], steps: tuple[int, int] | None) -> None:
+        self.experience, self.final, self.device = experience, questions[0].state, replay_device(experience)
+        self._end = experience.end(self.final)
+        self.iterations = [*(i for i in experience.snapshots if i < self._end), self._end]
+        if steps is not None:
+            first, last = (step / experience.per_iteration for step in steps)
+            if not 0 <= first < min(last, self._end):
+                raise InputError(
+                    f"steps must be a rising range that starts below {self._end * experience.per_iteration:,}"
+                )
+            low = max((i for i in self.iterations if i <= first), default=0)
+            high = min((i for i in self.iterations if i >= last), default=self._end)
+            self.iterations = [i for i in self.iterations if low <= i <= high]
+        if len(self.iterations) < 2:
+            raise InputError(f"the tape in {experience.history} has no snapshot before these steps")
+        self._check_complete()
+        self.total = experience.header(experience.piece(self._end - 1))["step"]
+        self.edges = [
+            self.total if i == self._end else experience.snapshot(i, 0, [])[1]["step"] for i in self.iterations
+        ]
+        self.learner = Learner(questions[0].model, self.device)
+        self._frozen = copy.deepcopy(self.learner.network).train().requires_grad_(False)
+        names = dict.fromkeys(layer.name for question in questions for layer in question.layers)
+        self._sites = [find(self._frozen, name) for name in names]
+        self._parameters = {k: v for name in names for k, v in find(self.learner.network, name).parameters.items()}
+
+    def _check_complete(self) -> None:
+        """Find a missing piece now, rather than hours into the replay."""
+        Snapshot(self.experience, self.iterations[0])
+        iteration = self.iterations[0]
+        while iteration < self.iterations[-1]:
+            iteration = self.experience.piece(iteration).last
+        if self.experience.pieces[0].first < self.experience.snapshots[0]:
+            raise InputError(f"the first snapshot of the tape in {self.experience.history} is missing")
+
+    def initial(self) -> Weights:
+        return Snapshot(self.experience, self.experience.snapshots[0]).weights
+
+    def weights(self, edge: int) -> Weights:
+        iteration = self.iterations[edge]
+        return self.final if iteration == self._end else Snapshot(self.experience, iteration).weights
+
+    def momenta(self) -> Weights:
+        self.learner.start_from(Snapshot(self.experience, self.iterations[0]))
+        ledger = Ledger(self.learner.optimizer, self._parameters)
+        return {name: ledger.state(name)[0] for name in self._parameters}
+
+    def backward(self, segment: int) -> Iterator[Step | Settled]:
+        learner, experience = self.learner, self.experience
+        learner.start_from(Snapshot(experience, self.iterations[segment]))
+        taped = updates(experience, *self.iterations[segment : segment + 2])
+        ledger, weights, taken = Ledger(learner.optimizer, self._parameters), [learner.weights()], []
+        with learner.rounding_as_trained():
+            for update in taped:
+                learner.backward(update)
+                ledger.before_clipping()
+                learner.step(update)
+                rows, clips = ledger.after_step()
+                each = zip(self._parameters, rows, clips.tolist(), strict=True)
+                coefficients = {name: row._replace(clip=clip) for name, row, clip in each}
+                taken.append((coefficients, {name: c.gain(ledger.state(name)[1]) for name, c in coefficients.items()}))
+                weights.append(learner.weights())
+            self._check_drift(weights[0], weights[-1], segment)
+
+            while taped:
+                update, after = taped.pop(), weights.pop()
+                records = self._records(update, weights[-1])
+                yield Step(
+                    self.edges[segment] + len(taped), *taken.pop(), records, experience.ranks, weights[-1], after
+                )
+                if update.plan.first == 0:
+                    yield Settled(update.plan.iteration * experience.per_iteration - 1)
+
+    def _records(self, update: Update, weights: Weights) -> list[Record]:
+        self._frozen.load_state_dict(weights)
+        records = []
+        for batch in update.batches():
+            found = backpropagate(self._sites, partial(self._loss, batch, update.plan.accumulate))
+            for site, calls in zip(self._sites, found, strict=True):
+                records += [Record(site.layer.name, batch["id"], *call) for call in calls]
+        return records
+
+    def _loss(self, batch: dict[str, Tensor], accumulate: int) -> Tensor:
+        with self.learner.autocast():
+            logits, value = self._frozen(batch["frames"])
+        return ppo_loss(logits.float(), value.float(), batch, **self.learner.settings["loss"])[0].mean() / accumulate
+
+    def _check_drift(self, start: Weights, replayed: Weights, segment: int) -> None:
+        stored = self.weights(segment + 1)
+        miss, length = (distance(stored, other) for other in (replayed, start))
+        drift = miss / max(length, 1e-30)
+        if not drift <= MAX_DRIFT:
+            first, last = (i * self.experience.per_iteration for i in self.iterations[segment : segment + 2])
+            trained = self.learner.settings
+            raise InputError(
+                f"replaying steps {first:,} to {last:,} drifted by {drift:.1%} of their weight change, past the limit "
+                f"of {MAX_DRIFT:.0%}: replay as the run was trained ({trained['device']}, {trained['threads']} threads, "
+                f"{trained['machine']})"
+            )
+        self.drift = max(self.drift or 0.0, drift)
+
+
+def distance(a: Weights, b: Weights) -> float:
+    return float(torch.stack([(a[name].cpu().double() - b[name].cpu()).square().sum() for name in a]).sum().sqrt())

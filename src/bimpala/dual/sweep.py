@@ -1,0 +1,122 @@
+"""The one primitive: going backward through the optimiser's steps, and scoring each sample.
+
+With the symbols of `gains`, and Gₜ the question's slope over step t,
+
+    Sₜ = Gₜ ⊙ Dₜ + momentumₜ₊₁ · Sₜ₊₁        score of sample i = −intakeₜ · clipₜ · eₜᵢᵀ Sₜ xₜᵢ / ranks.
+
+What no sample did goes to the base: weight decay, and the momentum that was carried into the first step.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from bimpala.dual.gains import Coefficients
+from bimpala.dual.layers import Weights
+from bimpala.dual.questions import LayerOutput, PathQuestion, Question, Values
+from bimpala.dual.store import Record
+
+_MAP_SIDE = 16  # where a score fell is kept on a grid of at most this side
+
+
+@dataclass(frozen=True)
+class Step:
+    """One optimiser step, from either kind of history. Only replay knows the weights `before` and `after` it."""
+
+    number: int
+    coefficients: dict[str, Coefficients]
+    gains: Weights
+    records: list[Record]
+    ranks: int
+    before: Weights | None = None
+    after: Weights | None = None
+
+
+class Scores(NamedTuple):
+    """What the samples of one record did for each query."""
+
+    layer: int
+    ids: Int[Tensor, " sample"]
+    scores: Float[Tensor, "query sample"]
+    attention: Float[Tensor, "query sample"] | None
+    where: Float[Tensor, "query sample h w"] | None
+
+
+class Sweep:
+    """Takes the steps from `last` back to `first`, for one question."""
+
+    def __init__(self, question: Question, first: Weights, last: Weights, device: torch.device) -> None:
+        self.question, self.device, self.first = question, device, {name: first[name] for name in question.weights}
+        count = len(question.labels)
+        self.carry = {name: torch.zeros(count, *w.shape, device=device) for name, w in question.weights.items()}
+        self.kept = dict.fromkeys(question.weights, 1.0)  # how much of this step's change the later decay leaves
+        self.decay = torch.zeros(count, dtype=torch.float64)
+        self.keys = None if question.keys is None else question.keys.flatten(1).float().to(device)
+        self._fixed = self._moved(question.slope(first, last)) if isinstance(question, LayerOutput) else None
+        self._gradient_after: Weights | None = None
+
+    def take(self, step: Step) -> Iterator[Scores]:
+        slopes, scaled = self._fixed or self._path_slopes(step), {}
+        for name, carry in self.carry.items():
+            c = step.coefficients[name]
+            carry.addcmul_(slopes[name], step.gains[name], value=self.kept[name])
+            scaled[name] = carry * (-c.intake * c.clip / step.ranks)
+            carry.mul_(c.momentum)
+            if self._fixed:
+                self.kept[name] *= c.shrink
+            elif c.shrink != 1 and step.before is not None:
+                self.decay += (c.shrink - 1) * _dot(slopes[name], step.before[name])
+        for i, layer in enumerate(self.question.layers):
+            for record in (record for record in step.records if record.layer == layer.name):
+                attention = where = None
+                if self.keys is not None and self.keys.shape[1] == record.keys[0].numel():
+                    attention = self.keys @ record.keys.flatten(1).T
+                if layer.conv is not None and len(self.question.layers) == 1:
+                    where = _coarse(layer.scores_by_position(record.keys, record.errors, scaled))
+                scores = layer.scores(record.keys, record.errors, scaled) if where is None else where.sum((2, 3))
+                yield Scores(i, record.ids, scores, attention, where)
+
+    def base(self, momenta: Weights) -> Values:
+        """The quantity without any sample's score. Call it after the first step, with the momenta from before it."""
+        base = self.question.value(self.first) + self.decay
+        for name, carry in self.carry.items():
+            base -= _dot(carry, momenta[name])
+            if self._fixed:
+                base += (self.kept[name] - 1) * _dot(self._fixed[name], self.first[name])
+        return base
+
+    def state(self) -> dict[str, Any]:
+        return {"carry": self.carry, "kept": self.kept, "decay": self.decay}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.carry, self.kept, self.decay = self._moved(state["carry"]), state["kept"], state["decay"]
+
+    def end_segment(self) -> None:
+        """The next step's weights come from another replay, so they need not meet this one's."""
+        self._gradient_after = None
+
+    def _path_slopes(self, step: Step) -> Weights:
+        """The gradient averaged along the step by Simpson's rule, which is exact for an eigenvalue."""
+        question, before, after = self.question, step.before, step.after
+        assert isinstance(question, PathQuestion) and before is not None and after is not None
+        end = self._gradient_after or question.gradient(after)
+        middle = question.gradient({name: (before[name] + after[name]) / 2 for name in self.carry})
+        start = self._gradient_after = question.gradient(before)
+        return self._moved({name: end[name].add_(start[name]).add_(middle[name], alpha=4).div_(6) for name in end})
+
+    def _moved(self, tensors: Weights) -> Weights:
+        return {name: tensor.to(self.device) for name, tensor in tensors.items()}
+
+
+def _dot(slopes: Float[Tensor, "query ..."], weight: Tensor) -> Values:
+    return (slopes.flatten(1).double() @ weight.to(slopes.device).flatten().double()).cpu()
+
+
+def _coarse(scores: Float[Tensor, "query sample h w"]) -> Float[Tensor, "query sample h2 w2"]:
+    window = [-(-side // _MAP_SIDE) for side in scores.shape[2:]]
+    return F.avg_pool2d(scores, (window[0], window[1]), ceil_mode=True, divisor_override=1)

@@ -1,0 +1,222 @@
+"""The DataModule. One epoch is one PPO iteration: it collects a rollout and yields its minibatches.
+
+A sample's id is its environment step: ((iteration · ranks + rank) · rollout_steps + step) · num_envs + game.
+Every random number comes from (seed, rank, iteration), so there is no generator to save or to share between threads.
+"""
+
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from jaxtyping import Int, UInt8
+from lightning import LightningDataModule
+from torch import Tensor
+
+from bimpala.envs import Environment, ProcGen
+from bimpala.envs.vector import VectorEnv, default_workers
+from bimpala.errors import InputError, check_range
+from bimpala.ppo.actor import Actor
+from bimpala.ppo.collector import Collector, Rollout
+
+MAX_ROLLOUT = 2**20  # 13 GB of frames
+_LEVELS, _ACTIONS, _ORDER = range(3)
+
+
+def on_device(
+    frames: UInt8[Tensor, "step game 64 64 3"], columns: Mapping[str, np.ndarray], first_id: int
+) -> dict[str, Tensor]:
+    """A rollout's samples, flat and on the frames' device, so that an update copies nothing from the host."""
+    samples = {name: torch.from_numpy(columns[name]).flatten() for name in ("action", "log_prob", "value", "advantage")}
+    samples["id"] = first_id + torch.arange(len(samples["action"]))
+    return {"frames": frames.flatten(0, 1)} | {name: values.to(frames.device) for name, values in samples.items()}
+
+
+def minibatch(samples: Mapping[str, Tensor], rows: Int[Tensor, " sample"]) -> dict[str, Tensor]:
+    return {name: values.index_select(0, rows) for name, values in samples.items()}
+
+
+class Rollouts(LightningDataModule):
+    """Experience collected by the network being trained. Sizes are for each rank.
+
+    Args:
+        env: The environment. By default, the easy ProcGen maze.
+        num_envs: Games played side by side.
+        rollout_steps: Steps of each game in one iteration.
+        minibatch_size: Must divide num_envs × rollout_steps.
+        passes: Passes over each rollout.
+        gamma: The discount.
+        gae_lambda: The λ of generalised advantage estimation.
+        max_episode_steps: Cut episodes at this length. A cut counts as an ordinary end.
+        scale_rewards: Divide rewards by the running deviation of returns, and clip them to ±10.
+        workers: Processes that step the games. By default none on a CPU, and all but two cores on a GPU.
+        overlap: Collect the next rollout during the update, with the weights from before that update.
+    """
+
+    def __init__(
+        self,
+        env: Environment | None = None,
+        *,
+        num_envs: int = 64,
+        rollout_steps: int = 256,
+        minibatch_size: int = 2048,
+        passes: int = 3,
+        gamma: float = 0.999,
+        gae_lambda: float = 0.95,
+        max_episode_steps: int | None = None,
+        scale_rewards: bool = True,
+        workers: int | None = None,
+        overlap: bool = False,
+    ) -> None:
+        super().__init__()
+        check_range("num_envs", num_envs, 1, 4096)
+        check_range("rollout_steps", rollout_steps, 1, MAX_ROLLOUT)
+        self.size = num_envs * rollout_steps
+        check_range("num_envs × rollout_steps", self.size, 2, MAX_ROLLOUT)
+        if minibatch_size < 2 or self.size % minibatch_size:
+            raise InputError(
+                f"minibatch_size must be at least 2 and divide num_envs × rollout_steps = {self.size:,}, "
+                f"but it is {minibatch_size:,}"
+            )
+        check_range("passes", passes, 1, 100)
+        check_range("gamma", gamma, 0, 1)
+        check_range("gae_lambda", gae_lambda, 0, 1)
+        if max_episode_steps is not None:
+            check_range("max_episode_steps", max_episode_steps, 1, 10**9)
+        if workers is not None:
+            check_range("workers", workers, 0, min(num_envs, 256))
+        self.env = env or ProcGen()
+        self.num_envs, self.rollout_steps, self.minibatch_size, self.passes = (
+            num_envs,
+            rollout_steps,
+            minibatch_size,
+            passes,
+        )
+        self.gamma, self.gae_lambda, self.scale_rewards = gamma, gae_lambda, scale_rewards
+        self.max_episode_steps, self.workers, self.overlap = max_episode_steps, workers, overlap
+        self.seed = torch.initial_seed()  # as set by seed_everything
+        #: Rollouts handed to the trainer so far. The newest is `rollout`, cut into minibatches by `order`.
+        self.iteration = 0
+        self.rollout: Rollout
+        self.order: Int[np.ndarray, "minibatch sample"]
+        self._collector: Collector | None = None
+        self._actor: Actor | None = None
+        self._ahead: Future[tuple[dict[str, Any], Rollout]] | None = None
+        self._restored: dict[str, Any] | None = None
+
+    @property
+    def _trainer(self) -> Any:
+        if self.trainer is None:
+            raise InputError("Rollouts needs a trainer: use trainer.fit(PPO(...), datamodule=rollouts)")
+        return self.trainer
+
+    @property
+    def env_steps(self) -> int:
+        """Environment steps handed to the trainer so far, over all ranks."""
+        return self.iteration * self.size * self._trainer.world_size
+
+    def train_dataloader(self) -> "_Epochs":
+        return _Epochs(self)
+
+    def _epoch(self) -> Iterator[dict[str, Tensor]]:
+        network = self._trainer.lightning_module.network
+        if self._actor is None:
+            self._start()
+        assert self._actor is not None
+        if self._ahead is None:
+            self._actor.load((self._restored or {}).get("actor") or network.state_dict())
+            self.rollout, self._restored = self._collect(self.iteration), None
+        else:
+            self.rollout = self._ahead.result()[1]
+        first_id = self.env_steps + self._trainer.global_rank * self.size
+        random = self._random(_ORDER, self.iteration)
+        order = np.stack([random.permutation(self.size) for _ in range(self.passes)])
+        self.order = order.reshape(-1, self.minibatch_size)
+        samples = on_device(self.rollout.frames, self.rollout.columns, first_id)
+        order_there = torch.from_numpy(self.order).to(self._actor.device)
+        self.iteration += 1
+        if self.overlap:
+            self._actor.load(network.state_dict())
+            self._ahead = self._thread.submit(self._collect_ahead, self.iteration)
+        for rows in order_there:
+            yield minibatch(samples, rows)
+
+    def _start(self) -> None:
+        module, device = self._trainer.lightning_module, self._trainer.strategy.root_device
+        # Lightning's autocast covers training_step only, and acting must round as training does.
+        autocast = self._trainer.precision_plugin.forward_context
+        actor = Actor(module.network, self.num_envs, self.env.actions, autocast, module.compiled)
+        workers = self.workers
+        if workers is None:
+            workers = default_workers(device.type, self.num_envs, self._trainer.num_devices)
+        seeds = self._random(_LEVELS, 0).integers(2**31, size=self.num_envs).tolist()
+        envs = VectorEnv(self.env, seeds, self.max_episode_steps, workers)
+        self._thread = ThreadPoolExecutor(1, "collector")
+        self._actor, self._collector = actor, Collector(envs, self.gamma, self.gae_lambda, self.scale_rewards)
+        if self._restored:
+            self._collector.load_state_dict(self._restored["collector"])
+        shape = (1 + self.overlap, self.rollout_steps, self.num_envs, 64, 64, 3)
+        self._frames = torch.empty(shape, dtype=torch.uint8, device=device)
+
+    def _random(self, purpose: int, iteration: int) -> np.random.Generator:
+        return np.random.default_rng([self.seed, self._trainer.global_rank, purpose, iteration])
+
+    def _collect(self, iteration: int) -> Rollout:
+        assert self._collector is not None and self._actor is not None
+        gumbel = self._random(_ACTIONS, iteration).gumbel(size=(self.rollout_steps, self.num_envs, self.env.actions))
+        return self._collector.collect(
+            self._actor, gumbel.astype(np.float32), self._frames[iteration % len(self._frames)]
+        )
+
+    def _collect_ahead(self, iteration: int) -> tuple[dict[str, Any], Rollout]:
+        # A checkpoint holds the state from before this rollout, which is far smaller than the rollout.
+        assert self._collector is not None
+        return self._collector.state_dict(), self._collect(iteration)
+
+    def own_state(self) -> dict[str, Any]:
+        """This rank's state at the start of the next iteration's rollout."""
+        if self._actor is None:
+            self._start()
+        assert self._actor is not None and self._collector is not None
+        if self._ahead is None:
+            return self._restored or {"collector": self._collector.state_dict()}
+        weights = {name: weight.cpu().clone() for name, weight in self._actor.network.state_dict().items()}
+        return {"collector": self._ahead.result()[0], "actor": weights}
+
+    def state_dict(self) -> dict[str, Any]:
+        mine = self.own_state()
+        ranks = [mine] * self._trainer.world_size
+        if len(ranks) > 1:
+            dist.all_gather_object(ranks, mine)
+        return {"seed": self.seed, "iteration": self.iteration, "ranks": ranks}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if len(state["ranks"]) != self._trainer.world_size:
+            raise InputError(
+                f"the run had {len(state['ranks'])} processes, and cannot resume on {self._trainer.world_size}"
+            )
+        self.seed, self.iteration = state["seed"], state["iteration"]
+        self._restored = state["ranks"][self._trainer.global_rank]
+
+    def teardown(self, stage: str) -> None:
+        if self._collector is not None:
+            self._thread.shutdown()
+            self._collector.envs.close()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown("fit")
+
+
+class _Epochs:
+    """Sized, so that Lightning does not prefetch; lazy, because it makes iterators that it never starts."""
+
+    def __init__(self, data: Rollouts) -> None:
+        self.data = data
+
+    def __len__(self) -> int:
+        return self.data.passes * self.data.size // self.data.minibatch_size
+
+    def __iter__(self) -> Iterator[dict[str, Tensor]]:
+        return self.data._epoch()

@@ -1,0 +1,198 @@
+"""The LightningModule. One training step is one minibatch; statistics stay on the device until the iteration ends."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from lightning import LightningModule
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from bimpala.envs import ProcGen
+from bimpala.errors import InputError, RunError, check_range
+from bimpala.nn import Agent, Origin
+from bimpala.nn.file import describe
+from bimpala.ppo.data import Rollouts
+from bimpala.ppo.loss import STATISTICS, ppo_loss
+
+TOTAL_STEPS = 25_000_000
+_RECENT_EPISODES = 500
+
+
+class PPO(LightningModule):
+    """Trains a network on `Rollouts`.
+
+    Args:
+        network: Maps uint8 frames [B, 64, 64, 3] to logits [B, actions] and values [B]. By default, an `Agent`.
+        total_steps: Stop after the iteration that reaches this many environment steps.
+        clip: How far the probability ratio and the value may move before they are clipped.
+        value_weight: Weight of the value loss.
+        entropy_weight: Weight of the entropy bonus.
+        anneal: Lower the learning rate linearly to zero at total_steps, unless there is a scheduler.
+        compile: Use torch.compile. By default, on a GPU only.
+    """
+
+    def __init__(
+        self,
+        network: nn.Module | None = None,
+        *,
+        total_steps: int = TOTAL_STEPS,
+        clip: float = 0.2,
+        value_weight: float = 0.5,
+        entropy_weight: float = 0.01,
+        anneal: bool = False,
+        compile: bool | None = None,
+    ) -> None:
+        super().__init__()
+        check_range("total_steps", total_steps, 1, 10**11)
+        for name, setting in (("clip", clip), ("value_weight", value_weight), ("entropy_weight", entropy_weight)):
+            check_range(name, setting, 0, 10**6)
+        self.network = (Agent() if network is None else network).train()
+        self.total_steps, self.anneal, self._compile = total_steps, anneal, compile
+        self.loss_settings = {"clip": clip, "value_weight": value_weight, "entropy_weight": entropy_weight}
+        self._recent: deque[tuple[float, float]] = deque()
+
+    @property
+    def rollouts(self) -> Rollouts:
+        data = getattr(self.trainer, "datamodule", None)
+        if not isinstance(data, Rollouts):
+            raise InputError("PPO needs bimpala.ppo.Rollouts as its datamodule")
+        return data
+
+    @property
+    def env_steps(self) -> int:
+        """Environment steps so far: the x axis of every curve."""
+        return self.rollouts.env_steps
+
+    @property
+    def compiled(self) -> bool:
+        return self.device.type == "cuda" if self._compile is None else self._compile
+
+    @property
+    def recent_return(self) -> float | None:
+        """Mean return of the last 500 or so episodes, once there is one."""
+        episodes = sum(count for _, count in self._recent)
+        return sum(total for total, _ in self._recent) / episodes if episodes else None
+
+    def setup(self, stage: str) -> None:
+        if self.trainer.precision not in ("32-true", "bf16-mixed"):
+            raise InputError(f"precision {self.trainer.precision} is unsafe for PPO: use 32-true or bf16-mixed")
+        #: The length of the schedule. The trainer's own limits may stop the run sooner.
+        self.iterations = math.ceil(self.total_steps / (self.rollouts.size * self.trainer.world_size))
+        limit = self.trainer.max_epochs
+        self.trainer.fit_loop.max_epochs = self.iterations if limit in (None, -1) else min(self.iterations, limit or 0)
+        channels_last(self.network)
+
+    def on_train_start(self) -> None:
+        self.prepare()
+        self._sums = torch.zeros(len(STATISTICS) + 1, device=self.device)
+        self._gradient_norms = torch.zeros(2, device=self.device)
+        self._clock = time.perf_counter()
+
+    def prepare(self) -> None:
+        """Choose between the eager and the compiled loss. Compiling happens at the first call, after any hooks."""
+        self.loss = torch.compile(self._loss, dynamic=False) if self.compiled else self._loss
+
+    def configure_optimizers(self) -> Optimizer:
+        return torch.optim.Adam(self.parameters(), lr=5e-4, eps=1e-5, fused=True)
+
+    def on_train_batch_start(self, batch: Mapping[str, Tensor], batch_idx: int) -> None:
+        if self.anneal and batch_idx == 0 and not self.trainer.lr_scheduler_configs:
+            left = 1 - (self.rollouts.iteration - 1) / self.iterations
+            for group in self.trainer.optimizers[0].param_groups:
+                group["lr"] = left * group.setdefault("initial_lr", group["lr"])
+
+    def training_step(self, batch: Mapping[str, Tensor], batch_idx: int) -> Float[Tensor, ""]:
+        losses, statistics = self.loss(batch)
+        self._sums[:-1] += statistics
+        self._sums[-1] += 1
+        return losses.mean()
+
+    def _loss(self, batch: Mapping[str, Tensor]) -> tuple[Float[Tensor, " batch"], Float[Tensor, " statistic"]]:
+        logits, value = self.network(batch["frames"])
+        return ppo_loss(logits.float(), value.float(), batch, **self.loss_settings)
+
+    def configure_gradient_clipping(
+        self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
+    ) -> None:
+        # Lightning's own clipping refuses fused Adam under bfloat16, and does not give the norm.
+        by_value = gradient_clip_algorithm == "value"
+        self._gradient_norms[0] += clip_norm(self.network, None if by_value else gradient_clip_val)
+        self._gradient_norms[1] += 1
+        if by_value and gradient_clip_val:
+            nn.utils.clip_grad_value_(self.parameters(), gradient_clip_val)
+
+    def on_train_epoch_end(self) -> None:
+        self.report({name: value for name, value in self._metrics().items() if not math.isnan(value)})
+
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        # Once an iteration, since it waits for the device, and before any callback sees the iteration end.
+        if batch_idx + 1 == self.trainer.num_training_batches or self.trainer.global_step == self.trainer.max_steps:
+            finite = torch.stack([tensor.isfinite().all() for tensor in (self._sums, *self.parameters())]).all()
+            if not self.trainer.strategy.reduce_boolean_decision(bool(finite)):
+                raise RunError(f"the loss or the weights are not finite at step {self.env_steps:,}")
+
+    def report(self, metrics: Mapping[str, float]) -> None:
+        """Log against environment steps, and offer the values to callbacks such as EarlyStopping."""
+        self.trainer.callback_metrics.update({name: torch.tensor(value) for name, value in metrics.items()})
+        for logger in self.trainer.loggers:
+            logger.log_metrics(dict(metrics), step=self.env_steps)
+
+    def _metrics(self) -> dict[str, float]:
+        rollout = self.rollouts.rollout
+        error = torch.from_numpy(rollout.columns["advantage"]).double()
+        target = error + torch.from_numpy(rollout.columns["value"])
+        episodes = [rollout.returns.sum(), rollout.lengths.sum(), len(rollout.returns)]
+        moments = [error.mean(), error.square().mean(), target.mean(), target.square().mean()]
+        local = torch.tensor([float(x) for x in (*episodes, *moments)], dtype=torch.float64, device=self.device)
+        # One reduction of a fixed shape, so that a rank that finished no episode cannot stall the others.
+        everything = self.trainer.strategy.reduce(torch.cat([self._sums, self._gradient_norms, local]), reduce_op="sum")
+        sums, norms, episode_sums, moment_sums = everything.cpu().split([len(self._sums), 2, 3, 4])
+        self._sums.zero_()
+        self._gradient_norms.zero_()
+
+        self._recent.append((float(episode_sums[0]), float(episode_sums[2])))
+        while sum(count for _, count in self._recent) - self._recent[0][1] >= _RECENT_EPISODES:
+            self._recent.popleft()
+        first, second = (moment_sums / self.trainer.world_size).view(2, 2).T
+        variances = second - first**2
+        unexplained = float(variances[0] / variances[1]) if variances[1] > 0 else math.nan
+        seconds, self._clock = time.perf_counter() - self._clock, time.perf_counter()
+        return {
+            "charts/episodic_return": float(episode_sums[0] / episode_sums[2]),
+            "charts/episodic_length": float(episode_sums[1] / episode_sums[2]),
+            "charts/learning_rate": float(self.trainer.optimizers[0].param_groups[0]["lr"]),
+            "charts/SPS": self.rollouts.size * self.trainer.world_size / seconds,
+            **{f"losses/{name}": float(total / sums[-1]) for name, total in zip(STATISTICS, sums[:-1], strict=True)},
+            "losses/gradient_norm": float(norms[0] / norms[1]),
+            "losses/explained_variance": 1 - unexplained,
+            "losses/unexplained_variance": unexplained,
+        }
+
+    def stamped(self) -> nn.Module:
+        """The network, with its `origin` brought up to date."""
+        env, steps = self.rollouts.env, self.env_steps
+        origin = Origin(env.game, env.mode, env.backgrounds, steps) if type(env) is ProcGen else Origin(steps=steps)
+        setattr(self.network, "origin", origin)  # noqa: B010 (a user's class declares no such attribute)
+        return self.network
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["bimpala_agent"] = describe(self.stamped())
+
+
+def channels_last(network: nn.Module) -> None:
+    """Lay convolution kernels out as the fastest kernels want them. Their values do not change."""
+    for weight in network.parameters():
+        if weight.ndim == 4:
+            weight.data = weight.data.contiguous(memory_format=torch.channels_last)
+
+
+def clip_norm(network: nn.Module, limit: float | None) -> Float[Tensor, ""]:
+    """Scale the gradient down to a norm of `limit`, if there is one, and return its norm from before."""
+    if limit:
+        return nn.utils.clip_grad_norm_(network.parameters(), limit)
+    return nn.utils.get_total_norm([weight.grad for weight in network.parameters() if weight.grad is not None])
