@@ -3,6 +3,8 @@
 import argparse
 from typing import Any
 
+from rich.table import Table
+
 from bimpala.cli.arguments import add_agent, add_out, analyses_folder, integer
 from bimpala.cli.output import Output, save_results, table
 from bimpala.eigen import Ablation, ablate
@@ -75,6 +77,8 @@ def run(args: argparse.Namespace) -> Output:
     folder = args.out or analyses_folder(args.agent) / "-".join(word for word in words if word not in ("", "size"))
     saved = save_results(folder, data, {"ablation": plot_ablation(study)})
     played = f"{args.levels:,} levels from {args.start_level:,}, at most {args.max_steps:,} steps; 95% intervals."
+    if study.control:
+        played += " Random terms are drawn anew for each level."
     return Output(data, [_table(study), f"Edited: {', '.join(study.sites)}.", played, saved])
 
 
@@ -86,7 +90,7 @@ def _scores(evaluation: Evaluation | None) -> dict[str, Any]:
     return {**{name: estimate.mean for name, estimate in estimates.items()}, "intervals": intervals}
 
 
-def _table(study: Ablation) -> Any:
+def _table(study: Ablation) -> Table:
     def cells(evaluation: Evaluation | None) -> list[str]:
         return ["overflows"] * 2 if evaluation is None else [f"{evaluation.solved:.3f}", f"{evaluation.mean_steps:.1f}"]
 

@@ -1,15 +1,14 @@
 """Ablation studies: how well an agent plays with only k eigenfilters a direction."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from torch import Tensor, nn
 
-from bimpala.eigen.edits import BASES, RANKINGS, chosen_sites, truncate
-from bimpala.envs import Environment, Evaluation, evaluate
+from bimpala import intervals
+from bimpala.eigen.edits import Truncator
+from bimpala.envs import Environment, Episode, Evaluation, evaluate, play
 from bimpala.errors import check_range, choice
-from bimpala.files import fingerprint
 from bimpala.progress import progress
 
 DEFAULT_KEEP = {"channels": (0, 1, 2), "actions": (1, 2, 4, 8, 32)}
@@ -18,13 +17,13 @@ MAX_ROWS = 1024
 
 @dataclass(frozen=True)
 class Ablation:
-    """One study. An evaluation is None if that agent's logits overflowed, which leaves it no policy to play.
+    """One study. An evaluation is None if an agent's logits overflowed, which leaves it no policy to play.
 
     Attributes:
         keep: The values of k, rising.
         top: For each k, play with the top k terms.
-        control: For each k, play with k random terms; empty if no control was run. It is one draw of terms, so its
-            intervals cover the choice of levels and not the choice of terms.
+        control: For each k, play with k random terms; empty if no control was run. Draws differ widely, so each
+            level has its own, and the intervals cover both the levels and the draws.
     """
 
     basis: str
@@ -56,28 +55,34 @@ def ablate(
 
     By default k is 0, 1, 2 for channels and 1, 2, 4, 8, 32 for actions. `seed` also draws the control's terms.
     """
-    basis, rank_by = choice("basis", basis, BASES), choice("ranking", rank_by, RANKINGS)
-    sites = tuple(chosen_sites(agent, basis, sites))
-    counts = tuple(sorted(set(DEFAULT_KEEP[basis] if keep is None else keep)))
+    rank_by = choice("ranking", rank_by, ("size", "signed"))
+    truncate = Truncator(agent, basis, sites, centred)
+    counts = tuple(sorted(set(DEFAULT_KEEP[truncate.basis] if keep is None else keep)))
     check_range("the number of values of k", len(counts), 1, MAX_ROWS)
-    check_range("k", counts[-1], 0, 10**9)
-    edit = partial(truncate, agent, basis=basis, sites=sites, centred=centred, seed=seed)
-    play = partial(evaluate, levels=levels, start_level=start_level, max_steps=max_steps, seed=seed, env=env)
+    for k in counts:
+        check_range("k", k, 0, 10**9)
+    intact = evaluate(agent, levels=levels, start_level=start_level, max_steps=max_steps, seed=seed, env=env)
+    chosen = range(start_level, start_level + levels)
 
-    played: dict[str, Evaluation | None] = {}  # where no term stays, or all do, the control is the same agent
-    results = []
-    jobs = [(k, ranking) for ranking in (rank_by, "random")[: 1 + control] for k in counts]
-    for k, ranking in progress(jobs, "ablating", unit="agent"):
-        edited = edit(k, rank_by=ranking)
-        if (name := fingerprint(edited.state_dict())) not in played:
+    def played(matches: Iterable[tuple[nn.Module, Sequence[int]]]) -> Evaluation | None:
+        episodes: list[Episode] = []
+        for edited, its_levels in matches:
             edited.register_forward_hook(_refuse_overflow)
             try:
-                played[name] = play(edited)
+                episodes += play(edited, its_levels, max_steps=max_steps, seed=seed, env=env, keep_frames=False)
             except OverflowError:
-                played[name] = None
-        results.append(played[name])
-    top, random = tuple(results[: len(counts)]), tuple(results[len(counts) :])
-    return Ablation(basis, sites, rank_by, centred, counts, play(agent), top, random)
+                return None
+        returns, solved, steps = zip(*((e.rewards.sum(), e.solved, len(e.actions)) for e in episodes), strict=True)
+        return Evaluation(tuple(episodes), intervals.mean(returns), intervals.share(solved), intervals.mean(steps))
+
+    top, random = [], []
+    for k in progress(counts, "ablating", unit="k"):
+        top.append(played([(truncate(k, rank_by, seed), chosen)]))
+        if control:
+            draws = ((truncate(k, "random", (seed << 31) + level), [level]) for level in chosen)
+            no_choice = k == 0 or k >= truncate.most_terms
+            random.append(top[-1] if no_choice else played(progress(draws, "control", total=levels, unit="level")))
+    return Ablation(truncate.basis, tuple(truncate.layers), rank_by, centred, counts, intact, tuple(top), tuple(random))
 
 
 def _refuse_overflow(_: nn.Module, __: object, outputs: tuple[Tensor, Tensor]) -> None:

@@ -109,11 +109,10 @@ def _read(path: Path) -> Float[np.ndarray, "..."]:
 
 def _parse(text: str) -> Float[np.ndarray, " out"]:
     """One row or one column of numbers, or a list in brackets over any number of lines."""
-    text = re.sub("#.*", "", text).replace("−", "-").strip()
-    lines = [text] if text.startswith("[") else text.splitlines()
-    separator = r"[\s;]" if ";" in text or "\t" in text else r"[\s,]"  # beside these, a comma would be a decimal mark
-    rows = [re.sub(rf'{separator}|[\[\]"]', " ", line).split() for line in lines]
-    rows = [[cell.rstrip(",") for cell in row] for row in rows if row]
+    text = re.sub("(?m)^# .*", "", text).replace("−", "-").strip()
+    lines = [text.strip("[]")] if text.startswith("[") else text.splitlines()
+    separator = next((mark for mark in ";," if mark in text), None)  # only one, or 1,5 2,5 would be four numbers
+    rows = [cells.split(separator) for line in lines if (cells := line.replace('"', "").strip().rstrip(";,"))]
     if len(rows) > 1 and (wide := next((row for row in rows if len(row) > 1), None)):
         raise ValueError(f"give one row or one column of numbers, with decimal points; one line has {wide[:3]}")
     return np.array([float(cell) for row in rows for cell in row])

@@ -6,7 +6,7 @@ which gives each direction exactly its own remaining terms, and it leaves what i
 
 from collections.abc import Sequence
 from copy import deepcopy
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from bimpala.eigen.directions import Direction, action_weights, as_direction
-from bimpala.eigen.layers import bilinear_sites, factors, find_gate
+from bimpala.eigen.layers import as_float64, bilinear_sites, find_gate
 from bimpala.eigen.spectrum import Spectrum, decompose
 from bimpala.errors import InputError, check_range, choice
 from bimpala.nn import Gate, GatedConv2d
@@ -60,29 +60,40 @@ def truncate(
         rank_by: size (|λ|), signed (λ, the most positive first) or random (a control, drawn with `seed`).
         centred: For actions, decompose each row less the mean row.
     """
-    basis, rank_by = choice("basis", basis, BASES), choice("ranking", rank_by, RANKINGS)
+    rank_by = choice("ranking", rank_by, RANKINGS)
     check_range("k", k, 0, 10**9)
     check_range("seed", seed, 0, 2**63)
-    if centred and basis != "actions":
-        raise InputError("only the basis of actions can be centred")
-    sites = chosen_sites(model, basis, sites)
-    edited, random = deepcopy(model), np.random.default_rng(seed)
-    for site in sites:
-        gate = find_gate(edited, site)[1]
-        if basis == "actions":
-            actions = [str(row) for row in range(len(action_weights(model, 0)))]
-            directions = as_direction(model, site, actions, centred=centred)
-            heads = [*actions, "value"] if isinstance(getattr(model, "value", None), nn.Linear) else actions
-            writes = _writes(as_direction(model, site, heads))[:, : len(actions)]
-        else:
-            directions = writes = torch.eye(len(gate.left.weight), dtype=torch.float64)
-        spectra = decompose(model, site, directions)
-        kept = _top(spectra.values, k, rank_by, random)
-        if basis == "channels" and gate.edit is None:
-            _refactor(gate, spectra, kept)
-        else:
-            _attach(gate, directions, writes, spectra, kept)
-    return edited
+    return Truncator(model, basis, sites, centred)(k, rank_by, seed)
+
+
+class Truncator(Generic[Model]):
+    """`truncate` with the decompositions done once, for a study that makes many copies."""
+
+    def __init__(self, model: Model, basis: str, sites: str | Sequence[str] | None, centred: bool) -> None:
+        self.model, self.basis = model, choice("basis", basis, BASES)
+        if centred and self.basis != "actions":
+            raise InputError("only the basis of actions can be centred")
+        self.layers: dict[str, tuple[Tensor, Tensor, Spectrum]] = {}
+        for site in chosen_sites(model, self.basis, sites):
+            if self.basis == "actions":
+                actions = [str(row) for row in range(len(action_weights(model, 0)))]
+                directions = as_direction(model, site, actions, centred=centred)
+                heads = [*actions, "value"] if isinstance(getattr(model, "value", None), nn.Linear) else actions
+                writes = _writes(as_direction(model, site, heads))[:, : len(actions)]
+            else:
+                directions = writes = torch.eye(len(find_gate(model, site)[1].left.weight), dtype=torch.float64)
+            self.layers[site] = directions, writes, decompose(model, site, directions)
+        self.most_terms = max(spectra.values.shape[1] for _, _, spectra in self.layers.values())
+
+    def __call__(self, k: int, rank_by: str, seed: int) -> Model:
+        edited, random = deepcopy(self.model), np.random.default_rng(seed)
+        for site, (directions, writes, spectra) in self.layers.items():
+            gate, kept = find_gate(edited, site)[1], _top(spectra.values, k, rank_by, random)
+            if self.basis == "channels" and gate.edit is None:
+                _refactor(gate, spectra, kept)
+            else:
+                _attach(gate, directions, writes, spectra, kept)
+        return edited
 
 
 def chosen_sites(model: nn.Module, basis: str, sites: str | Sequence[str] | None) -> list[str]:
@@ -91,6 +102,8 @@ def chosen_sites(model: nn.Module, basis: str, sites: str | Sequence[str] | None
         convolutions = [name for name, module in model.named_modules() if isinstance(module, GatedConv2d)]
         sites = ["fc"] if basis == "actions" else convolutions
     names = {find_gate(model, site)[0] for site in ([sites] if isinstance(sites, str) else sites)}
+    if basis == "actions" and names != {"fc"}:
+        raise InputError("actions read only fc linearly, so the basis of actions can edit no other layer")
     if not names:
         raise InputError("there is no layer to edit: name one in `sites`")
     return [site for site in bilinear_sites(model) if site in names]
@@ -150,7 +163,7 @@ def _attach(
     rebuilt = kept.sum(dim=1) < (~kept).sum(dim=1)
     stored = (kept == rebuilt[:, None]) & (spectra.values != 0)
     signed = spectra.values * torch.where(rebuilt, 1, -1)[:, None]
-    readout = factors(gate).readout
+    readout = torch.eye(len(writes), dtype=torch.float64) if gate.edit is None else as_float64(gate.edit.mix)
     readout = readout - writes[:, rebuilt] @ directions[rebuilt] @ readout
     mix = torch.cat([readout, writes[:, stored.nonzero()[:, 0]] * signed[stored]], dim=1)
     weight = gate.left.weight

@@ -86,7 +86,7 @@ def decompose(model: nn.Module, site: str, direction: Direction) -> Spectrum:
     layer = factors(find_gate(model, site)[1])
     directions = as_direction(model, site, direction)
     rows, weights = _used_products(layer, directions)
-    basis, coordinates = torch.linalg.qr(rows.mT)
+    basis, coordinates = _qr(rows.mT)
     values, vectors = torch.linalg.eigh(_reduced_forms(coordinates, weights))
     values, order = _tidy(values, coordinates, weights)
     filters = vectors.mT.take_along_dim(order[..., None], dim=1) @ basis.mT
@@ -100,7 +100,7 @@ def eigenvalues(model: nn.Module, site: str, direction: Direction) -> Float[Tens
     """`decompose(...).values`, without the cost of the filters."""
     directions = as_direction(model, site, direction)
     rows, weights = _used_products(factors(find_gate(model, site)[1]), directions)
-    coordinates = torch.linalg.qr(rows.mT, mode="r").R
+    _, coordinates = _qr(rows.mT)
     values, _ = _tidy(torch.linalg.eigvalsh(_reduced_forms(coordinates, weights)), coordinates, weights)
     return values if directions.ndim == 2 else values[0]
 
@@ -143,6 +143,17 @@ def _used_products(
         chosen = used.byte().argsort(dim=1, descending=True, stable=True)[:, :most]
         weights = weights.gather(1, chosen)
     return torch.cat([layer.left[chosen], layer.right[chosen]], dim=-2), weights
+
+
+def _qr(columns: Float[Tensor, "... patch row"]) -> tuple[Tensor, Tensor]:
+    """By Cholesky, which is several times faster; by reflections if the columns are too dependent for that."""
+    patch, count = columns.shape[-2:]
+    if count <= patch:
+        triangle, failed = torch.linalg.cholesky_ex(columns.mT @ columns, upper=True)
+        basis = torch.linalg.solve_triangular(triangle, columns, upper=True, left=False)
+        if not failed.any() and (basis.mT @ basis - torch.eye(count)).abs().max() < 1e-13:
+            return basis, triangle
+    return torch.linalg.qr(columns)
 
 
 def _reduced_forms(

@@ -1,4 +1,7 @@
-"""Spectra, eigenfilters, and eigenfilters on frames."""
+"""Spectra, eigenfilters, and eigenfilters on frames.
+
+The agent's pools are padded, so cell i of a map with stride s is centred on pixel s·i, and is drawn there.
+"""
 
 from collections.abc import Mapping
 
@@ -25,7 +28,7 @@ def plot_spectra(spectra: Mapping[str, Spectrum]) -> Figure:
     """Each named direction's eigenvalues, and how quickly they add up to Σ|λ|."""
     check_range("the number of spectra", len(spectra), 1, MAX_PANELS)
     columns = min(len(spectra) + 1, 4)
-    figure, axes = grid(len(spectra) // columns + 1, columns, (3.1, 2.7))
+    figure, axes = grid(len(spectra) // columns + 1, columns, (3.1, 2.9))
     decay = axes.flat[len(spectra)]
     for axis, (name, spectrum) in zip(axes.flat, spectra.items(), strict=False):
         values = _of_one(spectrum).values.numpy()
@@ -38,7 +41,7 @@ def plot_spectra(spectra: Mapping[str, Spectrum]) -> Figure:
         axis.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         decay.plot(range(1, len(values) + 1), abs(values).cumsum() / (abs(values).sum() or 1), label=name)
     decay.set(xscale="log", xlabel="largest terms", ylabel="share of Σ|λ|", ylim=(0, 1.03))
-    for text in decay.legend(frameon=False, fontsize=7).get_texts():
+    for text in figure.legend(loc="outside lower right", ncols=4, frameon=False, fontsize=8).get_texts():
         text.set_parse_math(False)
     for axis in axes.flat[len(spectra) + 1 :]:
         axis.set_axis_off()
@@ -119,15 +122,17 @@ def plot_top_frames(found: TopFrames, frames: UInt8[np.ndarray, "frame 64 64 3"]
 
 
 def mark_cell(axis: Axes, position: list[int], cells: tuple[int, int]) -> None:
-    """Box one cell of a map that is laid evenly over the frame."""
+    """Box one cell of a map on a frame."""
     if cells != (1, 1):
         height, width = 64 / cells[0], 64 / cells[1]
-        corner = (position[1] * width - 0.5, position[0] * height - 0.5)
+        corner = ((position[1] - 0.5) * width, (position[0] - 0.5) * height)
+        axis.set_autoscale_on(False)
         axis.add_patch(Rectangle(corner, width, height, fill=False, edgecolor="#ff2bd6", linewidth=1.5))
 
 
 def _overlay(axis: Axes, frame: Frame, values: Float[Tensor, "h w"], limit: float) -> AxesImage:
-    edges, limit = (-0.5, 63.5, 63.5, -0.5), limit or 1
+    down, across, limit = 32 / values.shape[0], 32 / values.shape[1], limit or 1
+    edges = (-across, 64 - across, 64 - down, -down)
     image = axis.imshow(values, cmap=SIGNED, vmin=-limit, vmax=limit, extent=edges, interpolation="nearest")
     axis.imshow(np.asarray(frame).mean(axis=2), cmap="gray", alpha=0.22, interpolation="nearest")
     axis.set_axis_off()

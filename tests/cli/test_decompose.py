@@ -1,0 +1,53 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import bimpala
+from bimpala import eigen
+from bimpala.files import fingerprint
+
+SITE = "stage0.block0.gate"
+
+
+def test_an_action_is_decomposed_drawn_and_saved(cli, maze):
+    data = cli.json("decompose", "maze", "--action", "Left", "--centred", "--levels", 2, "--top", 1, "--step", 1)
+    rows = maze.logits.weight.detach().double()
+    expected = eigen.decompose(maze, "fc", rows[:3].mean(dim=0) - rows.mean(dim=0))
+    assert data["values"] == pytest.approx(expected.values.tolist())
+    assert 0 < data["residual"] < 1e-5 and data["frames"] == "game" and len(data["connections"]) == 7
+    folder = Path("analyses/maze/decompose-fc-action-left-centred")
+    assert json.loads((folder / "result.json").read_text()) == {"format": 1, **data}
+    assert data["weights"] == fingerprint(maze.state_dict())
+    pictures = {"spectra", "filters", "activations", "top_frames", "connections"}
+    assert {file.stem for file in folder.glob("*.png")} == pictures
+    torch.testing.assert_close(load_file(folder / "spectrum.safetensors")["filters"], expected.filters)
+
+
+def test_without_a_game_the_weights_are_still_read_and_the_noise_is_named(cli):
+    agent = bimpala.Agent(channels=2, hidden=2, bias=True)
+    bimpala.save(agent, "own.safetensors")
+    Path("[b]u.csv").write_text("0,2\r\n")
+    text = cli.text("decompose", "own.safetensors", "--site", SITE, "--direction", "[b]u.csv", "--out", "o", "--top", 1)
+    assert "file [b]u.csv" in text and "frames of noise" in text
+    assert f"{2 * eigen.decompose(agent, SITE, 1).values[0]:+.4g}" in text
+    assert {file.name for file in Path("o").glob("*.png")} == {"spectra.png", "filters.png"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("maze_relu --channel 0", "relu gate"),
+        ("maze", "one of the arguments"),
+        (f"maze --site {SITE} --value", "read only fc"),
+        (f"maze --site {SITE} --channel 32", "between 0 and 31"),
+        (f"maze --site {SITE} --channel 0 --step 400", "has no step 400"),
+        ("maze --direction nowhere.npy", "nowhere.npy is missing"),
+        ("maze --channel 0 --top 0", "top must be"),
+    ],
+)
+def test_bad_input_is_refused_and_nothing_is_saved(cli, arguments, message):
+    assert message in cli.refusal("decompose", *arguments.split(), "--levels", 1)
+    assert not Path("analyses").exists()

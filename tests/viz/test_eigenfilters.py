@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+import torch
+
+from bimpala import Agent, eigen
+from bimpala.viz.connections import plot_connections
+from bimpala.viz.eigenfilters import plot_activations, plot_filters, plot_spectra
+
+SITE = "stage1.block0.gate"
+
+
+@pytest.fixture
+def agent():
+    return Agent(channels=3, hidden=4, bias=True)
+
+
+def test_a_spectrum_is_drawn_whole_under_its_name_as_typed(agent):
+    spectrum = eigen.decompose(agent, SITE, [1, 2, 3])
+    figure = plot_spectra({r"$\oops$": spectrum})
+    figure.draw_without_rendering()
+    assert figure.axes[0].collections[1].get_offsets()[:, 1].tolist() == sorted(spectrum.values.tolist())[::-1]
+
+
+def test_a_filters_tiles_are_its_channels_in_reading_order(agent):
+    spectrum = eigen.decompose(agent, SITE, 0)
+    tiles = plot_filters(spectrum).axes[1].images[0].get_array()
+    for channel, (row, column) in enumerate([(0, 0), (0, 4), (4, 0)]):
+        assert tiles[row : row + 3, column : column + 3].tolist() == spectrum.filters[1, channel].tolist()
+
+
+def test_a_cell_is_drawn_on_the_centre_of_what_it_sees(frames):
+    agent = Agent(channels=1, hidden=1, pool="average").double()
+    seen = []
+    with agent.hooks({"stem": seen.append, SITE: seen.append}):
+        agent(frames[:1])
+    pixels = torch.autograd.grad(seen[1][0, 0, 7, 9], seen[0])[0][0, 0].nonzero()
+    row, column = ((pixels.amin(dim=0) + pixels.amax(dim=0)) / 2).tolist()
+
+    spectrum, x = eigen.decompose(agent, SITE, 0), eigen.layer_input(agent, SITE, frames[:1])
+    image = plot_activations(spectrum, x[0], frames[0]).axes[1].images[0]
+    left, right, bottom, top = image.get_extent()
+    assert (top + 7.5 * (bottom - top) / 16, left + 9.5 * (right - left) / 16) == (row, column)
+    assert np.array_equal(image.get_array(), spectrum.activations(x)[0, 0])
+
+
+def test_the_bars_of_each_connection_sum_to_its_total(agent, frames):
+    splits = eigen.trace(agent, "fc", "value", frames[0])
+    for axis, split in zip(plot_connections(splits, frames[0], count=2).axes[:7], splits, strict=True):
+        assert sum(bar.get_width() for bar in axis.patches) == pytest.approx(split.total, abs=1e-6)
