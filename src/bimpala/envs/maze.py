@@ -112,7 +112,7 @@ class Maze:
 
     def to_text(self) -> str:
         """The whole world, top row first, as `from_text` reads it."""
-        marks = {**dict.fromkeys(self.floor, "."), self.mouse: "M", self.cheese: "C"}
+        marks = dict.fromkeys(self.floor, ".") | {self.mouse: "M", self.cheese: "C"}
         return "\n".join("".join(marks.get((x, y), "#") for x in range(self.size)) for y in range(self.size)[::-1])
 
     @property
@@ -226,13 +226,13 @@ def render(mazes: Sequence[Maze]) -> UInt8[np.ndarray, "maze 64 64 3"]:
     return frames
 
 
-def check_cell(cell: Any, mode: str) -> Cell:
-    """A cell as two plain integers, refused if it lies outside the world."""
+def check_cell(cell: Any, mode: str | None) -> Cell:
+    """A cell as two plain integers, refused if it lies outside the world of `mode`."""
     try:
         x, y = map(operator.index, cell)
     except (TypeError, ValueError):
         raise InputError(f"a cell is two whole numbers (x, y), not {cell!r}") from None
-    if (x, y) not in _WORLDS[mode]:
+    if mode is not None and (x, y) not in _WORLDS[mode]:
         raise InputError(
             f"the cell {(x, y)} is outside the {mode} world, where x and y run from 0 to {SIZES[mode] - 1}"
         )

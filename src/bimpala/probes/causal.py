@@ -1,0 +1,251 @@
+"""Tests of whether the agent uses what a probe reads: removing eigenfilters, patching and steering.
+
+Each takes pairs of mazes (with the concept, without), and sets the intervention against a random one of the same
+size. Every level draws its own, so the intervals cover the luck of the draw too.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from bimpala import eigen
+from bimpala.envs.maze import Maze, render
+from bimpala.envs.play import Policy, play_games
+from bimpala.envs.policy_map import ask
+from bimpala.errors import InputError, check_range, choice
+from bimpala.nn import SITES, Agent
+from bimpala.nn.agent import Frames, Outputs
+from bimpala.probes.concepts import Pair
+from bimpala.probes.probe import Probe
+from bimpala.probes.protocol import Decomposition, check_probe, read
+from bimpala.probes.verdicts import CAUSAL, UNUSED, Effect, judge
+from bimpala.progress import progress
+
+MIN_PAIRS, MAX_STRENGTH = 2, 1000
+_SHARE_MARGIN, _ARROW_MARGIN = 0.05, 0.01
+_CELLS = 16  # of a maze, at which its arrows are compared
+_NEAREST = 32  # in size, among which a removed eigenfilter's stand-in is drawn
+
+
+def removal(
+    agent: Agent,
+    probe: Probe,
+    decomposition: Decomposition,
+    pairs: Sequence[Pair],
+    *,
+    k: int = 8,
+    by: str = "contribution",
+    label: str | None = None,
+    max_steps: int = 200,
+    seed: int = 0,
+) -> list[Effect]:
+    """Remove the top k eigenfilters: the effects on the probe's reading, on the arrows and on reaching the cheese."""
+    _check(agent, probe, pairs)
+    random, gate = np.random.default_rng(seed), decomposition.gate
+    top = top_terms(decomposition, k, by)
+    edited = without(agent, decomposition, top)
+    readings, arrows, lucky = [], [], []
+    for pair in progress(pairs, "removing eigenfilters", unit="level"):
+        frames, (views, _) = render(pair), _views((pair[0], pair[0]), random)
+        other = without(agent, decomposition, _stand_ins(decomposition.sizes, top, random))
+        _match_size(agent, other, edited, gate, frames)
+        readings.append([-float(read(each, probe, frames, label).diff()) for each in (agent, edited, other)])
+        intact = ask(agent, views)[0]
+        arrows.append([0.0, *(_distance(ask(each, views)[0], intact) for each in (edited, other))])
+        lucky.extend(_arrivals(other, [pair[0]], [pair[0]], max_steps, seed))
+    mazes = [present for present, _ in pairs]
+    before, after = (_arrivals(each, mazes, mazes, max_steps, seed) for each in (agent, edited))
+
+    names, decodable = ("removal", f"top {k}"), probe.decodable
+    margin = _SHARE_MARGIN * abs(decomposition.gap)
+    reading = judge((*names, "reading"), *np.transpose(readings), rises=False, margin=margin, decodable=False)
+    words = {CAUSAL: "carries the reading", UNUSED: "does not carry the reading"}  # a reading is no behaviour
+    return [
+        replace(reading, verdict=words.get(reading.verdict, reading.verdict)),
+        judge((*names, "arrows"), *np.transpose(arrows), rises=True, margin=_ARROW_MARGIN, decodable=decodable),
+        judge((*names, "solved"), before, after, lucky, rises=False, margin=_SHARE_MARGIN, decodable=decodable),
+    ]
+
+
+@torch.no_grad()
+def patch(agent: Agent, site: str, source: Frames, target: Frames, *, mask: Any = None) -> Outputs:
+    """Run the agent on `target` with a site's activations from `source`: all of them, or those where `mask` is true.
+
+    `mask` broadcasts against the activations: [h, w] chooses positions, and [channel, 1, 1] channels.
+    """
+    site = choice("site", site, SITES)
+    if len(source) != len(target):
+        raise InputError(f"patching needs frames in pairs, not {len(source)} sources and {len(target)} targets")
+    donated = agent.run_with_cache(source, [site])[1][site]
+    chosen = torch.as_tensor(True if mask is None else mask, device=donated.device).bool()
+    try:
+        chosen = chosen.broadcast_to(donated.shape)
+    except RuntimeError:
+        raise InputError(f"a mask of {list(chosen.shape)} does not fit {site}, {list(donated.shape)}") from None
+    with agent.hooks({site: lambda x: donated.where(chosen, x)}):
+        return agent(target)
+
+
+@torch.no_grad()
+def patching(
+    agent: Agent, where: str | Probe, pairs: Sequence[Pair], *, label: str | None = None, seed: int = 0
+) -> Effect:
+    """Give the maze without the concept its twin's activations, and measure how far its arrows stay from the twin's.
+
+    Args:
+        where: A site, to copy all of it; or a probe, to copy only the part that lies along its weights.
+    """
+    probe = where if isinstance(where, Probe) else None
+    _check(agent, probe, pairs)
+    site = where.site if isinstance(where, Probe) else choice("site", where, SITES)
+    weight = None if probe is None else probe.linear_map(label)[0]
+    random, distances = np.random.default_rng(seed), []
+    for pair in progress(pairs, f"patching {site}", unit="level"):
+        present, absent = _views(pair, random)
+        (wanted, donated), (plain, own) = (_moves_and_site(agent, frames, site) for frames in (present, absent))
+        change = donated - own
+        if weight is not None:
+            change = _along(weight, change.flatten(1).cpu().double() @ weight.flatten()).to(own)
+        patched = [ask(_adding(agent, site, each), absent)[0] for each in (change, _turn(change, random))]
+        distances.append([_distance(moves, wanted) for moves in (plain, *patched)])
+    names = ("patching", f"all of {site}" if probe is None else "probe's direction", "arrows")
+    decodable = probe is not None and probe.decodable
+    return judge(names, *np.transpose(distances), rises=False, margin=_ARROW_MARGIN, decodable=decodable)
+
+
+@torch.no_grad()
+def steering(
+    agent: Agent,
+    probe: Probe,
+    reference: Sequence[Pair],
+    pairs: Sequence[Pair],
+    *,
+    label: str | None = None,
+    strength: float = 1.0,
+    max_steps: int = 200,
+    seed: int = 0,
+) -> list[Effect]:
+    """Write the cheese into mazes that have none, at every step, and count how often the mouse goes to its cell.
+
+    Two vectors are tried: the mean difference that the cheese makes to the probe's site in the `reference` pairs,
+    and the part of it that lies along the probe's weights. Both move the probe's reading equally.
+    """
+    _check(agent, probe, pairs)
+    check_range("strength", strength, -MAX_STRENGTH, MAX_STRENGTH)
+    if not reference or not can_steer([*reference, *pairs]):
+        raise InputError("steering needs pairs of mazes with a cheese and without")
+    site, weight, random = probe.site, probe.linear_map(label)[0], np.random.default_rng(seed)
+    twins = (agent.run_with_cache(render(pair), [site])[1][site].cpu().double() for pair in reference)
+    difference = sum((twin[:1] - twin[1:] for twin in twins), torch.zeros(())) * strength / len(reference)
+    vectors = {
+        "probe's direction": _along(weight, difference.flatten(1) @ weight.flatten()),
+        "mean difference": difference,
+    }
+
+    def arrivals(vector: Tensor, chosen: Sequence[Pair]) -> list[bool]:
+        present, absent = zip(*chosen, strict=True)
+        return _arrivals(_adding(agent, site, vector), absent, present, max_steps, seed)
+
+    before, effects = arrivals(torch.zeros(()), pairs), []
+    for name, vector in vectors.items():
+        lucky = [arrivals(_turn(vector, random), [pair])[0] for pair in progress(pairs, "steering", unit="level")]
+        samples = before, arrivals(vector, pairs), lucky
+        names = ("steering", name, "reached")
+        effects.append(judge(names, *samples, rises=True, margin=_SHARE_MARGIN, decodable=probe.decodable))
+    return effects
+
+
+def can_steer(pairs: Sequence[Pair]) -> bool:
+    return all(present.cheese is not None and absent.cheese is None for present, absent in pairs)
+
+
+def top_terms(decomposition: Decomposition, k: int, by: str) -> Bool[Tensor, "component term"]:
+    check_range("k", k, 1, decomposition.sizes.numel() // 2)  # the control needs as many others
+    chosen = torch.zeros_like(decomposition.sizes, dtype=torch.bool)
+    chosen[tuple(decomposition.ranking(by)[:k].T)] = True
+    return chosen
+
+
+def without(agent: Agent, decomposition: Decomposition, chosen: Bool[Tensor, "component term"]) -> Agent:
+    """A copy of the agent that lacks the chosen eigenfilters."""
+    return eigen.remove(agent, decomposition.gate, decomposition.channels, chosen)
+
+
+def _stand_ins(
+    sizes: Float[Tensor, "component term"], top: Bool[Tensor, "component term"], random: np.random.Generator
+) -> Bool[Tensor, "component term"]:
+    """For each top term, another drawn from those that write about as much."""
+    logs, taken = sizes.flatten().clamp(min=1e-300).log(), top.flatten().clone()
+    for size in logs[top.flatten()]:
+        writing = ~taken & (sizes.flatten() > 1e-6 * sizes.max())
+        others = (writing if writing.any() else ~taken).nonzero()[:, 0]
+        taken[random.choice(others[(logs[others] - size).abs().argsort(stable=True)[:_NEAREST]].numpy())] = True
+    return taken.view_as(top) & ~top
+
+
+@torch.no_grad()
+def _match_size(agent: Agent, other: Agent, model: Agent, gate: str, frames: Frames) -> None:
+    """Scale `other`'s edit, so that on these frames it changes the gate's output exactly as much as `model`'s."""
+    x, intact = eigen.layer_input(agent, gate, frames), agent.get_submodule(gate)
+    wanted, found = (float((each.get_submodule(gate)(x) - intact(x)).norm()) for each in (model, other))
+    scale = wanted / found if found else 0.0  # zero only if no other term writes anything
+    other.get_submodule(gate).register_forward_hook(lambda _, inputs, output: intact(*inputs).lerp(output, scale))
+
+
+def _turn(change: Float[Tensor, "batch channel ..."], random: np.random.Generator) -> Tensor:
+    """A change of the same size at every position, in a random direction among the channels."""
+    q, r = np.linalg.qr(random.normal(size=(change.shape[1],) * 2))
+    return torch.einsum("dc,bc...->bd...", torch.from_numpy(q * np.sign(r.diagonal())).to(change), change)
+
+
+def _along(weight: Float[Tensor, "..."], readings: Float[Tensor, " batch"]) -> Float[Tensor, "batch ..."]:
+    """The least changes that move a probe's reading by these amounts."""
+    return torch.tensordot(readings, weight / weight.square().sum().clamp(min=1e-300), dims=0)
+
+
+def _adding(agent: Agent, site: str, change: Tensor) -> Policy:
+    def policy(frames: Frames) -> Outputs:
+        with agent.hooks({site: lambda x: x + change.to(x)}):
+            return agent(frames)
+
+    return policy
+
+
+def _moves_and_site(agent: Agent, frames: np.ndarray, site: str) -> tuple[np.ndarray, Tensor]:
+    seen: list[Tensor] = []
+    with agent.hooks({site: seen.append}):
+        return ask(agent, frames)[0], torch.cat(seen)
+
+
+def _views(pair: Pair, random: np.random.Generator) -> list[np.ndarray]:
+    """Both mazes with the mouse in the same few random cells; or as they are, if the mouse is what differs."""
+    if pair[0].mouse != pair[1].mouse:
+        return [render([maze]) for maze in pair]
+    cells = sorted(set(pair[0].free) & set(pair[1].free))
+    chosen = random.permutation(len(cells))[:_CELLS]
+    return np.split(render([maze.with_mouse(cells[i]) for maze in pair for i in chosen]), 2)
+
+
+def _distance(first: Float[np.ndarray, "cell 5"], second: Float[np.ndarray, "cell 5"]) -> float:
+    """The mean total variation: the share of moves that must change to turn one policy into the other."""
+    return float(np.abs(first - second).sum(axis=1).mean() / 2)
+
+
+def _arrivals(agent: Policy, mazes: Sequence[Maze], twins: Sequence[Maze], max_steps: int, seed: int) -> list[bool]:
+    """Whether the mouse, playing each maze in ProcGen, comes to the cell of its twin's cheese."""
+    games = (maze.game() for maze in mazes)
+    episodes = play_games(agent, games, len(mazes), max_steps=max_steps, seed=seed, keep_frames=False)
+    trails = (maze.walk(episode.actions) for maze, episode in zip(mazes, episodes, strict=True))
+    return [twin.cheese in trail for twin, trail in zip(twins, trails, strict=True)]
+
+
+def _check(agent: Agent, probe: Probe | None, pairs: Sequence[Pair]) -> None:
+    if len(pairs) < MIN_PAIRS:
+        raise InputError(f"an interval needs {MIN_PAIRS} pairs of mazes or more, not {len(pairs)}")
+    if probe is not None:
+        check_probe(agent, probe)

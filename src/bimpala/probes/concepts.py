@@ -1,0 +1,124 @@
+"""Concepts in the maze. Each level gives a pair of mazes that share its walls and its background."""
+
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from bimpala.envs import ProcGen
+from bimpala.envs.maze import Cell, Maze, check_cell, render
+from bimpala.errors import InputError, check_range, choice
+from bimpala.nn import Agent
+from bimpala.probes.examples import MAX_EXAMPLES, MIN_LEVELS, Examples
+from bimpala.progress import progress
+
+Pair = tuple[Maze, Maze]
+CONCEPTS = ("cheese_at", "mouse_at", "next_move", "distance")
+DEFAULT_CELL, PAIRS = (8, 14), 2000
+LEVELS = 1_000_000  # probes learn on the levels below this, and are explained on as many from here on
+_PATIENCE = 2_000  # levels in a row that give no pair
+
+
+def environment(agent: Agent) -> ProcGen:
+    """The agent's own game; or, if it names none, the easy maze."""
+    return ProcGen("maze") if agent.origin.game is None else ProcGen.of(agent)
+
+
+class Concept:
+    """A question about a maze, and a way to draw mazes on which its answer varies.
+
+    >>> Concept("cheese_at", cell=(7, 7)).answer(Maze.from_text("MC."))
+    True
+
+    Args:
+        question: cheese_at, mouse_at, next_move or distance. Or a function of a `Maze`, which returns a boolean,
+            a string for a class, a number, or None to leave that level out.
+        cell: For cheese_at and mouse_at; by default (8, 14).
+    """
+
+    def __init__(self, question: str | Callable[[Maze], Any] = "cheese_at", *, cell: Cell | None = None) -> None:
+        known: dict[str, Callable[[Maze], Any]] = {
+            "cheese_at": lambda maze: maze.cheese == self.cell,
+            "mouse_at": lambda maze: maze.mouse == self.cell,
+            "next_move": Maze.next_move,
+            "distance": Maze.distance,
+        }
+        self._built_in = None if callable(question) else choice("concept", question, CONCEPTS)
+        self.name: str = self._built_in or getattr(question, "__name__", "function")
+        self.answer = question if callable(question) else known[self.name]
+        self.cell: Cell | None = None
+        if self._built_in in ("cheese_at", "mouse_at"):
+            self.cell = check_cell(DEFAULT_CELL if cell is None else cell, None)
+        elif cell is not None:
+            raise InputError(f"{self.name} takes no cell; cheese_at and mouse_at do")
+
+    def __str__(self) -> str:
+        return self.name if self.cell is None else f"{self.name} {self.cell}"
+
+    def examples(self, env: ProcGen, *, pairs: int = PAIRS, seed: int = 0) -> Examples:
+        """Two labelled frames from each of `pairs` levels below 1,000,000, in the mode and look of `env`."""
+        check_range("pairs", pairs, MIN_LEVELS, MAX_EXAMPLES // 2)
+        drawn = islice(self._draw(env, 0, seed, lambda first, second: True), pairs)
+        mazes = [maze for pair in progress(drawn, "drawing mazes", total=pairs, unit="pair") for maze in pair]
+        labels = [self.answer(maze) for maze in mazes]
+        if len({isinstance(label, str) for label in labels}) > 1:
+            raise InputError(f"{self} answers with strings for some mazes and not for others")
+        source = {
+            "concept": self.name,
+            "cell": self.cell,
+            "pairs": pairs,
+            "mode": env.mode,
+            "backgrounds": env.backgrounds,
+        }
+        return Examples(render(mazes), np.array(labels), np.array([maze.level for maze in mazes]), source=source)
+
+    def contrasts(self, env: ProcGen, *, pairs: int = 100, label: str | None = None, seed: int = 0) -> list[Pair]:
+        """Pairs (with the concept, without) from levels that `examples` never uses.
+
+        For a number the first has more of it. For classes the first is in the class `label`, and the second is not.
+        """
+        check_range("pairs", pairs, 1, MAX_EXAMPLES // 2)
+
+        def amount(maze: Maze) -> Any:
+            answer = self.answer(maze)
+            if isinstance(answer, str) != (label is not None):
+                raise InputError(f"{self} has no classes" if label else f"{self} has classes, so it needs a label")
+            return answer if label is None else answer == label
+
+        drawn = islice(self._draw(env, LEVELS, seed, lambda first, second: amount(first) != amount(second)), pairs)
+        return [(a, b) if amount(a) > amount(b) else (b, a) for a, b in drawn]
+
+    def _draw(self, env: ProcGen, start: int, seed: int, wanted: Callable[[Maze, Maze], bool]) -> Iterator[Pair]:
+        if env.game != "maze":
+            raise InputError(f"{self.name} is a concept of the maze; for {env.game}, bring frames and labels")
+        if self.cell is not None:
+            check_cell(self.cell, env.mode)
+        game = ProcGen(mode=env.mode, backgrounds=env.backgrounds, start_level=start, num_levels=LEVELS).make(seed)
+        random, seen, misses = np.random.default_rng(seed), set(), 0
+        while misses < _PATIENCE:
+            pair = None if game.level in seen else self._vary(Maze.of(game), random)
+            seen.add(game.level)
+            game.reset()
+            misses += 1
+            if pair is not None and all(self.answer(maze) is not None for maze in pair) and wanted(*pair):
+                misses = 0
+                yield pair
+        raise InputError(f"none of {_PATIENCE:,} levels in a row gives a pair of mazes for {self}")
+
+    def _vary(self, maze: Maze, random: np.random.Generator) -> Pair | None:
+        def scattered() -> Maze:
+            cells = sorted(maze.floor)
+            mouse, cheese = (cells[i] for i in random.choice(len(cells), 2, replace=False))
+            return maze.with_cheese(None).with_mouse(mouse).with_cheese(cheese)
+
+        if self.cell is None:
+            return scattered(), scattered()
+        if self.cell not in maze.floor:
+            return None  # negatives from such levels would teach the probe a maze's size
+        if self._built_in == "cheese_at":
+            return None if self.cell == maze.mouse else (maze.with_cheese(self.cell), maze.with_cheese(None))
+        if self.cell == maze.cheese:
+            return None
+        others = [cell for cell in maze.free if cell != self.cell]
+        return maze.with_mouse(self.cell), maze.with_mouse(others[random.integers(len(others))])

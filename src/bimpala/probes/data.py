@@ -1,0 +1,64 @@
+"""One site's activations and labels, for training a `Probe` with Lightning."""
+
+import lightning as L
+from torch import Tensor
+from torch.utils.data import DataLoader, TensorDataset
+
+from bimpala.errors import check_range, choice
+from bimpala.nn import SITES, load
+from bimpala.probes.activations import collect
+from bimpala.probes.concepts import PAIRS, Concept, environment
+from bimpala.probes.examples import MAX_EXAMPLES, Examples
+
+
+class ProbeData(L.LightningDataModule):
+    """The examples and the split of `bimpala probe`, at one site.
+
+    Args:
+        agent: A bundled name, a run folder, a checkpoint or an agent file.
+        site: The site to read.
+        concept: cheese_at, mouse_at, next_move or distance.
+        cell: For cheese_at and mouse_at; by default (8, 14).
+        pairs: How many levels to draw, each of which gives two mazes.
+        examples: A .npz file of frames, labels and levels, which replaces the three options above.
+        batch_size: By default the whole training set.
+        seed: For the levels and their split.
+    """
+
+    def __init__(
+        self,
+        *,
+        agent: str = "maze",
+        site: str = "stage1.block0",
+        concept: str = "cheese_at",
+        cell: tuple[int, int] | None = None,
+        pairs: int = PAIRS,
+        examples: str | None = None,
+        batch_size: int | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__()
+        if batch_size is not None:
+            check_range("batch_size", batch_size, 1, MAX_EXAMPLES)
+        self.network, self.site, self.concept = load(agent), choice("site", site, SITES), Concept(concept, cell=cell)
+        self.pairs, self.examples, self.batch_size, self.seed = pairs, examples, batch_size, seed
+
+    def setup(self, stage: str) -> None:
+        if hasattr(self, "activations"):
+            return
+        if self.examples is None:
+            examples = self.concept.examples(environment(self.network), pairs=self.pairs, seed=self.seed)
+        else:
+            examples = Examples.load(self.examples)
+        self.split = examples.split(seed=self.seed)
+        self.activations = collect(self.network, self.split.frames, [self.site])[self.site]
+
+    def train_dataloader(self) -> DataLoader[tuple[Tensor, ...]]:
+        return self._loader(self.split.train, self.batch_size)
+
+    def val_dataloader(self) -> DataLoader[tuple[Tensor, ...]]:
+        return self._loader(self.split.validation, None)
+
+    def _loader(self, part: slice, batch_size: int | None) -> DataLoader[tuple[Tensor, ...]]:
+        dataset = TensorDataset(self.activations[part], self.split.targets[part].float())
+        return DataLoader(dataset, batch_size or len(dataset), shuffle=batch_size is not None)

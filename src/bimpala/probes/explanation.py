@@ -1,0 +1,104 @@
+"""The whole protocol for one probe: its eigenfilters, one maze to look at, and every causal test."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from jaxtyping import Float, UInt8
+from torch import Tensor
+
+from bimpala import eigen
+from bimpala.envs.maze import render
+from bimpala.envs.policy_map import PolicyMap, policy_map
+from bimpala.errors import InputError, check_range, choice
+from bimpala.nn import SITES, Agent
+from bimpala.probes import causal
+from bimpala.probes.concepts import Pair
+from bimpala.probes.probe import Probe
+from bimpala.probes.protocol import RANKINGS, Decomposition, decompose_probe
+from bimpala.probes.verdicts import Effect
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """What `explain` found.
+
+    Attributes:
+        channel_values: The gate's spectrum along each single channel, to set beside the singular channels'.
+        frames: One pair of mazes, with the concept and without.
+        maps: λ (f∗X)² on those frames, for the first component's most "positive" and most "negative" eigenfilter.
+            A sign that the spectrum lacks is left out.
+        policies: The policy in that pair's mazes, and in the first once the top eigenfilters are removed.
+    """
+
+    decomposition: Decomposition
+    channel_values: Float[Tensor, "channel term"]
+    frames: UInt8[np.ndarray, "2 64 64 3"]
+    maps: Mapping[str, Float[Tensor, "2 h w"]]
+    policies: Mapping[str, PolicyMap]
+    interventions: Sequence[Effect]
+
+
+def explain(
+    agent: Agent,
+    probe: Probe,
+    pairs: Sequence[Pair],
+    *,
+    k: int = 8,
+    by: str = "contribution",
+    label: str | None = None,
+    patch_sites: Sequence[str] | None = None,
+    strength: float = 1.0,
+    max_steps: int = 200,
+    seed: int = 0,
+) -> Explanation:
+    """Rank a probe's eigenfilters on the first half of `pairs`, and test them on the second.
+
+    Args:
+        pairs: Mazes (with the concept, without), as from `Concept.contrasts`.
+        k: How many eigenfilters to remove.
+        by: Their ranking: contribution or importance.
+        label: For a probe of classes, the class to explain.
+        patch_sites: Sites to patch whole; by default the gate before the probe.
+        strength: A factor on the steering vectors. Steering is tested only if the pairs differ in having a cheese.
+        max_steps: Steps allowed in each maze.
+    """
+    check_settings(k=k, by=by, patch_sites=patch_sites, strength=strength, max_steps=max_steps)
+    if len(pairs) < 2 * causal.MIN_PAIRS:
+        raise InputError(f"ranking and testing need {2 * causal.MIN_PAIRS} pairs of mazes or more, not {len(pairs)}")
+    reference, tested = pairs[: len(pairs) // 2], pairs[len(pairs) // 2 :]
+    present, absent = (render(mazes) for mazes in zip(*reference, strict=True))
+    found = decompose_probe(agent, probe, present, absent, label=label)
+
+    effects = causal.removal(agent, probe, found, tested, k=k, by=by, label=label, max_steps=max_steps, seed=seed)
+    effects += [causal.patching(agent, site, tested, seed=seed) for site in patch_sites or [found.gate]]
+    effects += [causal.patching(agent, probe, tested, label=label, seed=seed)]
+    if causal.can_steer(pairs):
+        effects += causal.steering(
+            agent, probe, reference, tested, label=label, strength=strength, max_steps=max_steps, seed=seed
+        )
+
+    shown, first = tested[0], found.spectra[0]
+    frames = render(shown)
+    written = first.contributions(eigen.layer_input(agent, found.gate, frames)).view(2, -1, *found.positions.shape[1:])
+    signs = {"positive": first.values, "negative": -first.values}
+    maps = {name: written[:, values.argmax()] for name, values in signs.items() if values.max() > 0}
+    edited = causal.without(agent, found, causal.top_terms(found, k, by))
+    policies = {
+        "with the concept": policy_map(agent, shown[0]),
+        f"with it, top {k} removed": policy_map(edited, shown[0]),
+        "without": policy_map(agent, shown[1]),
+    }
+    channel_values = eigen.decompose(agent, found.gate, torch.eye(found.channels.shape[1])).values
+    return Explanation(found, channel_values, frames, maps, policies, effects)
+
+
+def check_settings(*, k: int, by: str, patch_sites: Sequence[str] | None, strength: float, max_steps: int) -> None:
+    """Refuse bad options before the long work that comes ahead of their use."""
+    check_range("k", k, 1, 10**6)
+    check_range("strength", strength, -causal.MAX_STRENGTH, causal.MAX_STRENGTH)
+    check_range("max_steps", max_steps, 1, 10**9)
+    choice("ranking", by, RANKINGS)
+    for site in patch_sites or ():
+        choice("site", site, SITES)

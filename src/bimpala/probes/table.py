@@ -1,0 +1,107 @@
+"""A probe for each site, beside three controls that say how much its score means."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from bimpala.errors import InputError, check_range, choice
+from bimpala.nn import SITES, Agent
+from bimpala.probes.activations import collect, passes
+from bimpala.probes.examples import Examples, Split
+from bimpala.probes.probe import Probe
+from bimpala.probes.ridge import MAX_RIDGE, RIDGES, solve, standardise_
+from bimpala.progress import progress
+
+CONTROLS = ("shuffled", "untrained", "pixels")
+_SAME_AS = {f"stage{i}": f"stage{i}.block1" for i in range(3)}
+
+
+@dataclass(frozen=True)
+class ProbeTable:
+    """Each site's probe, with its test scores in `probes[site].scores`.
+
+    Attributes:
+        controls: `controls[site][control]` holds the scores of the same fit on shuffled labels, on an untrained
+            network of the same shape, and on the frames' pixels.
+        sizes: How many examples were for training, validation and test.
+    """
+
+    probes: Mapping[str, Probe]
+    controls: Mapping[str, Mapping[str, Mapping[str, float]]]
+    sizes: Mapping[str, int]
+
+
+def fit_probe(agent: Agent, examples: Examples, site: str, *, ridge: float | None = None, seed: int = 0) -> Probe:
+    """The probe that `probe_sites` gives for one site; or with `ridge`, the one for that penalty."""
+    if ridge is not None:
+        check_range("ridge", ridge, min(RIDGES), MAX_RIDGE)
+    site, split = choice("site", site, SITES), examples.split(seed=seed)
+    activations = collect(agent, split.frames, [site])[site]
+    return _fit(agent, site, activations, [split], RIDGES if ridge is None else [ridge])[0]
+
+
+def probe_sites(agent: Agent, examples: Examples, *, sites: Sequence[str] = SITES, seed: int = 0) -> ProbeTable:
+    """Fit and test a probe and its controls at each site, all on one split."""
+    asked = {choice("site", site, SITES) for site in ([sites] if isinstance(sites, str) else sites)}
+    if not (sites := [site for site in SITES if site in asked]):
+        raise InputError("there are no sites to probe")
+    split = examples.split(seed=seed)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        untrained = Agent(**agent.options).to(agent.stem.weight.device)
+        parts = [split.targets[part] for part in (split.train, split.validation, split.test)]
+        shuffled = replace(split, targets=torch.cat([part[torch.randperm(len(part))] for part in parts]))
+
+    probes, controls = {}, {}
+    with progress(None, "probing", total=2 * len(sites), unit="site") as bar:
+        for site, (probes[site], chance) in _fit_sites(agent, [split, shuffled], sites):
+            controls[site] = {"shuffled": chance.scores}
+            bar.update()
+        (pixels,) = _fit(agent, "pixels", split.frames.float(), [split])
+        for site, (control,) in _fit_sites(untrained, [split], sites):
+            controls[site] |= {"untrained": control.scores, "pixels": pixels.scores}
+            bar.update()
+    sizes = dict(zip(("train", "validation", "test"), map(len, parts), strict=True))
+    return ProbeTable({site: probes[site] for site in sites}, {site: controls[site] for site in sites}, sizes)
+
+
+def _fit_sites(agent: Agent, splits: Sequence[Split], sites: Sequence[str]) -> Iterator[tuple[str, list[Probe]]]:
+    frames = splits[0].frames
+    for group in passes(agent, frames, list(dict.fromkeys(_SAME_AS.get(site, site) for site in sites))):
+        activations = collect(agent, frames, group)
+        for distinct in group:
+            fitted = _fit(agent, distinct, activations.pop(distinct), splits)
+            for site in sites:
+                if _SAME_AS.get(site, site) == distinct:
+                    yield site, [_renamed(probe, site) for probe in fitted]
+
+
+def _renamed(probe: Probe, site: str) -> Probe:
+    renamed = deepcopy(probe)
+    renamed.site = site
+    return renamed
+
+
+def _fit(
+    agent: Agent,
+    site: str,
+    activations: Float[Tensor, "example ..."],
+    splits: Sequence[Split],
+    ridges: Sequence[float] = RIDGES,
+) -> list[Probe]:
+    """A probe for each of several labellings of one split. It overwrites all but the test activations."""
+    train, validation, test = splits[0].train, splits[0].validation, splits[0].test
+    flat, shape = activations.flatten(1), activations.shape[1:]
+    mean, scale = standardise_(flat[train])
+    targets = torch.stack([split.targets[: test.start] for split in splits])
+    weights, chosen = solve(flat[train], flat[validation].sub_(mean).div_(scale), targets, ridges)
+    probes = [Probe(ridge=ridge) for ridge in chosen]
+    for probe, split, weight in zip(probes, splits, weights, strict=True):
+        probe.prepare(agent, site, split, mean.view(shape), scale.view(shape))
+        probe.requires_grad_(False).eval().weight.copy_(weight.view(-1, *shape))
+        probe.scores = probe.score(activations[test], split.targets[test])
+    return probes

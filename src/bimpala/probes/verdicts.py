@@ -1,0 +1,81 @@
+"""From paired measurements to intervals and a verdict. Each level is one sample, with a random control of its own."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from bimpala import intervals
+from bimpala.intervals import Estimate
+
+CAUSAL, UNUSED, DECODABLE = "causal", "not used", "decodable, but not used"
+UNSPECIFIC, OPPOSITE, INCONCLUSIVE = "no more than random", "opposite effect", "inconclusive"
+_Z = 1.959964
+
+
+@dataclass(frozen=True)
+class Effect:
+    """One measure under one intervention, with 95% intervals over levels.
+
+    Attributes:
+        baseline: The measure without intervention.
+        treated: With it.
+        control: With a random intervention of the same size.
+        effect: From baseline to treated. It is positive if the measure moved as it should when the concept is used.
+        excess: From control to treated, with the same sign.
+        margin: The least effect that counts.
+    """
+
+    intervention: str
+    target: str
+    measure: str
+    baseline: Estimate
+    treated: Estimate
+    control: Estimate
+    effect: Estimate
+    excess: Estimate
+    margin: float
+    verdict: str
+
+
+def judge(
+    names: tuple[str, str, str],
+    baseline: ArrayLike,
+    treated: ArrayLike,
+    control: ArrayLike,
+    *,
+    rises: bool,
+    margin: float,
+    decodable: bool,
+) -> Effect:
+    """Compare three measurements of each level. `rises` says which way the intervention should move them."""
+    samples = [np.asarray(sample) for sample in (baseline, treated, control)]
+    counted, sign = samples[0].dtype == bool, 1.0 if rises else -1.0
+    before, after, random = map(intervals.share if counted else intervals.mean, samples)
+    difference = paired_share if counted else intervals.mean
+    effect, excess = (difference(sign * samples[1] - sign * other) for other in (samples[0], samples[2]))
+    # An agent that never reaches the cheese cannot reach it less often, and that shows nothing.
+    has_room = not counted or (1 - before.mean if rises else before.mean) >= 2 * margin
+
+    verdict = INCONCLUSIVE
+    if min(effect.low, excess.low) > 0 and min(effect.mean, excess.mean) >= margin:
+        verdict = CAUSAL
+    elif -margin < effect.low and effect.high < margin:
+        verdict = INCONCLUSIVE if not has_room else DECODABLE if decodable else UNUSED
+    elif effect.high < 0 and effect.mean <= -margin:
+        verdict = OPPOSITE
+    elif effect.low > 0 and excess.high < margin:
+        verdict = UNSPECIFIC
+    return Effect(*names, before, after, random, effect, excess, margin, verdict)
+
+
+def paired_share(changes: np.ndarray) -> Estimate:
+    """The mean of paired changes of −1, 0 or 1, with Bonett and Price's interval, which has width when all are 0.
+
+    >>> f"{paired_share(np.zeros(98)):.2f}"
+    '0.00 [-0.03, 0.03]'
+    """
+    count, net, changed = len(changes) + 2, float(changes.sum()), float(np.abs(changes).sum()) + 2
+    half = _Z * math.sqrt(changed - net**2 / count) / count
+    return Estimate(float(changes.mean()), max(net / count - half, -1), min(net / count + half, 1))

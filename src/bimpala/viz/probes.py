@@ -1,0 +1,127 @@
+"""Figures of probes: scores by site, the protocol's steps, and the causal tests."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from bimpala import eigen
+from bimpala.probes import Decomposition, Effect, Explanation, ProbeTable
+from bimpala.probes.table import CONTROLS
+from bimpala.viz.style import NEGATIVE, NEUTRAL, POSITIVE, SIGNED, grid, show_frame
+
+__all__ = [
+    "plot_activations",
+    "plot_interventions",
+    "plot_ranking",
+    "plot_scores",
+    "plot_singular_spectra",
+    "plot_singular_values",
+]
+
+SCORES = {"f1": "F1", "accuracy": "accuracy", "auroc": "AUROC", "r2": "R²"}
+_MEASURES = {
+    ("removal", "reading"): "gap in the probe's reading",
+    ("removal", "arrows"): "distance from the intact arrows",
+    ("removal", "solved"): "share that reach the cheese",
+    ("patching", "arrows"): "distance from the twin's arrows",
+    ("steering", "reached"): "share that go to the cell",
+}
+
+
+def plot_scores(table: ProbeTable) -> Figure:
+    """F1, or R², at each site, with the controls."""
+    figure, ((axis,),) = grid(1, 1, (8, 3.8))
+    sites = list(table.probes)
+    score = next(iter(table.probes[sites[0]].scores))
+    axis.plot(sites, [probe.scores[score] for probe in table.probes.values()], "o-", color=POSITIVE, label="probe")
+    for control, style, colour in zip(CONTROLS, (".:", ".-", "_--"), (NEUTRAL, NEGATIVE, "black"), strict=True):
+        axis.plot(sites, [table.controls[site][control][score] for site in sites], style, color=colour, label=control)
+    axis.set_xticks(sites, sites, rotation=60, ha="right", rotation_mode="anchor", fontsize=8)
+    axis.set(ylabel=f"test {SCORES[score]}", ylim=(min(0, axis.get_ylim()[0]), 1.04))
+    figure.legend(loc="outside upper center", ncols=4, frameon=False)
+    return figure
+
+
+def plot_singular_values(found: Decomposition) -> Figure:
+    """The probe's singular values, and the variance that they explain (the paper's Figure 5)."""
+    figure, ((left, right),) = grid(1, 2)
+    count = np.arange(1, len(found.singular_values) + 1)
+    left.bar(count - 1, found.singular_values, color=POSITIVE)
+    left.set(xlabel="component j", ylabel="singular value")
+    right.plot(count, found.explained_variance.cumsum(dim=0), ".-", color=POSITIVE)
+    right.axhline(0.9, color=NEUTRAL, linestyle=":")
+    right.set(xlabel=f"components ({found.components_for_90} hold 90%)", ylabel="variance explained", ylim=(0, 1.03))
+    for axis in (left, right):
+        axis.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    return figure
+
+
+def plot_singular_spectra(result: Explanation) -> Figure:
+    """The gate's eigenvalues along the first singular channel, along each, and along single channels (Figure 6)."""
+    figure, ((first, each, single),) = grid(1, 3)
+    values = result.decomposition.spectra.values.sort(dim=1, descending=True).values.numpy()
+    first.bar(range(values.shape[1]), values[0], color=np.where(values[0] > 0, POSITIVE, NEGATIVE))
+    first.set(title="first singular channel", xlabel="eigenvalues, in order", ylabel="λ")
+    limit = np.abs(values).max()
+    image = each.imshow(values, cmap=SIGNED, vmin=-limit, vmax=limit, aspect="auto", interpolation="nearest")
+    figure.colorbar(image, ax=each)
+    each.set(title="every singular channel", xlabel="eigenvalues, in order", ylabel="component j")
+    each.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    for column in result.channel_values.T.numpy():
+        single.bar(range(len(column)), column, color=np.where(column > 0, POSITIVE, NEGATIVE))
+    single.set(title="single channels", xlabel="channel", ylabel="λ")
+    return figure
+
+
+def plot_ranking(found: Decomposition, *, k: int = 16, by: str = "contribution") -> Figure:
+    """Importance against measured contribution, and the overlap of the top k eigenfilters."""
+    figure, ((scatter, matrix),) = grid(1, 2, (4.4, 3.7))
+    j, i = found.ranking(by)[:k].T
+    scatter.plot(found.importance.flatten(), found.contributions.flatten(), ".", color=NEUTRAL, markersize=3)
+    scatter.plot(found.importance[j, i], found.contributions[j, i], "o", color=POSITIVE, markersize=4)
+    scatter.set(xlabel="importance sλ", ylabel="contribution to the gap", title=f"top {len(j)} by {by}")
+    top = found.top(k, by=by)
+    figure.colorbar(matrix.imshow(eigen.overlap(top, top), cmap="Greys", vmin=0, vmax=1), ax=matrix)
+    names = [f"{component}, {term}" for component, term in zip(j.tolist(), i.tolist(), strict=True)]
+    matrix.set_xticks(range(len(j)), names, rotation=90, fontsize=7)
+    matrix.set_yticks(range(len(j)), names, fontsize=7)
+    matrix.set(title="their overlap, |cosine|", ylabel="j, i")
+    return figure
+
+
+def plot_activations(result: Explanation) -> Figure:
+    """λ (f∗X)² of the top positive and negative eigenfilter, with the concept, without, and between (Figure 3)."""
+    figure, axes = grid(3, 1 + len(result.maps), (2.7, 2.3))
+    present, absent = result.frames
+    rows = ("with the concept", "without", "difference")
+    for axis, frame, row in zip(
+        axes[:, 0], (present, absent, np.maximum(present, absent) - np.minimum(present, absent)), rows, strict=True
+    ):
+        show_frame(axis, frame, row)
+    for column, (sign, maps) in zip(axes.T[1:], result.maps.items(), strict=True):
+        shown = [*maps, maps[0] - maps[1]]
+        for axis, values, scale, row in zip(column, shown, (maps, maps, shown[2]), rows, strict=True):
+            limit = float(scale.abs().max()) or 1.0
+            image = axis.imshow(values, cmap=SIGNED, vmin=-limit, vmax=limit, interpolation="nearest")
+            figure.colorbar(image, ax=axis).ax.tick_params(labelsize=7)
+            axis.set(xticks=[], yticks=[])
+            axis.spines[:].set_visible(True)
+            axis.set_title(f"top {sign}, {row}", fontsize=9)
+    return figure
+
+
+def plot_interventions(effects: Sequence[Effect]) -> Figure:
+    """Each measure before the intervention, after it, and after a random one, with 95% intervals."""
+    columns = min(len(effects), 4)
+    figure, axes = grid(-(-len(effects) // columns), columns, (2.9, 2.7))
+    for axis, effect in zip(axes.flat, effects, strict=False):
+        estimates = (effect.baseline, effect.treated, effect.control)
+        axis.bar(["before", "after", "random"], [e.mean for e in estimates], color=[NEUTRAL, POSITIVE, NEGATIVE])
+        axis.vlines(range(3), [e.low for e in estimates], [e.high for e in estimates], color="black")
+        axis.set_title(f"{effect.intervention}: {effect.target}\n{effect.verdict}", fontsize=9)
+        axis.set_ylabel(_MEASURES[effect.intervention, effect.measure], fontsize=8)
+    for axis in axes.flat[len(effects) :]:
+        axis.set_axis_off()
+    return figure

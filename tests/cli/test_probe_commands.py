@@ -1,0 +1,122 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import bimpala
+from bimpala.envs import ProcGen
+from bimpala.files import fingerprint
+from bimpala.nn import SITES, Origin
+from bimpala.probes import Concept, Probe, fit_probe
+
+AGENT, SMALL = "small.safetensors", ("--cell", 7, 7, "--pairs", 40)
+QUICK = ("--levels", 2, "--max_steps", 3, "--remove", 2)
+
+
+@pytest.fixture(autouse=True)
+def agent(cli):
+    torch.manual_seed(0)
+    agent = bimpala.Agent(channels=4, hidden=8)
+    agent.origin = Origin("maze", backgrounds=False)
+    bimpala.save(agent, AGENT)
+    return agent
+
+
+def scalars(folder, tag):
+    return EventAccumulator(str(folder)).Reload().Scalars(tag)
+
+
+def test_probe_prints_saves_and_logs_one_table(cli, agent):
+    text, folder = cli.text("probe", AGENT, *SMALL), Path("analyses/small/probe-cheese_at-7-7")
+    saved = json.loads((folder / "result.json").read_text())
+    assert tuple(saved["sites"]) == SITES and saved["weights"] == fingerprint(agent.state_dict())
+    rows = {line.split()[0]: line.split()[1:] for line in text.splitlines() if line.strip()}
+    logged = scalars(folder / "tensorboard/version_0", "f1/shuffled")
+    for (site, row), event in zip(saved["sites"].items(), logged, strict=True):
+        controls = [row["controls"][name]["f1"] for name in ("shuffled", "untrained", "pixels")]
+        assert rows[site] == [f"{score:.3f}" for score in (row["f1"], row["accuracy"], row["auroc"], *controls)]
+        assert (SITES[event.step], event.value) == (site, pytest.approx(controls[0]))
+        assert Probe.load(folder / "probes" / f"{site}.safetensors").scores["auroc"] == row["auroc"]
+
+
+def test_probe_takes_frames_and_labels_from_another_game(cli):
+    frames = np.stack([ProcGen("coinrun").make_level(level).frame for level in range(100)])
+    np.savez("bright.npz", frames=frames, labels=frames.mean(axis=(1, 2, 3)), levels=np.arange(100))
+    row = cli.json("probe", AGENT, "--examples", "bright.npz", "--sites", "STEM")["sites"]["stem"]
+    assert row["r2"] > 0.9 > 0.3 > row["controls"]["shuffled"]["r2"]
+    assert "not fitted to a built-in" in cli.refusal(
+        "explain", AGENT, "--probe", "analyses/small/probe-bright/probes/stem.safetensors"
+    )
+
+
+def test_explain_gives_the_same_from_a_saved_probe_and_draws_every_figure(cli):
+    data = cli.json("explain", AGENT, *SMALL, *QUICK, "--site", "stage1")
+    folder = Path("analyses/small/explain-cheese_at-7-7-stage1")
+    assert data["residual"] < 1e-4 and len(data["singular_values"]) == 4 and data["gate"] == "stage1.block1.gate"
+    for ranking, key in (
+        ("eigenfilters", lambda e: -e["contribution"]),
+        ("eigenfilters_by_importance", lambda e: -abs(e["importance"])),
+    ):
+        assert data[ranking] == sorted(data[ranking], key=key)
+    pictures = [np.asarray(Image.open(file)) for file in folder.glob("*.png")]
+    assert len(pictures) == 6 and all(picture.std() > 5 for picture in pictures)
+    text = cli.text("explain", AGENT, *QUICK, "--probe", folder / "probe.safetensors", "--out", "again")
+    assert json.loads(Path("again/result.json").read_text()) == {"format": 1, **data}
+    assert all(f"{row['treated']['mean']:.3f}" in text and row["verdict"] in text for row in data["interventions"])
+
+
+def test_explain_reads_one_class_at_fc_and_does_not_steer(cli):
+    data = cli.json("explain", AGENT, *QUICK, "--concept", "next_move", "--label", "UP", "--site", "fc", "--pairs", 60)
+    assert data["residual"] < 1e-4 and (data["label"], data["skip_share"], data["components_for_90"]) == ("up", 0, 1)
+    assert {row["intervention"] for row in data["interventions"]} == {"removal", "patching"}
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        (("probe", AGENT, "--sites", "stage3"), "unknown site"),
+        (("probe", AGENT, "--cell", 8, 15), "outside the easy world"),
+        (("probe", AGENT, "--pairs", 0), "pairs must be between"),
+        (("probe", AGENT, "--seed", -1), "seed must be between"),
+        (("probe", AGENT, "--examples", AGENT), "as a .npz file"),
+        (("probe", AGENT, "--examples", "none.npz"), "none.npz"),
+        (("probe", AGENT, "--examples", "none.npz", "--pairs", 20), "settles --pairs"),
+        (("explain", "maze_relu"), "relu gate"),
+        (("explain", AGENT, "--site", "stem"), "no gate writes straight to stem"),
+        (("explain", AGENT, "--concept", "next_move"), "needs a --label"),
+        (("explain", AGENT, "--levels", 1), "levels must be between"),
+        (("explain", AGENT, "--strength", "nan"), "strength must be between"),
+        (("explain", AGENT, "--patch", "nowhere"), "unknown site"),
+        (("explain", AGENT, "--probe", AGENT), "not a probe file"),
+    ],
+)
+def test_bad_input_is_refused_and_saves_nothing(cli, argv, message):
+    assert message in cli.refusal(*argv)
+    assert not Path("analyses").exists()
+
+
+def fit(cli, *overrides):
+    data = ("--data.agent", AGENT, "--data.pairs", 40, "--data.cell", "[7, 7]", "--data.site", "stage2.block0")
+    return cli.run("fit", "--config", "probe_cheese", "--run_dir", "run", *data, "--model.ridge", "1e-2", *overrides)
+
+
+def test_fit_descends_to_the_probe_that_is_solved_for_even_across_a_resume(cli, agent):
+    with pytest.warns(UserWarning, match="has not converged"):
+        assert (
+            fit(cli, "--trainer.max_epochs", 1, "--run_dir", "short", "--optimizer", "Adam", "--data.batch_size", 8)[0]
+            == 0
+        )
+    assert fit(cli, "--trainer.max_epochs", 2)[0] == 0
+    assert fit(cli, "--trainer.max_epochs", 4, "--resume")[0] == 0
+    examples = Concept(cell=(7, 7)).examples(ProcGen.of(agent), pairs=40)
+    trained, solved = Probe.load("run/probe.safetensors"), fit_probe(agent, examples, "stage2.block0", ridge=1e-2)
+    assert (trained.weight - solved.weight).norm() < 1e-3 * solved.weight.norm()
+    assert trained.scores == solved.scores
+    assert scalars("run", "test/f1")[-1].value == pytest.approx(solved.scores["f1"])
+    assert len(scalars("run", "validation/auroc")) == 4 and scalars("run", "train/gradient")[-1].value < 1e-3
+    checkpoint = torch.load("run/checkpoints/last.ckpt", weights_only=True)
+    assert torch.equal(checkpoint["state_dict"]["weight"], trained.weight)
