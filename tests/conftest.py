@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from training import TINY
 
 import bimpala
 from bimpala.cli import main
@@ -16,6 +17,7 @@ torch.set_num_threads(1)  # the test processes already fill the cores
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+    torch.use_deterministic_algorithms(False)  # a trainer leaves this on
 
 
 @pytest.fixture
@@ -27,6 +29,24 @@ def maze():
 def frames():
     """The first frames of easy maze levels 0 to 7."""
     return torch.from_numpy(np.stack([ProcGen("maze").make_level(level).frame for level in range(8)]))
+
+
+@pytest.fixture(scope="session")
+def train(tmp_path_factory):
+    """Train a tiny agent in this process, with these options, and return its run folder."""
+
+    def train(*options, folder=None):
+        folder = folder or tmp_path_factory.mktemp("run")
+        assert main(["fit", *TINY, *map(str, options), "--run_dir", str(folder)]) == 0
+        return folder
+
+    return train
+
+
+@pytest.fixture(scope="session")
+def small_run(train):
+    """A run of 8 iterations of 64 steps, with `logits`, `value` and `fc` recorded. Copy it before changing it."""
+    return train("--total_steps=512", "--tape.every=3")
 
 
 class Command:

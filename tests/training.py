@@ -1,0 +1,51 @@
+"""What the tests of training share."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import bimpala
+
+TINY = [
+    "--config=quickstart",
+    "--total_steps=256",
+    "--data.num_envs=8",
+    "--data.rollout_steps=8",
+    "--data.minibatch_size=32",
+    "--model.network.channels=4",
+    "--model.network.hidden=16",
+    "--held_out=null",
+    "--attention_maps=null",
+    "--spectra=null",
+    "--trainer.accelerator=cpu",
+]
+ROOT = Path(__file__).parent.parent
+
+
+def start(folder, *options):
+    """Start `scripts/fit.py` as a user would, in a process group of its own."""
+    command = [sys.executable, ROOT / "scripts" / "fit.py", *map(str, options), "--run_dir", folder]
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT / "tests")}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(command, env=environment, text=True, start_new_session=True, **pipes)
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def events(folder):
+    return EventAccumulator(str(folder), size_guidance={"scalars": 0, "images": 0}).Reload()
+
+
+def same_weights(first, second):
+    a, b = (bimpala.load(run).state_dict() for run in (first, second))
+    return all(torch.equal(a[name], b[name]) for name in a)
