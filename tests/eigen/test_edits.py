@@ -50,6 +50,12 @@ def test_an_edited_layer_is_decomposed_and_edited_like_any_other():
     assert_close(eigen.truncate(twice, 1)[0](x)[:, 3], terms[:, rising.abs().argmax()])
 
 
+def test_rounding_in_a_float32_edit_is_not_counted_as_rank(maze):
+    direction = torch.randn(32)
+    models = (maze, eigen.remove(maze, SITE, direction, [0, 1, 5]), eigen.keep(maze, SITE, direction, [0, 1, 5]))
+    assert [eigen.decompose(model, SITE, direction).rank for model in models] == [64, 61, 3]
+
+
 def test_two_terms_a_channel_leave_the_logits_unchanged(maze, frames):
     edited = eigen.truncate(maze, 2, sites=eigen.bilinear_sites(maze))
     assert not torch.allclose(edited.fc.left.weight, maze.fc.left.weight, atol=1e-3)  # it was really rebuilt

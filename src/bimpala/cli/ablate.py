@@ -45,6 +45,8 @@ def run(args: argparse.Namespace) -> Output:
     groups = {"all": convolutions, "last": convolutions[-1:], **{site: [site] for site in [*convolutions, "fc"]}}
     sites = args.sites and [site for name in args.sites for site in groups[choice("site", name, groups)]]
     settings = {name: getattr(args, name) for name in _PLAY}
+    if args.out is not None:
+        args.out.mkdir(parents=True, exist_ok=True)  # a bad path should fail now, not after minutes of play
     study = ablate(
         agent,
         basis=args.basis,

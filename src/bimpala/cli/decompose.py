@@ -79,7 +79,7 @@ def run(args: argparse.Namespace) -> Output:
     data = {
         "values": spectrum.values,
         "residual": eigen.residual(agent, site, direction, frames),
-        "rank": int(spectrum.values.count_nonzero()),
+        "rank": int(spectrum.rank),
         "effective_rank": float(spectrum.effective_rank),
         "random_effective_ranks": chance,
         "connections": [_connection(split, args.top) for split in splits],

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from bimpala.eigen.directions import Direction, as_direction
@@ -44,6 +44,12 @@ class Spectrum:
         check_range("k", k, 1, 10**9)
         first = (slice(None),) * (self.values.ndim - 1) + (slice(k),)
         return Spectrum(self.values[first], self.filters[first], self.offsets[first])
+
+    @property
+    def rank(self) -> Int[Tensor, "*direction"]:
+        """How many |λ| exceed 2⁻²³ of the largest. Float32 weights leave a removed term smaller, but not zero."""
+        sizes = self.values.abs()
+        return (sizes > torch.finfo(torch.float32).eps * sizes[..., :1]).sum(dim=-1)
 
     @property
     def effective_rank(self) -> Float[Tensor, "*direction"]:
