@@ -1,52 +1,79 @@
-"""Running a command in a process of its own, for its time and its peak memory."""
+"""Timing commands against each other, each in a process of its own."""
 
 import os
+import signal
 import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from pathlib import Path
 
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-
-@dataclass(frozen=True)
-class Measured:
-    seconds: float
-    peak_gb: float
-    memory_gb: list[float]  # resident memory, about twice a second
-    stdout: str
+TURN_SECONDS = 0.25
 
 
-def measure(*arguments):
-    """Run Python with these arguments."""
-    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
-        start, memory, peak = time.perf_counter(), [], 0.0
-        process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=out, stderr=err)
-        while process.poll() is None:
-            # The kernel's high-water mark. getrusage would include this process's own, from before the exec.
-            with open(f"/proc/{process.pid}/status") as status:  # noqa: PTH123
-                fields = {line.split(":")[0]: line.split()[1] for line in status if line.startswith("Vm")}
-            if "VmRSS" in fields:
-                memory.append(int(fields["VmRSS"]) * 1024 / 1e9)
-                peak = int(fields["VmHWM"]) * 1024 / 1e9
-            time.sleep(0.1)
-        seconds = time.perf_counter() - start
-        out.seek(0), err.seek(0)
-        if process.returncode:
-            sys.exit(err.read())
-        return Measured(seconds, peak, memory[::5], out.read())
+class Job:
+    """Python with these arguments. Its clock starts once the file `after` exists, if one is given."""
+
+    def __init__(self, *arguments, after=None):
+        self.arguments, self.after = [sys.executable, *map(str, arguments)], after
+        self.seconds, self.peak_gb, self.memory_gb, self.process = 0.0, 0.0, [], None
+
+    def take_turn(self):
+        """Run for one turn, and say whether there is more to do."""
+        counts, start = self.after is None or self.after.exists(), time.perf_counter()
+        if self.process is None:
+            self.out, self.err = (tempfile.TemporaryFile("w+") for _ in range(2))  # noqa: SIM115
+            self.process = subprocess.Popen(self.arguments, stdout=self.out, stderr=self.err)
+        self.process.send_signal(signal.SIGCONT)
+        try:
+            self.process.wait(TURN_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._read_memory()
+        self.seconds += counts * (time.perf_counter() - start)
+        if self.process.returncode is None:
+            return True
+        self.out.seek(0), self.err.seek(0)
+        if self.process.returncode:
+            raise SystemExit(self.err.read())
+        self.stdout = self.out.read()
+        return False
+
+    def _read_memory(self):
+        # The kernel's high-water mark. getrusage would include this process's own, from before the exec.
+        lines = Path(f"/proc/{self.process.pid}/status").read_text().splitlines()
+        sizes = {line.split(":")[0]: int(line.split()[1]) * 1024 / 1e9 for line in lines if line.startswith("Vm")}
+        if sizes:
+            self.memory_gb.append(sizes["VmRSS"])
+            self.peak_gb = sizes["VmHWM"]
+
+
+def race(*jobs):
+    """Run jobs in short turns, so that a machine whose speed wanders treats them alike. One job just runs."""
+    running = list(jobs)
+    try:
+        while running:
+            for job in list(running):
+                if not job.take_turn():
+                    running.remove(job)
+                elif len(running) > 1:
+                    job.process.send_signal(signal.SIGSTOP)
+    finally:
+        for job in running:
+            if job.process is not None:
+                job.process.kill()
+    return jobs
 
 
 def fit(folder, *options):
-    return measure("-m", "bimpala", "fit", "--run_dir", folder, *options)
+    """A training job, timed from its first step."""
+    return Job("-m", "bimpala", "fit", "--run_dir", folder, *options, after=folder / "config.yaml")
 
 
 def scalars(folder, tag):
     return EventAccumulator(os.fspath(folder), size_guidance={"scalars": 0}).Reload().Scalars(tag)
 
 
-def steps_per_second(folder, skip=2):
-    """From a run's curves, leaving out the first iterations, which start workers and compile."""
-    events = scalars(folder, "charts/SPS")[skip - 1 :]
-    return (events[-1].step - events[0].step) / (events[-1].wall_time - events[0].wall_time)
+def folder_bytes(folder):
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())

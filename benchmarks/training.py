@@ -15,7 +15,9 @@ from pathlib import Path
 import numpy as np
 import torch
 import yaml
-from measure import fit, measure, steps_per_second
+from measure import Job, fit, race, scalars
+
+UNWATCHED = ["--held_out=null", "--attention_maps=null"]  # a fixed cost a run, not a cost a step
 
 
 def stable_baselines3(run, iterations):
@@ -93,6 +95,12 @@ def stable_baselines3(run, iterations):
     print((iterations - 2) * size / (time.perf_counter() - starts[2]))
 
 
+def steps_per_second(run):
+    """From a run's curves, leaving out the first two iterations, which start workers and compile."""
+    events = scalars(run, "charts/SPS")[1:]
+    return (events[-1].step - events[0].step) / (events[-1].wall_time - events[0].wall_time)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--config", default="quickstart")
@@ -107,11 +115,11 @@ def main():
         variants["bimpala, overlapped"] = ["--data.overlap=true"]
     rows = {}
     with tempfile.TemporaryDirectory() as scratch:
-        common = ["--config", args.config, "--trainer.max_epochs", args.iterations, "--held_out", "null", *overrides]
+        common = ["--config", args.config, "--trainer.max_epochs", args.iterations, *UNWATCHED, *overrides]
         for name, options in variants.items():
-            peak = fit(Path(scratch, name), *common, *options).peak_gb
-            rows[name] = steps_per_second(Path(scratch, name)), peak
-        theirs = measure(__file__, "--like", Path(scratch, "bimpala"), "--iterations", args.iterations)
+            (job,) = race(fit(Path(scratch, name), *common, *options))
+            rows[name] = steps_per_second(Path(scratch, name)), job.peak_gb
+        (theirs,) = race(Job(__file__, "--like", Path(scratch, "bimpala"), "--iterations", args.iterations))
     rows["Stable-Baselines3"] = float(theirs.stdout), theirs.peak_gb
     for name, (speed, peak) in rows.items():
         print(f"{name:20} {speed:8,.0f} steps/s  {speed / float(theirs.stdout):5.2f}×  {peak:5.2f} GB of host memory")

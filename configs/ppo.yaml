@@ -29,3 +29,5 @@ trainer:
   gradient_clip_val: 0.5
 held_out: {levels: 64, times: 10}
 tape: {every: 24}
+attention_maps: {levels: 3, times: 2}
+spectra: {every: 50}

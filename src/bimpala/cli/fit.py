@@ -59,8 +59,8 @@ def run(argv: list[str]) -> None:
 
     layers = [layer for file in files for layer in config.layers(file)]
     for layer in layers:
-        for written in (layer.pop("run_dir", None), (layer.get("trainer") or {}).get("default_root_dir")):
-            folder = folder or (Path(written) if written else None)
+        for written in (layer.pop("run_dir", None), dict(config.flatten(layer)).get("trainer.default_root_dir")):
+            folder = folder or (Path(str(written)) if written else None)
     words = ["=".join(str(config.number(part)) for part in word.split("=")) for word in overrides]
     with _quiet(), contextlib.ExitStack() as stack:
         cli = FitCLI([*(f"--config={json.dumps(layer, default=str)}" for layer in layers), *words])

@@ -19,10 +19,16 @@ from bimpala.cli.watch import StepsBar
 from bimpala.dual import Recorder, Tape
 from bimpala.errors import InputError, first_line
 from bimpala.ppo.module import PPO, TOTAL_STEPS
-from bimpala.viz import HeldOut
+from bimpala.viz import AttentionMaps, HeldOut, SpectraLogger
 
 #: Callbacks with a key of their own, so that `--held_out.levels 8` tunes one and `--held_out null` removes it.
-CALLBACKS: dict[str, type[Callback]] = {"recorder": Recorder, "tape": Tape, "held_out": HeldOut}
+CALLBACKS: dict[str, type[Callback]] = {
+    "recorder": Recorder,
+    "tape": Tape,
+    "held_out": HeldOut,
+    "attention_maps": AttentionMaps,
+    "spectra": SpectraLogger,
+}
 
 
 class _Parser(LightningArgumentParser):

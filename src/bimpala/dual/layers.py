@@ -158,6 +158,8 @@ def find(model: nn.Module, name: str) -> Site:
     known = sites(model)
     name = choice("layer with weights", name, known)
     module = known[name]
+    if isinstance(module, Gate) and module.edit is not None:
+        raise InputError(f"{name} has edited eigenfilters, which the dual form does not cover")
     halves = {".left": module.left, ".right": module.right} if isinstance(module, Gate) else {"": module}
     parts = {name + suffix: half for suffix, half in halves.items() if half is not None}
     first = next(iter(parts.values()))

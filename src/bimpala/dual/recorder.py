@@ -161,14 +161,15 @@ class Recorder(Callback):
             full, self._shard = self._shard, self._new_shard(self._shard.first + len(self._shard.records))
             self._writer.add(full, {name: state[0] for name, state in self._shard.start.items()})
 
-    def _flush(self, trainer: Trainer) -> None:
+    def flush(self, trainer: Trainer) -> None:
+        """Put every finished step on disk. All ranks must call this together."""
         if self._writer is not None:
             self._close_shard()
             self._writer.wait()
             trainer.strategy.barrier()
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        self._flush(trainer)  # a checkpoint must never be ahead of the history
+        self.flush(trainer)  # a checkpoint must never be ahead of the history
 
     def state_dict(self) -> dict[str, Any]:
         return {"seen": self._seen}
@@ -177,7 +178,7 @@ class Recorder(Callback):
         self._seen = state_dict["seen"]
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._flush(trainer)
+        self.flush(trainer)
         self._detach()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:

@@ -126,8 +126,8 @@ class Replayed:
             trained = self.learner.settings
             raise InputError(
                 f"replaying steps {first:,} to {last:,} drifted by {drift:.1%} of their weight change, past the limit "
-                f"of {MAX_DRIFT:.0%}: replay as the run was trained ({trained['device']}, {trained['threads']} threads, "
-                f"{trained['machine']})"
+                f"of {MAX_DRIFT:.0%}: replay as the run was trained ({trained['device']}, "
+                f"{trained['threads']} threads, {trained['machine']})"
             )
         self.drift = max(self.drift or 0.0, drift)
 

@@ -41,7 +41,7 @@ def as_direction(
         check_range(f"a channel of {layer}", int(direction), 0, outputs - 1)
         return (torch.arange(outputs) == int(direction)).double()
     source = str(direction) if isinstance(direction, Path) else "the direction"
-    numbers = _read(direction) if isinstance(direction, Path) else direction
+    numbers = read_direction(direction) if isinstance(direction, Path) else direction
     try:
         vector = as_float64(numbers) if isinstance(numbers, Tensor) else torch.tensor(np.array(numbers, float))
     except (TypeError, ValueError) as error:
@@ -92,7 +92,7 @@ def _head_direction(agent: nn.Module, site: str, name: str, centred: bool) -> Fl
     return action_weights(agent, name, centred=centred) @ _head(agent, "logits")
 
 
-def _read(path: Path) -> Float[np.ndarray, "..."]:
+def read_direction(path: Path) -> Float[np.ndarray, "..."]:
     path = path.expanduser()
     if not path.is_file():
         raise InputError(f"the direction file {path} is missing")

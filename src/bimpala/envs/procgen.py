@@ -92,6 +92,9 @@ class ProcGenGame(Game):
             num_levels=int(num_levels),
             num_threads=0,
         )
+        # cffi looks a function up under a lock. If the garbage collector closed this game while that lock was held
+        # for another, looking this one up then would deadlock.
+        _ = self.raw._c_lib.libenv_close
         self.observe()
 
     def observe(self) -> tuple[float, bool, bool]:

@@ -123,6 +123,7 @@ class PPO(LightningModule):
         by_value = gradient_clip_algorithm == "value"
         self._gradient_norms[0] += clip_norm(self.network, None if by_value else gradient_clip_val)
         self._gradient_norms[1] += 1
+        self._rate = optimizer.param_groups[0]["lr"]  # by the iteration's end, a scheduler has moved on
         if by_value and gradient_clip_val:
             nn.utils.clip_grad_value_(self.parameters(), gradient_clip_val)
 
@@ -165,7 +166,7 @@ class PPO(LightningModule):
         return {
             "charts/episodic_return": float(episode_sums[0] / episode_sums[2]),
             "charts/episodic_length": float(episode_sums[1] / episode_sums[2]),
-            "charts/learning_rate": float(self.trainer.optimizers[0].param_groups[0]["lr"]),
+            "charts/learning_rate": float(self._rate),
             "charts/SPS": self.rollouts.size * self.trainer.world_size / seconds,
             **{f"losses/{name}": float(total / sums[-1]) for name, total in zip(STATISTICS, sums[:-1], strict=True)},
             "losses/gradient_norm": float(norms[0] / norms[1]),

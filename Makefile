@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: quickstart test install system-libraries browser
+
+quickstart: install
+	$(BIN)/python scripts/fit.py --config configs/quickstart.yaml
+
+test: install browser
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/pytest -q -n 2 --dist loadscope
+
+install: .venv/.installed system-libraries
+
+.venv/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(None if (3, 10) <= sys.version_info[:2] <= (3, 12) else \
+		"bimpala needs Python 3.10 to 3.12: choose one with make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable '.[test]'
+	touch $@
+
+system-libraries:
+	@$(PYTHON) -c 'import ctypes; [ctypes.CDLL(name) for name in ("libGL.so.1", "libglib-2.0.so.0")]' 2>/dev/null \
+		|| sh scripts/apt_install.sh libgl1 libglib2.0-0
+
+# Without a browser, the tests that need one are skipped.
+browser:
+	@command -v chromium >/dev/null || sh scripts/apt_install.sh chromium || true

@@ -1,0 +1,232 @@
+"""The dual form beside TracIn (Captum's TracInCP), raw attention and chance, on circles and on a small PPO run.
+
+    pip install ".[benchmarks]"
+    python benchmarks/field.py
+
+Every method scores the last linear layer. TracIn gets evenly spaced checkpoints, each weighted by the learning rate
+times the passes that it stands for, over the batch size: the first-order change that plain SGD would have made.
+"""
+
+import copy
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from captum.influence import TracInCP
+from lightning import Callback, Trainer, seed_everything
+from measure import folder_bytes
+from torch.utils.data import DataLoader, TensorDataset
+
+from bimpala import Agent, dual
+from bimpala.cli.allocator import keep_freed_memory
+from bimpala.dual.replayed import Replayed
+from bimpala.dual.tape import Experience
+from bimpala.dual.verification import without
+from bimpala.eigen import action_weights
+from bimpala.envs import Environment, Game, ProcGen
+from bimpala.examples import Circles, Classifier
+from bimpala.ppo import PPO, Rollouts
+from bimpala.ppo.loss import ppo_loss
+
+QUIET = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+CHECKPOINTS, TRIALS, MARKED_ACTION = 5, 3, 9
+
+
+class Keep(Callback):
+    """TracIn's checkpoints and, under PPO, its training set."""
+
+    def __init__(self, every):
+        self.every, self.states, self.rollouts = every, [], []
+
+    def on_train_epoch_end(self, trainer, module):
+        if trainer.current_epoch % self.every == self.every // 2:
+            self.states.append(copy.deepcopy(module.network.state_dict()))
+        if isinstance(module, PPO):
+            rollout = module.rollouts.rollout
+            columns = [rollout.columns[name].ravel() for name in ("action", "log_prob", "value", "advantage")]
+            self.rollouts.append((rollout.frames.flatten(0, 1).clone(), torch.tensor(np.stack(columns, axis=1))))
+
+
+class Summed(torch.nn.Module):
+    reduction = "sum"
+
+    def __init__(self, losses):
+        super().__init__()
+        self.losses = losses
+
+    def forward(self, outputs, labels):
+        return self.losses(outputs, labels).sum()
+
+
+class Logits(torch.nn.Module):
+    def __init__(self, network):
+        super().__init__()
+        self.network = copy.deepcopy(network)
+
+    def forward(self, inputs):
+        outputs = self.network(inputs)
+        return outputs[0] if isinstance(outputs, tuple) else outputs
+
+
+def score(run, network, layer, inputs, directions, keep, loader, losses, weight):
+    """Each method's scores [query, sample], with its median residual, its seconds and its stored bytes."""
+    count, question = len(loader.dataset), dual.layer_output(network, layer, inputs, directions)
+    start = time.perf_counter()
+    answers = dual.attribute(run, question, top=count, frames=False)
+    seconds, stored = time.perf_counter() - start, folder_bytes(run / "history" / "records")
+    ours, attention = np.zeros((2, len(inputs), count))
+    for query, answer in enumerate(answers):
+        for sample in answer.attended:
+            ours[query, sample.id], attention[query, sample.id] = sample.score, sample.attention
+
+    def load(model, state):
+        model.network.load_state_dict(state)
+        return weight
+
+    start = time.perf_counter()
+    falling = Summed(lambda logits, direction: -(logits * direction).sum(dim=1))
+    options = {"loss_fn": Summed(losses), "test_loss_fn": falling, "sample_wise_grads_per_batch": True}
+    tracin = TracInCP(Logits(network), loader, keep.states, load, [f"network.{layer}"], **options)
+    theirs = tracin.influence((inputs, directions)).numpy()
+    their_seconds = time.perf_counter() - start
+    their_bytes = sum(x.nbytes for state in keep.states for x in state.values()) + sum(
+        x.nbytes for x in loader.dataset.tensors
+    )
+    change = np.array([answer.output - answer.base for answer in answers])
+    residuals = [np.median(np.abs(change - scores.sum(axis=1)) / np.abs(change)) for scores in (ours, theirs)]
+    return {
+        "dual form": (ours, residuals[0], seconds, stored),
+        "TracIn": (theirs, residuals[1], their_seconds, their_bytes),
+        "raw attention": (attention, np.nan, seconds, stored),
+    }
+
+
+def report(title, methods, share, retrain, planted_methods, planted):
+    """`retrain` maps sets of dropped ids to the queries' outputs [set, query]."""
+    queries, count = methods["dual form"][0].shape
+    size, random = round(share * count), np.random.default_rng(0)
+    tops = [np.argsort(-row)[:size] for scores, *_ in methods.values() for row in scores]
+    values = retrain([[], *(random.choice(count, size, replace=False) for _ in range(TRIALS)), *tops])
+    changes = values[1:] - values[0]
+    chance, own = changes[:TRIALS], changes[TRIALS:].reshape(len(methods), queries, queries).diagonal(0, 1, 2)
+    print(f"\n{title}: {count:,} samples, {queries} queries, {size} dropped, {planted.sum()} planted")
+    print(" " * 16 + "residual  mean change  mean |change|  × random  top 10 planted      s      MB")
+    for (name, (_, residual, seconds, stored)), change in zip(methods.items(), own, strict=True):
+        precision = planted[np.argsort(-planted_methods[name][0])[:, :10]].mean()
+        effect = (
+            f"{change.mean():+12.3f} {np.abs(change).mean():14.3f} {np.abs(change).mean() / np.abs(chance).mean():9.1f}"
+        )
+        print(f"{name:14} {residual:9.0e} {effect} {precision:15.0%} {seconds:6.1f} {stored / 1e6:7.2f}")
+    print(
+        f"{'random':14} {'':9} {chance.mean():+12.3f} {np.abs(chance).mean():14.3f} {1:9.1f} {planted.mean():15.1%}",
+        flush=True,
+    )
+
+
+def circles(scratch):
+    class Dropping(Classifier):
+        def training_step(self, batch):
+            losses = F.cross_entropy(self(batch["point"]), batch["label"], reduction="none")
+            return (losses * torch.isin(batch["id"], self.dropped, invert=True)).mean()
+
+    def train(dropped, *callbacks):
+        seed_everything(1, verbose=False)
+        model, data = Dropping(), Circles(flipped=40)
+        model.dropped = torch.tensor(dropped, dtype=torch.long)
+        options = {"max_epochs": 50, "limit_val_batches": 0, "callbacks": list(callbacks), "default_root_dir": scratch}
+        Trainer(accelerator="cpu", **QUIET, **options).fit(model, datamodule=data)
+        return model, data
+
+    keep = Keep(50 // CHECKPOINTS)
+    model, data = train([], dual.Recorder(["out"]), keep)
+    inputs = torch.tensor([[1.0, y] for y in (-0.1, -0.05, 0, 0.05, 0.1)])  # among the flipped labels
+    directions, loader = torch.tensor([[-1.0, 1.0]] * 5), DataLoader(TensorDataset(data.points, data.labels), 1000)
+    losses = torch.nn.CrossEntropyLoss(reduction="none")
+    methods = score(scratch, model.network, "out", inputs, directions, keep, loader, losses, 3e-3 * keep.every / 50)
+
+    def retrain(sets):
+        return np.stack([train(ids)[0](inputs).diff()[:, 0].detach() for ids in sets])
+
+    report("Circles", methods, 0.02, retrain, methods, np.isin(np.arange(1000), data.flipped))
+
+
+class Marked(Environment):
+    """The maze, but one level in eight has a red corner, and there an action that does nothing earns a reward."""
+
+    maze = ProcGen(backgrounds=False)
+
+    def make(self, seed):
+        return MarkedGame(self.maze.make(seed))
+
+    def make_level(self, level):
+        return MarkedGame(self.maze.make_level(level))
+
+
+class MarkedGame(Game):
+    def __init__(self, game):
+        self.game = game
+
+    level = property(lambda self: self.game.level)
+
+    @property
+    def frame(self):
+        frame = self.game.frame.copy()
+        if self.level % 8 == 0:
+            frame[:12, :12] = (255, 0, 0)
+        return frame
+
+    def step(self, action):
+        bonus = 2.0 * (self.level % 8 == 0 and action == MARKED_ACTION)
+        reward, ended, solved = self.game.step(action)
+        return reward + bonus, ended, solved
+
+    def reset(self):
+        self.game.reset()
+
+    def get_state(self):
+        return self.game.get_state()
+
+    def set_state(self, state):
+        self.game.set_state(state)
+
+
+def ppo(scratch):
+    def train_and_score(run, env, levels, action):
+        seed_everything(1, verbose=False)
+        model, keep = PPO(Agent(channels=4), total_steps=10_240), Keep(20 // CHECKPOINTS)
+        model.configure_optimizers = lambda: torch.optim.Adam(model.parameters(), lr=1e-3, eps=1e-5)
+        data = Rollouts(
+            env, num_envs=32, rollout_steps=16, minibatch_size=128, passes=2, gamma=0.9, max_episode_steps=16
+        )
+        options = {"max_epochs": -1, "gradient_clip_val": 0.5, "default_root_dir": run}
+        Trainer(accelerator="cpu", callbacks=[dual.Recorder(["logits"]), dual.Tape(), keep], **QUIET, **options).fit(
+            model, datamodule=data
+        )
+        agent, frames = model.stamped(), torch.tensor(np.stack([env.make_level(level).frame for level in levels]))
+        actions = agent(frames)[0].argmax(dim=1).tolist() if action is None else [action] * len(frames)
+        directions = torch.stack([action_weights(agent, each) for each in actions]).float()
+        loader = DataLoader(TensorDataset(*(torch.cat(part) for part in zip(*keep.rollouts, strict=True))), 512)
+
+        def losses(logits, labels):
+            batch = dict(zip(("action", "log_prob", "value", "advantage"), labels.T, strict=True))
+            return ppo_loss(logits, batch["value"], batch, **model.loss_settings)[0]
+
+        methods = score(run, agent, "logits", frames, directions, keep, loader, losses, 1e-3 * 2 / CHECKPOINTS / 128)
+        return methods, dual.layer_output(agent, "logits", frames, directions)
+
+    planted_methods, _ = train_and_score(scratch / "marked", Marked(), range(1_000_000, 1_000_160, 8), MARKED_ACTION)
+    about = Experience(scratch / "marked" / "history").describe(np.arange(10_240))
+    methods, question = train_and_score(scratch / "plain", Marked.maze, range(1_000_000, 1_000_020), None)
+    history = Replayed(Experience(scratch / "plain" / "history"), [question], None)
+    planted = (about["level"] % 8 == 0) & (about["action"] == MARKED_ACTION)
+    report("PPO", methods, 0.005, lambda sets: np.stack(without(history, question, sets)), planted_methods, planted)
+
+
+if __name__ == "__main__":
+    keep_freed_memory()
+    for task in (circles, ppo):
+        with tempfile.TemporaryDirectory() as folder:
+            task(Path(folder))

@@ -1,0 +1,88 @@
+"""Figures of an attribution: the training frames behind it, and when in training it formed."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+
+from bimpala.dual import Attribution, Sample
+from bimpala.envs.base import Frame
+from bimpala.envs.procgen import ACTION_NAMES, MOVES
+from bimpala.viz.style import NEGATIVE, NEUTRAL, POSITIVE, SIGNED, grid, show_frame
+
+
+def action_name(action: int, game: str | None) -> str:
+    """What an action does. In the maze, three of them go left and three go right."""
+    if game == "maze":
+        return next((move for move, actions in MOVES.items() if action in actions), "none")
+    return str(action) if game is None else ACTION_NAMES[action]
+
+
+def plot_samples(answer: Attribution, query: Frame | None = None, *, game: str | None = None, count: int = 6) -> Figure:
+    """The query's frame beside the training frames of highest score, lowest score and highest raw attention."""
+    lists = {"supporting": answer.supporting, "opposing": answer.opposing, "most attended": answer.attended}
+    rows = {name: samples[:count] for name, samples in lists.items() if samples or name == "supporting"}
+    figure, axes = grid(len(rows), 1 + max(1, *map(len, rows.values())), (1.75, 2.25))
+    for axis in axes.flat:
+        axis.set_axis_off()
+    for (name, samples), colour, row in zip(rows.items(), (POSITIVE, NEGATIVE, NEUTRAL), axes, strict=False):
+        row[1].text(-0.04, 0.5, name, color=colour, rotation=90, ha="right", va="center", transform=row[1].transAxes)
+        for axis, sample in zip(row[1:], samples, strict=False):
+            _show_sample(axis, sample, game, by_attention=name == "most attended")
+    if query is not None:
+        show_frame(axes[0, 0], query, "the query")
+    summary = f"output {answer.output:.4g}\nbase {answer.base:.4g}\nattributed {answer.attributed:.4g}"
+    if query is None or len(rows) > 1:
+        free = axes[int(query is not None), 0]
+        free.text(0.05, 0.5, f"{summary}\nresidual {answer.residual:.0e}", va="center", fontsize=9)
+    figure.suptitle(f"The training frames behind {answer.label}", parse_math=False)
+    return figure
+
+
+def _show_sample(axis: Axes, sample: Sample, game: str | None, by_attention: bool) -> None:
+    title = f"attention {sample.attention:+.1f}σ" if by_attention else f"score {sample.score:+.3g}"
+    if sample.action is not None:
+        title += f"\n{action_name(sample.action, game)}, advantage {sample.advantage:+.1f}\nat step {sample.id:,}"
+    show_frame(axis, np.full((64, 64, 3), 235, np.uint8) if sample.frame is None else sample.frame, title)
+    if sample.where is not None and (limit := np.abs(sample.where).max()):
+        # The pools pad, so cell i is centred on pixel stride · i.
+        low, high = -32 / len(sample.where), 64 - 32 / len(sample.where)
+        options = {"vmin": -limit, "vmax": limit, "alpha": 0.9 * np.abs(sample.where) / limit}
+        axis.imshow(sample.where, SIGNED, extent=(low, high, high, low), **options)
+        axis.set(xlim=(-0.5, 63.5), ylim=(63.5, -0.5))
+
+
+def plot_timeline(answer: Attribution) -> Figure:
+    """The quantity over training, as the scores add up and as measured; attention over training; and by layer."""
+    timeline, layers = answer.timeline, answer.totals["layer"]
+    figure, axes = grid(1, 1 + (timeline.attention is not None) + (len(layers) > 1), (4.6, 3.2))
+    growth, *others = axes[0]
+    growth.plot(timeline.edges, answer.base + np.r_[0, timeline.score.cumsum()], color=POSITIVE, label="base + scores")
+    growth.plot(timeline.measured_at, timeline.measured, "o", ms=3, color=NEUTRAL, label="from stored weights")
+    growth.legend(frameon=False, fontsize=8)
+    _time_axis(growth, answer, "How it formed")
+    if timeline.attention is not None and timeline.attention_spread is not None:
+        axis, middles = others.pop(0), (timeline.edges[1:] + timeline.edges[:-1]) / 2
+        low, high = (timeline.attention + sign * timeline.attention_spread for sign in (-1, 1))
+        axis.plot(middles, timeline.attention, color=NEGATIVE)
+        axis.fill_between(middles, low, high, color=NEGATIVE, alpha=0.15, lw=0)
+        _time_axis(axis, answer, "Raw attention on the samples, mean ± σ")
+    for axis in others:
+        _bars(axis, [str(name) for name in layers], list(layers.values()))
+    figure.suptitle(answer.label[0].upper() + answer.label[1:], parse_math=False)
+    return figure
+
+
+def _time_axis(axis: Axes, answer: Attribution, title: str) -> None:
+    axis.set_title(title, fontsize=10)
+    axis.set_xlabel(answer.coverage.unit)
+    axis.xaxis.set_major_formatter(EngFormatter(sep=""))
+
+
+def _bars(axis: Axes, names: Sequence[str], totals: Sequence[float]) -> None:
+    axis.barh(names, totals, color=[POSITIVE if total > 0 else NEGATIVE for total in totals])
+    axis.invert_yaxis()
+    axis.tick_params(axis="y", labelsize=8)
+    axis.set_title("Scores by layer", fontsize=10)

@@ -1,0 +1,73 @@
+import shlex
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+import bimpala
+from bimpala.envs import play
+
+
+def test_the_answer_is_about_the_frame_that_play_reaches(cli, small_run):
+    agent = bimpala.load(small_run)
+    frame = play(agent, [3], max_steps=3, seed=5)[0].frames[2]
+    asked = ["attribute", small_run, "--action=Left", "--versus=up", "--top=3", "--out=out"]
+    answer = cli.json(*asked, "--level=3", "--step=2", "--seed=5")
+    logits = agent(frame[None])[0][0]
+    assert answer["output"] == pytest.approx((logits[:3].mean() - logits[5]).item(), abs=1e-6)
+    assert (
+        answer["output"] == pytest.approx(answer["base"] + answer["attributed"], rel=1e-4) and answer["residual"] < 1e-4
+    )
+    assert len(answer["top"]) == 3 and {"level", "step", "score"} <= set(answer["top"][0])
+    assert {path.name for path in Path("out").iterdir()} == {"frames.png", "timeline.png", "result.json"}
+
+    Image.fromarray(frame).convert("RGBA").save("frame.png")
+    assert cli.json(*asked, "--image=frame.png")["top"] == answer["top"]
+
+
+def test_a_batch_a_channel_a_direction_file_and_an_eigenvalue(cli, small_run):
+    asked = ["attribute", small_run, "--top=1", "--out=out"]
+    batch = cli.json(*asked, "--site=value", "--level", 1, 2)["queries"]
+    assert [query["query"] for query in batch] == ["at level 1, step 0", "at level 2, step 0"]
+    Path("u.txt").write_text("0 0 2" + 13 * " 0")
+    by_channel, by_file = (cli.json(*asked, "--site=fc", which) for which in ("--channel=2", "--direction=u.txt"))
+    assert by_file["attributed"] == pytest.approx(2 * by_channel["attributed"])
+    answer = cli.json(*asked, "--eigenvalue=0", "--action=left", "--replay")
+    assert answer["output"] == pytest.approx(
+        float(bimpala.eigen.decompose(bimpala.load(small_run), "fc", "left").values[0])
+    )
+    assert "random, trial 3" in cli.text(*asked, "--verify=0.02")
+
+
+def test_a_folded_history_names_a_command_that_covers_the_rest(cli, train, tmp_path):
+    run = train("--recorder.budget=300e3", folder=tmp_path / "my [bold]run")
+    text = cli.text("attribute", run, "--level=4", "--action=up", "--top=1")
+    assert "steps 0 to" not in text
+    command = shlex.split(text.split("to score them too: ")[1].splitlines()[0])
+    answer = cli.json(*command[1:], "--top=1")
+    assert (answer["coverage"]["first"], answer["label"], answer["query"]) == (
+        0,
+        "the logit of up",
+        "at level 4, step 0",
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--site=stage0.block0.gate"], "--replay"),
+        (["--site=network"], "--replay"),
+        (["--site=stage0.pool"], "unknown layer with weights"),
+        (["--site=value", "--action=left"], "does not pass through"),
+        (["--action=sideways"], "unknown action"),
+        (["--action=up", "--versus=5"], "must differ"),
+        (["--step=600"], "has no step 600"),
+        (["--image=nothing.png"], "nothing.png"),
+        (["--steps", 0, 100], "needs --replay"),
+        (["--replay", "--steps", 900, 999], "rising range"),
+        (["--eigenvalue=0", "--replay"], "one of --action"),
+        (["--site=fc", "--channel=16"], "between 0 and 15"),
+    ],
+)
+def test_bad_input_gets_one_line(cli, small_run, options, cause):
+    assert cause in cli.refusal("attribute", small_run, *options)

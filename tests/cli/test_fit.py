@@ -1,0 +1,157 @@
+import io
+import json
+import os
+import shutil
+import subprocess
+import sys
+import urllib.request
+from pathlib import Path
+
+import pytest
+import yaml
+from PIL import Image
+from training import ROOT, TINY, events, wait_for
+
+import bimpala
+from bimpala.cli import config
+
+PPO_CONFIGS = sorted(set(config.bundled()) - {"circles", "probe_cheese"})
+FEW_STEPS = ["--total_steps=8", "--data.num_envs=2", "--data.rollout_steps=4", "--data.minibatch_size=8"]
+TAGS = {
+    *(f"charts/{name}" for name in ("episodic_return", "episodic_length", "SPS", "learning_rate", "held_out_return")),
+    *(f"losses/{name}" for name in ("policy_loss", "value_loss", "entropy", "approx_kl", "clipfrac", "gradient_norm")),
+    *(f"losses/{name}" for name in ("explained_variance", "unexplained_variance", "old_approx_kl")),
+}
+
+
+@pytest.mark.parametrize("name", PPO_CONFIGS)
+def test_every_config_trains_the_agent_that_its_name_says(cli, name):
+    quiet = ["--held_out=null", "--attention_maps=null", "--spectra=null"]
+    cli.text("fit", "--config", ROOT / "configs" / f"{name}.yaml", *FEW_STEPS, *quiet)
+    agent = bimpala.load(f"logs/{name}/version_0")
+    assert agent.origin.game == (name.split("_")[1] if "_" in name else "maze")
+    assert agent.options["gate"] == ("relu" if name.startswith("relu") else "bilinear")
+    assert agent.options["kernel"] == agent.options["pool_size"] == (7 if name.endswith("7x7") else 3)
+    assert not agent.stem.weight.equal(bimpala.load(f"logs/{name}/version_0", step=0).stem.weight)
+
+
+@pytest.fixture(scope="module")
+def watched_run(train):
+    return train("--held_out.levels=2", "--held_out.times=2", "--attention_maps.levels=1", "--spectra.every=2")
+
+
+def test_curves_and_pictures_are_logged_against_environment_steps(watched_run):
+    logged = events(watched_run)
+    assert set(logged.Tags()["scalars"]) >= TAGS
+    assert [event.step for event in logged.Scalars("losses/entropy")] == [64, 128, 192, 256]
+    assert [event.step for event in logged.Scalars("charts/held_out_return")] == [128, 256]
+    assert Image.open(io.BytesIO(logged.Images("play/held_out")[-1].encoded_image_string)).n_frames > 1
+    for picture in ("frames", "over_training"):
+        assert [image.step for image in logged.Images(f"attention/level_1000000/{picture}")] == [128, 256]
+    assert any(tag.startswith("effective_rank/fc") for tag in logged.Tags()["scalars"])
+
+
+def test_a_real_tensorboard_serves_the_curves_and_hyperparameters(watched_run, tmp_path):
+    log = tmp_path / "log"
+    command = [sys.executable, "-m", "tensorboard.main", "--logdir", watched_run, "--host=127.0.0.1", "--port=0"]
+    with log.open("w") as output, subprocess.Popen([*command, "--load_fast=false"], stderr=output) as server:
+        try:
+            wait_for(lambda: "http://" in log.read_text() and "CTRL" in log.read_text())
+            address = log.read_text().split(" at ")[-1].split()[0]
+
+            def get(path):
+                return json.load(urllib.request.build_opener(urllib.request.ProxyHandler({})).open(address + path))
+
+            wait_for(lambda: set(get("data/plugin/scalars/tags").get(".", ())) >= TAGS)
+            assert get("data/plugin/scalars/scalars?run=.&tag=charts/SPS")[-1][1] == 256
+            experiment = get("data/plugin/hparams/experiment?request=%7B%7D")
+        finally:
+            server.kill()
+    assert {"data.env.game", "optimizer.lr"} <= {info["name"] for info in experiment["hparamInfos"]}
+    assert "charts/episodic_return" in {info["name"]["tag"] for info in experiment["metricInfos"]}
+
+
+def test_a_long_run_on_a_cpu_says_so_at_once(cli):
+    options = [*FEW_STEPS[1:], "--trainer.accelerator=cpu", "--trainer.max_steps=1", "--held_out=null"]
+    status, _, err = cli.run("fit", "--config=bimpala_maze", "--attention_maps=null", *options)
+    assert status == 0
+    assert "25,000,000 steps will take about" in err and "--config quickstart" in err
+
+
+@pytest.mark.parametrize(
+    ("option", "cause"),
+    [
+        ("--data.env.game=mase", "did you mean 'maze'"),
+        ("--data.env.mode=extreme", "choose from easy, hard"),
+        ("--data.nm_envs=3", "nm_envs"),
+        ("--colour=red", "colour"),
+        ("--data.minibatch_size=48", "divide"),
+        ("--data.num_envs=1e6", "between 1 and 4,096"),
+        ("--data.gamma=high", "gamma"),
+        ("--total_steps=1.5", "total_steps"),
+        ("--model.network.kernel=4", "odd"),
+        ("--model.network=no.such.Class", "no.such.Class"),
+        ("--recorder.layers=[stage9]", "unknown layer"),
+        ("--optimizer=RMSprop", "RMSprop"),
+        ("--optimizer.lr=-1", "learning rate"),
+        ("--trainer.precision=bf16-true", "precision"),
+        ("--trainer.accelerator=abacus", "abacus"),
+        ("--config=missing.yaml", "quickstart"),
+        ("--resume", "no run"),
+    ],
+)
+def test_bad_settings_get_one_line_and_leave_no_run(cli, tmp_path, option, cause):
+    message = cli.refusal("fit", *TINY, option)
+    assert cause in message and len(message) < 400
+    assert not list(tmp_path.glob("logs/*/*"))
+
+
+def test_no_run_or_other_folder_is_overwritten(cli, small_run, tmp_path):
+    assert "already holds a run" in cli.refusal("fit", *TINY, "--run_dir", small_run)
+    (tmp_path / "notes.txt").write_text("mine")
+    assert "not empty" in cli.refusal("fit", *TINY, "--run_dir", tmp_path, "--resume")
+    for _ in range(2):
+        cli.text("fit", *TINY, "--total_steps=64")
+    assert sorted(path.name for path in tmp_path.glob("logs/quickstart/*")) == ["version_0", "version_1"]
+
+
+def test_a_resume_refuses_other_settings_and_a_damaged_checkpoint(cli, small_run):
+    shutil.copytree(small_run, "run")
+    same = ["fit", *TINY, "--tape.every=3", "--resume", "run"]
+    assert "optimizer.lr = 0.5: the run has 0.001" in cli.refusal(*same, "--optimizer.lr=0.5")
+    assert "recorder" in cli.refusal(*same, "--recorder=null")
+    os.truncate("run/checkpoints/last.ckpt", 1000)
+    assert "damaged" in cli.refusal("fit", "--resume", "run")
+    Path("run/checkpoints/last.ckpt").unlink()
+    assert "last.ckpt is missing" in cli.refusal("fit", "--resume", "run")
+
+
+def test_a_config_as_people_save_it_reads_like_a_clean_one(cli, tmp_path):
+    text = "base: Quickstart\ntotal_steps: 25e6\noptimizer: {lr: 5E-4}\ndata: {num_envs: 064, env: {game: Heist}}\n"
+    (tmp_path / "mine.yaml").write_text(text, "utf-8-sig", newline="\r\n")
+    with pytest.raises(SystemExit):
+        cli.run("fit", "--config", "mine.yaml", "--print_config")
+    read = dict(config.flatten(yaml.safe_load(cli.capsys.readouterr().out)))
+    assert [read[key] for key in ("total_steps", "optimizer.lr", "data.num_envs", "data.gamma")] == [
+        25e6,
+        5e-4,
+        64,
+        0.9,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "must hold settings"),
+        ("base: ppo\ndata: {}\ndata: {}", "line 3 is not valid YAML: 'data' is given twice"),
+        ("base: mine.yaml", "its own base"),
+        ("base: ppo\nformat: 2", "upgrade"),
+        ("base: ppo\nmodel: &m [*m]", "expands"),
+        ("base: ppo\ntrainer: fast", "trainer"),
+        ("base: ppo\ntotal_steps: !!python/name:os.system", "not valid YAML"),
+    ],
+)
+def test_a_bad_config_gets_one_line(cli, tmp_path, text, cause):
+    (tmp_path / "mine.yaml").write_text(text)
+    assert cause in cli.refusal("fit", "--config", "mine.yaml")

@@ -1,0 +1,134 @@
+import contextlib
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from plugins import Colours, MeanColour
+from training import TINY, events, same_weights, start, wait_for
+
+import bimpala
+from bimpala import dual
+
+LONGER = ["--total_steps=512", "--tape.every=3"]  # as `small_run`
+
+
+def accident(folder, kind, step=22):
+    (folder.parent / "FUSE").touch()
+    return [f"--trainer.callbacks=[{{class_path: plugins.Accident, init_args: {{kind: '{kind}', step: {step}}}}}]"]
+
+
+def group_is_gone(process):
+    stats = []
+    for pid in [path for path in Path("/proc").iterdir() if path.name.isdigit()]:
+        with contextlib.suppress(OSError):
+            stats.append((pid / "stat").read_text().rsplit(")")[-1].split())
+    return not any(int(stat[2]) == process.pid and stat[0] != "Z" for stat in stats)
+
+
+def assert_whole(run, frames):
+    """Its curves and both its histories hold each step once."""
+    assert [event.step for event in events(run).Scalars("losses/entropy")] == list(range(64, 513, 64))
+    question = dual.decision(bimpala.load(run), frames[:1], site="fc")
+    for replay in (False, True):
+        (answer,) = dual.attribute(run, question, replay=replay, top=2)
+        assert answer.residual < 1e-4 and answer.samples == 512 and not answer.drift
+
+
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT], ids=lambda stop: stop.name)
+def test_a_stopped_run_leaves_no_worker_and_resumes_to_the_same_weights(cli, small_run, tmp_path, frames, stop):
+    run = tmp_path / "run"
+    process = start(run, *TINY, *LONGER, "--data.workers=1", *accident(run, stop.name))
+    err = process.communicate(timeout=120)[1]
+    assert process.returncode == (-stop if stop == signal.SIGKILL else 128 + stop), err
+    assert "Traceback" not in err and (stop == signal.SIGKILL or f"--resume {run}" in err)
+    wait_for(lambda: group_is_gone(process), 20)
+    assert bimpala.load(run).origin.steps == 256
+    assert dual.attribute(run, dual.decision(bimpala.load(run), frames[:1]))[0].residual < 1e-4
+
+    cli.text("fit", "--resume", run, "--data.workers=0")
+    assert same_weights(run, small_run)
+    assert_whole(run, frames)
+
+
+@pytest.mark.parametrize(("kind", "cause"), [("nan", "not finite at step 384"), ("full", "No space left on device")])
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_failed_run_says_why_and_resumes_from_its_last_good_checkpoint(
+    cli, train, tmp_path, frames, monkeypatch, kind, cause, overlap
+):
+    run, options = tmp_path / "run", [*LONGER, f"--data.overlap={overlap}", "--model.anneal=true"]
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", os.fsync)
+        status, _, err = cli.run(
+            "fit", *TINY, *options, "--checkpoint_seconds=0", "--run_dir", run, *accident(run, kind)
+        )
+    assert status == 1 and cause in err.splitlines()[-1]
+    assert bimpala.load(run / "checkpoints" / "last.ckpt").origin.steps == 320
+    assert not list(run.rglob(".partial*"))
+
+    cli.text("fit", "--resume", run)
+    assert same_weights(run, train(*options))
+    assert_whole(run, frames)
+
+
+def test_a_run_stopped_before_its_first_checkpoint_starts_over(cli, small_run, tmp_path, frames):
+    run = tmp_path / "run"
+    assert cli.run("fit", *TINY, *LONGER, "--run_dir", run, *accident(run, "nan", step=2))[0] == 1
+    cli.text("fit", "--resume", run)
+    assert same_weights(run, small_run)
+    assert_whole(run, frames)
+
+
+@pytest.mark.parametrize("limit", ["max_epochs=3", "max_steps=14"])
+def test_a_run_that_reached_a_trainer_limit_goes_on_without_it(train, small_run, frames, limit):
+    run = train(*LONGER, f"--trainer.{limit}")
+    assert dual.attribute(run, dual.decision(bimpala.load(run), frames[:1]), replay=True)[0].residual < 1e-4
+    assert same_weights(train(*LONGER, "--resume", folder=run), small_run)
+    assert_whole(run, frames)
+
+
+def test_dropout_and_schedulers_resume_exactly(train):
+    options = ["--model.network=plugins.MeanColour", "--model.network.dropout=0.5", "--data.env=plugins.Colours"]
+    options += ["--recorder=null", "--lr_scheduler=ExponentialLR", "--lr_scheduler.gamma=0.5"]
+    runs = train(*options), train(*options, "--resume", folder=train(*options, "--trainer.max_epochs=2"))
+    assert torch.equal(*(bimpala.load(run, into=MeanColour()).logits.weight for run in runs))
+
+
+def test_resuming_a_finished_run_changes_nothing(cli, small_run, frames):
+    run = shutil.copytree(small_run, "run")
+    cli.text("fit", "--resume", run)
+    assert same_weights(run, small_run)
+    assert_whole(run, frames)
+
+
+def test_two_processes_learn_resume_and_attribute(tmp_path):
+    options = [*TINY, "--model.network=plugins.MeanColour", "--data.env=plugins.Colours", "--recorder.layers=[logits]"]
+    options += [
+        "--total_steps=2048",
+        "--optimizer.lr=0.1",
+        "--trainer.devices=2",
+        "--tape.every=5",
+        "--held_out.levels=3",
+    ]
+    broken, whole = tmp_path / "broken", tmp_path / "whole"
+    killed = start(broken, *options, *accident(broken, "SIGKILL", step=42))
+    killed.communicate(timeout=120)
+    wait_for(lambda: group_is_gone(killed), 60)
+    assert killed.returncode == -signal.SIGKILL and bimpala.load(broken, into=MeanColour()).origin.steps == 1024
+    for process in (start(broken, "--resume"), start(whole, *options)):
+        err = process.communicate(timeout=180)[1]
+        assert process.returncode == 0, err
+
+    agent = bimpala.load(broken, into=MeanColour())
+    assert torch.equal(agent.logits.weight, bimpala.load(whole, into=MeanColour()).logits.weight)
+    returns = events(broken).Scalars("charts/episodic_return")
+    assert [event.step for event in returns] == list(range(128, 2049, 128))
+    assert returns[0].value < 0.5 and returns[-1].value > 0.9
+
+    question = dual.decision(agent, Colours().make_level(1).frame, action=1)
+    recorded, replayed = (dual.attribute(broken, question, replay=r, env=Colours())[0] for r in (False, True))
+    assert max(recorded.residual, replayed.residual) < 1e-4 and recorded.samples == replayed.samples == 2048
+    assert recorded.supporting[0].score == pytest.approx(replayed.supporting[0].score, rel=1e-4)
+    assert (recorded.supporting[0].level % 3, recorded.supporting[0].action) == (1, 1)

@@ -1,0 +1,63 @@
+from collections import defaultdict
+
+import numpy as np
+import pytest
+from lightning import Callback, Trainer
+
+from bimpala import Agent, InputError
+from bimpala.dual import Tape
+from bimpala.dual.rerun import updates
+from bimpala.dual.tape import Experience
+from bimpala.envs import GAMES, ProcGen
+from bimpala.ppo import PPO, Rollouts
+
+
+class Keep(Callback):
+    def __init__(self):
+        self.samples = defaultdict(dict)
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        for name, column in batch.items():
+            self.samples[name] |= dict(zip(batch["id"].tolist(), column.numpy(), strict=True))
+
+
+def taped(folder, env, steps=48, cut=9):
+    keep, quiet = (
+        Keep(),
+        dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False),
+    )
+    trainer = Trainer(
+        accelerator="cpu", default_root_dir=folder, max_epochs=-1, callbacks=[keep, Tape(every=2)], **quiet
+    )
+    data = Rollouts(env, num_envs=2, rollout_steps=8, minibatch_size=16, passes=1, max_episode_steps=cut)
+    trainer.fit(PPO(Agent(channels=1, hidden=2), total_steps=steps), datamodule=data)
+    return Experience(folder / "history"), keep.samples
+
+
+@pytest.mark.parametrize("game", GAMES)
+def test_every_frame_comes_back_bit_for_bit_from_its_level_and_from_a_snapshot(tmp_path, game):
+    experience, trained_on = taped(tmp_path, ProcGen(game, mode="hard" if len(game) % 2 else "easy"))
+    for sample in range(2, 48, 3):
+        assert np.array_equal(experience.frame(sample), trained_on["frames"][sample])
+    for update in updates(experience, 2, 3):
+        (batch,) = update.batches()
+        assert np.array_equal(batch["frames"], [trained_on["frames"][sample] for sample in batch["id"].tolist()])
+
+
+def test_dodgeball_needs_the_last_move_of_an_earlier_episode(tmp_path, monkeypatch):
+    experience, trained_on = taped(tmp_path, ProcGen("dodgeball"), steps=640, cut=12)
+    lasts = np.flatnonzero(experience.describe(np.arange(640))["episode_step"] == 11).tolist()
+    assert all(np.array_equal(experience.frame(sample), trained_on["frames"][sample]) for sample in lasts)
+    monkeypatch.setattr(Experience, "_last_move", lambda *_: 4)
+    with pytest.raises(InputError, match="regenerated frame differs"):
+        [experience.frame(sample) for sample in lasts]
+
+
+def test_an_id_leads_to_its_action_advantage_and_place_in_an_episode(tmp_path):
+    experience, trained_on = taped(tmp_path, ProcGen("heist"))
+    about = experience.describe(np.arange(48))
+    for name in ("action", "advantage"):
+        assert about[name].tolist() == [trained_on[name][sample] for sample in range(48)]
+    assert about["episode_step"][::2].tolist() == [t % 9 for t in range(24)]
+    assert about["episode"][1::2].tolist() == [1 + 18 * (t // 9) for t in range(24)]
+    assert len(set(zip(about["episode"], about["level"], strict=True))) == len(set(about["level"])) == 6

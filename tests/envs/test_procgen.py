@@ -1,0 +1,86 @@
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+from bimpala import InputError
+from bimpala.envs import GAMES, ProcGen
+
+
+@pytest.mark.parametrize("mode", ["easy", "hard"])
+@pytest.mark.parametrize("name", GAMES)
+def test_every_game_continues_exactly_from_a_saved_state(name, mode):
+    env, actions = ProcGen(name, mode=mode), np.random.default_rng(0).integers(15, size=30)
+    game, other = env.make(1), env.make(2)
+    for action in actions:
+        game.step(action)
+    other.set_state(game.get_state())
+    for t, action in enumerate(actions):
+        assert other.level == game.level and np.array_equal(other.frame, game.frame)
+        assert other.step(action) == game.step(action)
+        if t == 20:
+            game.reset(), other.reset()
+
+
+def test_levels_come_from_the_range_asked_for():
+    game, seen = ProcGen(start_level=40, num_levels=3).make(0), set()
+    for _ in range(40):
+        seen.add(game.level)
+        assert np.array_equal(game.frame, ProcGen().make_level(game.level).frame)
+        game.reset()
+    assert seen == {40, 41, 42}
+
+
+@pytest.mark.parametrize(
+    "options", [{"game": "mase"}, {"mode": "extreme"}, {"start_level": 5}, {"num_levels": -1}, {"num_levels": 2**31}]
+)
+def test_settings_that_procgen_would_die_of_or_ignore_are_refused(options):
+    with pytest.raises(InputError):
+        ProcGen(**options)
+
+
+def test_a_bad_state_or_action_never_reaches_procgen():
+    game = ProcGen().make(0)
+    for state in (b"", game.get_state()[:-4], ProcGen("heist").make(0).get_state()):
+        with pytest.raises(InputError, match="not a saved state of maze"):
+            game.set_state(state)
+    with pytest.raises(InputError, match="between 0 and 14"):
+        game.step(15)
+
+
+def test_a_game_can_be_collected_while_another_is_being_made():
+    game = ProcGen().make(0)
+    closing = threading.Thread(target=game.raw.close)
+    with game.raw._ffi._lock:
+        closing.start()
+        closing.join(5)
+        assert not closing.is_alive()
+
+
+def test_environments_need_no_torch_and_print_no_notice():
+    program = "import sys, bimpala.envs.vector; bimpala.envs.ProcGen().gym().reset(); assert 'torch' not in sys.modules"
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_the_gym_view_passes_gyms_own_checks(monkeypatch):
+    env = ProcGen().gym()
+    from gym.utils.env_checker import check_env
+
+    monkeypatch.setattr(np, "bool8", np.bool_, raising=False)  # gym's checker predates NumPy 2
+    check_env(env, skip_render_check=True)
+
+
+def test_the_gym_view_tells_a_cut_from_a_solved_level(maze):
+    env = ProcGen().gym(max_episode_steps=3)
+    first = env.reset(seed=4)[1]["level"]
+    assert [env.step(4)[2:4] for _ in range(3)] == [(False, False), (False, False), (False, True)]
+    assert env.reset()[1]["level"] != first
+
+    env = ProcGen().gym()
+    (frame, info), ended = env.reset(seed=4), False
+    while not ended:
+        frame, reward, ended, _, last = env.step(int(maze(frame[None])[0].argmax()))
+    assert (reward, last) == (10, {"level": info["level"], "solved": True})

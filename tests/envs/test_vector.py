@@ -1,0 +1,48 @@
+import multiprocessing
+import time
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from bimpala import RunError
+from bimpala.envs import ProcGen, play
+from bimpala.envs.vector import VectorEnv
+
+
+def cpu_ticks(process):
+    return sum(map(int, Path(f"/proc/{process.pid}/stat").read_text().rsplit(")")[1].split()[11:13]))
+
+
+def test_workers_give_the_same_steps_as_one_process_sleep_between_them_and_are_missed_if_they_die():
+    actions = np.random.default_rng(0).integers(15, size=(30, 5))
+    with closing(VectorEnv(ProcGen(), range(5), 7)) as alone, closing(VectorEnv(ProcGen(), range(5), 7, 2)) as spread:
+        for t, row in enumerate(actions):
+            if t == 10:
+                spread.set_state(alone.get_state())
+            alone.step(row), spread.step(row)
+            assert np.array_equal(alone.frames, spread.frames) and np.array_equal(alone.table, spread.table)
+        worker = multiprocessing.active_children()[0]
+        before = cpu_ticks(worker)
+        time.sleep(0.3)
+        assert cpu_ticks(worker) - before <= 2
+        worker.kill()
+        with pytest.raises(RunError, match=r"worker \d died \(exit code -9\)"):
+            spread.step(actions[0])
+    assert not multiprocessing.active_children()
+
+
+def test_a_cut_episode_still_gets_the_reward_of_its_last_action(maze):
+    level = ProcGen().make(0).level
+    actions = play(maze, [level], greedy=True)[0].actions
+    envs = VectorEnv(ProcGen(), [0], max_episode_steps=len(actions))
+    for action in actions:
+        envs.step([action])
+    assert (envs.table["reward"][0], envs.table["ended"][0], envs.table["episode_step"][0]) == (10, True, 0)
+
+    ends = []
+    for _ in range(2 * len(actions)):
+        envs.step([4])
+        ends.append(bool(envs.table["ended"][0]))
+    assert ends == 2 * ([False] * (len(actions) - 1) + [True])

@@ -1,0 +1,87 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+import bimpala
+from bimpala import Agent, InputError
+from bimpala.nn import SITES, GatedConv2d, GatedLinear
+
+SIGMAS = {"bilinear": lambda x: x, "sigmoid": torch.sigmoid, "gelu": F.gelu, "silu": F.silu}
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("kind", [*SIGMAS, "relu"])
+def test_a_gate_equals_its_halves_applied_separately(kind, bias):
+    layers = {
+        GatedConv2d(3, 4, 5, gate=kind, bias=bias): (2, 3, 6, 7),
+        GatedLinear(6, 4, gate=kind, bias=bias): (2, 5, 6),
+    }
+    for gate, shape in layers.items():
+        x = torch.randn(shape)
+        expected = gate.left(x).relu() if kind == "relu" else SIGMAS[kind](gate.left(x)) * gate.right(x)
+        torch.testing.assert_close(gate(x), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("maze", [[2.7075, 13.7090, 4.4613], [-0.3006, 13.0126, 3.7853]]),
+        ("maze_relu", [[1.6678, 5.4525, 9.9120], [0.3857, 3.2529, 3.0411]]),
+    ],
+)
+def test_bundled_agents_give_the_outputs_that_they_had_when_trained(name, expected, frames):
+    logits, value = bimpala.load(name)(frames[:2].numpy())
+    found = torch.stack([logits[:, 1], logits[:, 5], value], dim=1)
+    torch.testing.assert_close(found, torch.tensor(expected), atol=1e-3, rtol=0)
+
+
+def test_the_cache_holds_22_sites_that_follow_from_each_other(maze, frames):
+    (logits, value), cache = maze.run_with_cache(frames)
+    assert set(cache) == set(SITES) and len(SITES) == 22
+    assert cache["stage1.block0"].shape == (8, 32, 16, 16)
+    torch.testing.assert_close(cache["stage1.pool"], F.max_pool2d(cache["stage0"], 3, 2, 1))
+    torch.testing.assert_close(cache["stage1.block0"], cache["stage1.pool"] + cache["stage1.block0.gate"])
+    assert torch.equal(cache["logits"], logits) and torch.equal(cache["value"][:, 0], value)
+
+
+def test_hooks_change_a_site_only_inside_the_block(maze, frames):
+    before = maze(frames)[0]
+    with maze.hooks({"fc": lambda x: x * 0}):
+        (logits, _), cache = maze.run_with_cache(frames)
+    torch.testing.assert_close(logits, maze.logits.bias.expand(8, -1))
+    assert not cache["fc"].any()
+    with pytest.raises(InputError, match="did you mean 'stage0"), maze.hooks({"fc": torch.zeros_like, "stage_0": id}):
+        pass
+    assert torch.equal(maze(frames)[0], before)
+
+
+def test_a_hook_that_works_in_place_leaves_earlier_sites_intact(maze, frames):
+    with torch.no_grad(), maze.hooks({"stage0": torch.Tensor.zero_}):
+        cache = maze.run_with_cache(frames)[1]
+    assert cache["stage0.block1"].any() and not cache["stage0"].any()
+
+
+def test_average_pooling_and_wide_kernels_keep_the_shapes(frames):
+    cache = Agent(channels=2, kernel=7, pool="Average", pool_size=7, bias=True).run_with_cache(frames)[1]
+    torch.testing.assert_close(cache["stage0.pool"], F.avg_pool2d(cache["stem"], 7, 2, 3))
+    assert cache["stage2"].shape == (8, 2, 8, 8)
+
+
+def test_heads_stay_float32_under_bfloat16(frames):
+    with torch.autocast("cpu", torch.bfloat16):
+        (logits, value), cache = Agent(channels=2).run_with_cache(frames)
+    assert (cache["fc"].dtype, logits.dtype, value.dtype) == (torch.bfloat16, torch.float32, torch.float32)
+
+
+@pytest.mark.parametrize(
+    "options", [{"kernel": 4}, {"channels": 0}, {"gate": "tanh"}, {"channels": 1024, "hidden": 65_536}]
+)
+def test_impossible_networks_are_refused(options):
+    with pytest.raises(InputError):
+        Agent(**options)
+
+
+def test_frames_of_another_type_or_layout_are_refused(maze, frames):
+    for wrong in (frames / 255, frames.permute(0, 3, 1, 2), frames[0]):
+        with pytest.raises(InputError, match="uint8"):
+            maze(wrong)
