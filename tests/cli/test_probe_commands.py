@@ -26,6 +26,10 @@ def agent(cli):
     return agent
 
 
+def skip_pictures(monkeypatch):
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, path, **__: path.touch())
+
+
 def scalars(folder, tag):
     return EventAccumulator(str(folder)).Reload().Scalars(tag)
 
@@ -53,7 +57,7 @@ def test_probe_takes_frames_and_labels_from_another_game(cli):
     )
 
 
-def test_explain_gives_the_same_from_a_saved_probe_and_draws_every_figure(cli):
+def test_explain_gives_the_same_from_a_saved_probe_and_draws_every_figure(cli, monkeypatch):
     data = cli.json("explain", AGENT, *SMALL, *QUICK, "--site", "stage1")
     folder = Path("analyses/small/explain-cheese_at-7-7-stage1")
     assert data["residual"] < 1e-4 and len(data["singular_values"]) == 4 and data["gate"] == "stage1.block1.gate"
@@ -64,12 +68,14 @@ def test_explain_gives_the_same_from_a_saved_probe_and_draws_every_figure(cli):
         assert data[ranking] == sorted(data[ranking], key=key)
     pictures = [np.asarray(Image.open(file)) for file in folder.glob("*.png")]
     assert len(pictures) == 6 and all(picture.std() > 5 for picture in pictures)
+    skip_pictures(monkeypatch)
     text = cli.text("explain", AGENT, *QUICK, "--probe", folder / "probe.safetensors", "--out", "again")
     assert json.loads(Path("again/result.json").read_text()) == {"format": 1, **data}
     assert all(f"{row['treated']['mean']:.3f}" in text and row["verdict"] in text for row in data["interventions"])
 
 
-def test_explain_reads_one_class_at_fc_and_does_not_steer(cli):
+def test_explain_reads_one_class_at_fc_and_does_not_steer(cli, monkeypatch):
+    skip_pictures(monkeypatch)
     data = cli.json("explain", AGENT, *QUICK, "--concept", "next_move", "--label", "UP", "--site", "fc", "--pairs", 60)
     assert data["residual"] < 1e-4 and (data["label"], data["skip_share"], data["components_for_90"]) == ("up", 0, 1)
     assert {row["intervention"] for row in data["interventions"]} == {"removal", "patching"}

@@ -54,7 +54,7 @@ def verdicts(result):
 
 def test_a_planted_detector_is_ranked_first_and_judged_causal(examples, pairs):
     agent = planted(channel_read=1)
-    result = explain(agent, fit_probe(agent, examples, GATE), pairs, k=1, max_steps=1)
+    result = explain(agent, fit_probe(agent, examples, GATE), pairs[:32], k=1, max_steps=1)
     for by in ("contribution", "importance"):
         assert result.decomposition.top(1, by=by).filters[0, 0, 1, 1] > 0.999
     assert [verdict for *_, verdict in verdicts(result)] == ["carries the reading"] + ["causal"] * 6

@@ -127,16 +127,11 @@ def _summary(result: Explanation, levels: int) -> list[Table | str]:
             for row in _listing(found, by)[:_PRINTED]
         ]
         parts.append(table(f"Eigenfilters by {by}", ("j, i", "λ", "importance sλ", "contribution"), rows))
-    rows = [
-        [
-            f"{e.intervention}: {e.target}",
-            e.measure,
-            *(f"{estimate.mean:.3f}" for estimate in (e.baseline, e.treated, e.control)),
-            f"{e.effect:.3f}",
-            f"{e.excess:.3f}",
-            e.verdict,
-        ]
-        for e in result.interventions
+    tests = [(f"{e.intervention}, {e.target}: {e.measure}", e) for e in result.interventions]
+    means = [(name, *(f"{each.mean:.3f}" for each in (e.baseline, e.treated, e.control))) for name, e in tests]
+    effects = [(name, f"{e.effect:.3f}", f"{e.excess:.3f}", e.verdict) for name, e in tests]
+    return [
+        *parts,
+        table(f"Causal tests on {levels:,} other levels", ("", "before", "after", "random"), means),
+        table("Their effects, with 95% intervals", ("", "effect", "beyond random", "verdict"), effects),
     ]
-    columns = ("intervention", "measure", "before", "after", "random", "effect", "beyond random", "verdict")
-    return [*parts, table(f"Causal tests on {levels:,} other levels, with 95% intervals", columns, rows)]

@@ -19,7 +19,7 @@ _WALL, _CHEESE = "#d6d3d1", "#facc15"
 def plot_policy(maps: PolicyMap | Mapping[str, PolicyMap]) -> Figure:
     """A column for each titled map: an arrow for each move, as long as its chance, and below it the value."""
     titled = {"policy": maps} if isinstance(maps, PolicyMap) else maps
-    figure, axes = grid(2, len(titled), (3.5 + 0.7 / len(titled), 3.5))
+    figure, axes = grid(2, len(titled), (3.4 + 0.7 / len(titled), 3.7))
     values = np.concatenate([policy.values for policy in titled.values()])
     for (title, policy), (above, below) in zip(titled.items(), axes.T, strict=True):
         _draw_maze(above, policy.maze, title)
@@ -34,7 +34,7 @@ def plot_policy(maps: PolicyMap | Mapping[str, PolicyMap]) -> Figure:
         heat = np.full((policy.maze.size,) * 2, np.nan)
         heat[y, x] = policy.values
         image = below.imshow(heat, origin="lower", vmin=values.min(), vmax=values.max(), interpolation="nearest")
-    figure.colorbar(image, ax=axes[1, -1], shrink=0.8)
+    figure.colorbar(image, ax=axes, shrink=0.45, anchor=(0, 0.03), pad=0.02)
     return figure
 
 

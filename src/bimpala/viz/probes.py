@@ -106,6 +106,8 @@ def plot_activations(result: Explanation) -> Figure:
             limit = float(scale.abs().max()) or 1.0
             image = axis.imshow(values, cmap=SIGNED, vmin=-limit, vmax=limit, interpolation="nearest")
             figure.colorbar(image, ax=axis).ax.tick_params(labelsize=7)
+            if values.numel() == 1:  # fc has no map, only a number
+                axis.text(0, 0, f"{values.item():.3g}", ha="center", va="center", backgroundcolor="white")
             axis.set(xticks=[], yticks=[])
             axis.spines[:].set_visible(True)
             axis.set_title(f"top {sign}, {row}", fontsize=9)
