@@ -1,0 +1,102 @@
+"""Figures that compare runs: learning curves, scores, and matched eigenvectors."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.colors import to_hex
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+from bimpala.compare import Comparison, Match
+from bimpala.compare.curves import METRICS
+from bimpala.compare.matching import STRONG
+from bimpala.viz.style import NEGATIVE, NEUTRAL, POSITIVE, grid
+
+_TITLES = {"return": "training return", "entropy": "entropy (nats)", "unexplained_variance": "unexplained variance"}
+_SCORES = {"held_out": "held-out return", "training": "training return"}
+
+
+def plot_curves(comparison: Comparison) -> Figure:
+    """The paper's Figure 4: a row for each game, a line for each group's mean, and a band for its 95% interval."""
+    games, colours = list(dict.fromkeys(group.game for group in comparison.groups)), _colours(comparison)
+    figure, axes = grid(len(games), len(METRICS), (3.5, 2.1 + 0.6 / len(games)))
+    for game, row in zip(games, axes, strict=True):
+        groups = [group for group in comparison.groups if group.game == game]
+        for metric, axis in zip(METRICS, row, strict=True):
+            for group in groups:
+                band, colour = group.curves[metric], colours[group.label]
+                known = np.isfinite(band.mean)
+                axis.plot(band.steps[known], band.mean[known], ".-" if known.sum() < 10 else "-", color=colour)
+                axis.fill_between(band.steps[known], band.low[known], band.high[known], color=colour, alpha=0.18, lw=0)
+            if metric == "unexplained_variance" and axis.get_ylim()[1] > 5:
+                axis.set_yscale("log")  # a rollout without reward can give a ratio of hundreds
+            axis.set_xlim(left=0)
+            axis.xaxis.set_major_locator(MaxNLocator(5))
+            axis.xaxis.set_major_formatter(EngFormatter(sep=""))
+            cuts = sorted({str(group.episode_cut) for group in groups if group.episode_cut and metric == "return"})
+            cut = f", cut at {' or '.join(cuts)} steps" if cuts else ""
+            axis.set_title(_TITLES[metric] + cut, fontsize=9, parse_math=False)
+        fewest, most = (extreme(len(group.runs) for group in groups) for extreme in (min, max))
+        seeds = f"{fewest}{f' to {most}' * (most > fewest)} seed{'s' * (most > 1)}"
+        row[0].set_ylabel(f"{game}, {seeds}", fontsize=11, parse_math=False)
+    for axis in axes[-1]:
+        axis.set_xlabel("environment steps")
+    lines = [Line2D([], [], color=colour) for colour in colours.values()]
+    across = max(1, 110 // (8 + max(map(len, colours))))
+    for text in figure.legend(lines, list(colours), loc="outside upper center", ncols=across, frameon=False).texts:
+        text.set_parse_math(False)
+    return figure
+
+
+def plot_scores(comparison: Comparison) -> Figure:
+    """Each game's returns, a dot for each seed, and then the interquartile mean over games, with 95% intervals."""
+    games, colours = list(dict.fromkeys(group.game for group in comparison.groups)), _colours(comparison)
+    figure, axes = grid(len(games) + bool(comparison.iqm), 1, (7, 0.85 + 0.3 * len(colours)))
+    for game, axis in zip([*games, None], axes[:, 0], strict=False):
+        groups = [group for group in comparison.groups if group.game == game]
+        estimates = {group.label: group.score for group in groups} or comparison.iqm
+        for y, (label, estimate) in enumerate(estimates.items()):
+            axis.hlines(y, estimate.low, estimate.high, colours[label], linewidth=10, alpha=0.25)
+            axis.plot(estimate.mean, y, "|", color=colours[label], markersize=14, markeredgewidth=2)
+        for y, group in enumerate(groups):
+            axis.plot(group.scores, [y] * len(group.scores), ".", color=colours[group.label])
+        axis.set_yticks(range(len(estimates)), list(estimates), parse_math=False)
+        axis.set_ylim(len(estimates) - 0.4, -0.6)
+        overall = f"interquartile mean of normalised scores: {', '.join(comparison.games)}"
+        title = f"{game}: {_SCORES[comparison.score]} at step {groups[0].scored_at:,}" if groups else overall
+        axis.set_title(title, fontsize=9, loc="left", parse_math=False)
+    return figure
+
+
+def plot_matches(matches: Mapping[str, Sequence[Match]]) -> Figure:
+    """A row for each named set of agents: each eigenvector's |correlation| with its partners, against chance."""
+    directions = list(dict.fromkeys(match.direction for found in matches.values() for match in found))
+    figure, axes = grid(len(matches), len(directions), (2.1, 1.9 + 0.6 / len(matches)), sharex=True, sharey=True)
+    for (name, found), row in zip(matches.items(), axes, strict=True):
+        for direction, axis in zip(directions, row, strict=True):
+            own = [match for match in found if match.direction == direction]
+            pairs = np.array([[match.agent, match.other] for match in own])
+            pair = np.unique(pairs, axis=0, return_inverse=True)[1].ravel()
+            x = np.array([match.eigenvector for match in own]) + 0.5 * (pair / pair.max() - 0.5)
+            r, recurs = np.array([match.correlation for match in own]), np.array([match.recurs for match in own])
+            axis.axhline(STRONG, color=NEUTRAL, linewidth=0.6, linestyle=":")
+            axis.plot(x, [match.chance for match in own], "_", color=NEUTRAL, ms=5, label="random vectors, 95%")
+            axis.plot(x[recurs], r[recurs], "o", color=POSITIVE, ms=4, label="recurs")
+            axis.plot(x[~recurs], r[~recurs], "o", color=NEGATIVE, mfc="none", ms=4, label="does not")
+            axis.set_title(direction, fontsize=9)
+            axis.xaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
+        row[0].set_ylabel(f"{name}\n|r| with partner", parse_math=False)
+    axes[0, 0].set_ylim(0, 1.04)
+    figure.supxlabel("eigenvector of fc, by falling |λ|; a dot for each ordered pair of seeds", fontsize=10)
+    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
+    return figure
+
+
+def _colours(comparison: Comparison) -> dict[str, str]:
+    labels = sorted({group.label for group in comparison.groups})
+    palette = [POSITIVE, NEGATIVE, "C2", "C4", "C5", "C6", "C7", "C8", "C9", "black"]
+    if len(labels) > len(palette):
+        palette = [to_hex(colour) for colour in colormaps["turbo"](np.linspace(0, 1, len(labels)))]
+    return dict(zip(labels, palette, strict=False))

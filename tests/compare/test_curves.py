@@ -1,0 +1,120 @@
+import numpy as np
+import pytest
+import yaml
+from torch.utils.tensorboard import SummaryWriter
+
+from bimpala import InputError
+from bimpala.compare import compare_runs
+from bimpala.viz.comparison import plot_curves
+
+
+def log(folder, steps, value, held_out=None, **options):
+    with SummaryWriter(folder, **options) as writer:
+        for step in steps:
+            if value(step) is not None:
+                writer.add_scalar("charts/episodic_return", value(step), step)
+            writer.add_scalar("losses/entropy", 2.0, step)
+            writer.add_scalar("losses/unexplained_variance", 0.5, step)
+        for step, score in (held_out or {}).items():
+            writer.add_scalar("charts/held_out_return", score, step)
+
+
+@pytest.fixture
+def run(small_run, tmp_path):
+    """A real run's config with some settings changed, beside curves whose values are known."""
+    text = (small_run / "config.yaml").read_text()
+
+    def run(seed, value=lambda step: 1.0, *, game="maze", gate="bilinear", end=1000, held_out=None, **data):
+        config = yaml.safe_load(text) | {"seed_everything": seed}
+        config["data"]["init_args"] |= data
+        config["data"]["init_args"]["env"]["init_args"]["game"] = game
+        config["model"]["init_args"]["network"]["init_args"]["gate"] = gate
+        folder = tmp_path / str(len(list(tmp_path.iterdir())))
+        log(folder, range(100, end + 1, 100), value, held_out)
+        (folder / "config.yaml").write_text(yaml.safe_dump(config))
+        return folder
+
+    return run
+
+
+def test_scores_are_normalised_and_pooled_over_games(run):
+    returns = {
+        ("maze", "bilinear"): (7.5, 10),
+        ("heist", "bilinear"): (3.5, 8.375),
+        ("maze", "relu"): (5, 6),
+        ("heist", "relu"): (3.5, 10),
+    }
+    runs = [
+        run(seed, game=game, gate=gate, held_out={500: 0, 1000: score})
+        for (game, gate), scores in returns.items()
+        for seed, score in enumerate(scores)
+    ]
+    found = compare_runs(runs)
+    assert (found.score, found.games) == ("held_out", ("maze", "heist"))
+    assert {(group.game, group.label): group.scores for group in found.groups} == returns
+    assert vars(found.groups[0].normalised) == {"mean": 0.75, "low": 0.5, "high": 1.0}
+    # Normalised, they are 0, 0.5, 0.75, 1 and 0, 0, 0.2, 1.
+    assert [found.iqm[label].mean for label in ("bilinear", "relu")] == pytest.approx([0.625, 0.1])
+    assert found.difference.mean == pytest.approx(0.525)
+    assert found.difference.low < 0 < found.difference.high
+    assert compare_runs(runs[::-1]).difference == found.difference
+    assert [axis.get_ylabel() for axis in plot_curves(found).axes[::3]] == ["maze, 2 seeds", "heist, 2 seeds"]
+
+
+def test_runs_of_unequal_length_are_read_at_the_same_step(run):
+    long = run(1, float, end=20_000, held_out={500: 6, 1000: 7, 20_000: 10})
+    short = run(2, lambda step: 3.0 * step, held_out={500: 5})
+    found = compare_runs([long, short])
+    (group,) = found.groups
+    assert (group.scored_at, group.scores) == (500, (6, 5))
+    np.testing.assert_allclose(group.curves["return"].mean, 2 * np.arange(100, 1001, 100))
+    assert any(str(short) in note and "1,000" in note for note in found.notes)
+
+    later = compare_runs([long, short], steps=20_000, score="training")
+    assert later.groups[0].scores == (np.mean(range(18_100, 20_001, 100)),)
+    np.testing.assert_allclose(
+        later.groups[0].curves["return"].mean, np.arange(100, 20_001, 100).reshape(50, 4).mean(1)
+    )
+    assert any(note.startswith(f"Left out {short}") for note in later.notes)
+
+
+def test_a_resumed_run_drops_what_was_logged_after_its_checkpoint(run):
+    folder = run(1, lambda step: 1.0 if step <= 400 else 99.0)
+    next(folder.glob("events.*")).rename(folder / "events.out.tfevents.0")
+    log(folder, [500, 600], lambda step: 2.0, purge_step=401)
+    assert compare_runs([folder]).groups[0].curves["return"].mean.tolist() == [1, 1, 1, 1, 2, 2]
+
+
+def test_training_scores_say_what_they_are(run):
+    runs = [run(1), run(2, lambda step: 3.0 if step == 200 else None)]
+    found = compare_runs(runs)
+    notes = " ".join(found.notes)
+    assert found.score == "training"
+    assert "Scores are training returns" in notes and "cut short" in notes and f"{runs[1]} has no score" in notes
+    assert np.isnan([found.groups[0].score.mean, found.iqm["bilinear"].mean]).all()
+    assert np.nan_to_num(found.groups[0].curves["return"].mean).tolist() == [0, 2, *[0] * 8]
+    with pytest.raises(InputError, match="--score training"):
+        compare_runs(runs, score="held_out")
+
+
+def test_runs_with_other_settings_are_not_pooled_as_seeds(run):
+    found = compare_runs([run(1, gamma=0.5), run(2, gamma=0.5, workers=3), run(1, gamma=0.75)])
+    assert {g.label: len(g.runs) for g in found.groups} == {"bilinear, gamma=0.5": 2, "bilinear, gamma=0.75": 1}
+    with pytest.raises(InputError, match="same settings and seed"):
+        compare_runs([run(1), run(1)])
+
+
+def test_the_interquartile_mean_uses_only_games_that_every_agent_has(run):
+    found = compare_runs([run(1), run(1, gate="relu"), run(1, game="heist"), run(1, game="miner")])
+    assert found.games == ("maze",)
+    assert found.groups[-1].normalised is None
+    assert "leaves out heist, miner" in found.notes[-1]
+
+
+def test_what_is_not_a_run_is_refused(run, tmp_path):
+    folder = run(1, end=0)
+    for text, message in ((None, "no curves yet"), ("{", "damaged"), ("format: 9", "upgrade"), ("format: 1", "PPO")):
+        if text:
+            (folder / "config.yaml").write_text(text)
+        with pytest.raises(InputError, match=message):
+            compare_runs([folder])
