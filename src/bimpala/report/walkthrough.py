@@ -1,0 +1,153 @@
+"""Play, step by step, with what explains each step.
+
+An action's centred logit is exactly  bias + Σᵢ λᵢ aᵢ²,  with aᵢ = fᵢ·x + oᵢ  for the eigenvectors of `fc`.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from jaxtyping import Float, UInt8
+from torch import Tensor
+
+from bimpala import dual, eigen
+from bimpala.dual.questions import MAX_QUERIES
+from bimpala.eigen.survey import principal_direction
+from bimpala.envs import MOVES, Episode, play
+from bimpala.envs.procgen import ACTION_NAMES
+from bimpala.nn import Agent
+from bimpala.progress import progress
+
+TERMS, FILTERS, SAMPLES = 5, 4, 3
+_BATCH = 32
+
+
+@dataclass(frozen=True)
+class Carriers:
+    """The eigenvectors that add most, in size, to one action's centred logit on one frame.
+
+    Attributes:
+        logit: From the network's own forward pass; `residual` is its distance from bias + contributions + rest.
+        indices: Places in the action's spectrum.
+        maps: λᵢaᵢ × each cell's part of fᵢ·x. Without biases, a map sums to its contribution.
+        rest: What the `others` add together.
+    """
+
+    logit: float
+    bias: float
+    indices: list[int]
+    values: list[float]
+    contributions: list[float]
+    maps: Float[Tensor, "term 8 8"]
+    rest: float
+    others: int
+    residual: float
+
+
+@dataclass(frozen=True)
+class Filters:
+    """A gate's top eigenfilters along its principal direction, and their activations on every view."""
+
+    values: Float[Tensor, " term"]
+    activations: Float[Tensor, "view term h w"]
+
+
+@dataclass(frozen=True)
+class Walkthrough:
+    """Episodes, without repeats: a view is a distinct frame, and a decision is a view with the action taken on it.
+
+    Attributes:
+        steps: For each episode, the decision of each step.
+        actions: The names of the columns of `chances`.
+        carriers: One for each decision. Like `filters`, empty unless the agent is bilinear.
+    """
+
+    episodes: list[Episode]
+    steps: list[list[int]]
+    decisions: list[tuple[int, str]]
+    views: UInt8[np.ndarray, "view 64 64 3"]
+    actions: dict[str, list[int]]
+    chances: Float[Tensor, "view action"]
+    values: Float[Tensor, " view"]
+    carriers: list[Carriers]
+    filters: dict[str, Filters]
+
+
+@torch.no_grad()
+def walk_through(agent: Agent, levels: Sequence[int], max_steps: int, seed: int) -> Walkthrough:
+    actions = {name: [row] for row, name in enumerate(ACTION_NAMES)}
+    names = list(ACTION_NAMES)
+    if agent.origin.game == "maze":
+        moves = {row: move for move, rows in MOVES.items() for row in rows}
+        names = [moves.get(row, name) for row, name in enumerate(names)]
+        actions = {move: list(rows) for move, rows in MOVES.items()}
+        actions["stay"] = [row for row in range(len(names)) if row not in moves]
+
+    episodes = play(agent, levels, max_steps=max_steps, seed=seed)
+    played = np.concatenate([episode.frames for episode in episodes if episode.frames is not None])
+    seen: dict[bytes, int] = {}
+    view_of = [seen.setdefault(frame.tobytes(), len(seen)) for frame in played]
+    views = played[np.unique(view_of, return_index=True)[1]]
+    taken = zip(view_of, (names[row] for episode in episodes for row in episode.actions), strict=True)
+    numbers: dict[tuple[int, str], int] = {}
+    flat = iter([numbers.setdefault(decision, len(numbers)) for decision in taken])
+    steps, decisions = [[next(flat) for _ in episode.actions] for episode in episodes], list(numbers)
+
+    batches = torch.from_numpy(views).split(_BATCH)
+    logits, values = (torch.cat(part).double() for part in zip(*map(agent, batches), strict=True))
+    chances = torch.stack([logits.softmax(dim=1)[:, rows].sum(dim=1) for rows in actions.values()], dim=1)
+    sites = eigen.bilinear_sites(agent)
+    filters = {site: _filters(agent, site, batches) for site in progress(sites, "eigenfilters") if site != "fc"}
+    carriers = _carriers(agent, batches, logits, decisions) if sites else []
+    return Walkthrough(episodes, steps, decisions, views, actions, chances, values, carriers, filters)
+
+
+def training_frames(run: Path, agent: Agent, walk: Walkthrough, replay: bool) -> list[dual.Attribution]:
+    """For each decision, the training samples behind its action's logit, from one pass through the history."""
+    by_action = defaultdict(list)
+    for i, (_, action) in enumerate(walk.decisions):
+        by_action[action].append(i)
+    chunks = [(a, own[i : i + MAX_QUERIES]) for a, own in by_action.items() for i in range(0, len(own), MAX_QUERIES)]
+    questions = [dual.decision(agent, walk.views[[walk.decisions[i][0] for i in own]], action=a) for a, own in chunks]
+    answers = dual.attribute(run, questions, top=SAMPLES, replay=replay)
+    return [answers[i] for i in np.argsort([i for _, own in chunks for i in own])]
+
+
+def _filters(agent: Agent, site: str, batches: Sequence[Tensor]) -> Filters:
+    top = eigen.decompose(agent, site, principal_direction(agent, site)).top(FILTERS)
+    return Filters(top.values, torch.cat([top.activations(eigen.layer_input(agent, site, x)) for x in batches]))
+
+
+def _carriers(
+    agent: Agent, batches: Sequence[Tensor], logits: Float[Tensor, "view row"], decisions: Sequence[tuple[int, str]]
+) -> list[Carriers]:
+    inputs = torch.cat([eigen.layer_input(agent, "fc", x) for x in batches]).double()
+    spectra = {
+        action: eigen.decompose(agent, "fc", eigen.as_direction(agent, "fc", action, centred=True))
+        for action in {action for _, action in decisions}
+    }
+    found = []
+    for view, action in decisions:
+        spectrum, x, weights = spectra[action], inputs[view], eigen.action_weights(agent, action, centred=True)
+        activations = spectrum.activations(x[None])[0]
+        terms = spectrum.values * activations**2
+        top, rest = terms.abs().argsort(descending=True, stable=True).tensor_split([TERMS])
+        cells = (spectrum.filters[top] * x).unflatten(1, (-1, 8, 8)).sum(dim=1)
+        logit, bias = float(weights @ logits[view]), float(weights @ agent.logits.bias.double())
+        found.append(
+            Carriers(
+                logit=logit,
+                bias=bias,
+                indices=top.tolist(),
+                values=spectrum.values[top].tolist(),
+                contributions=terms[top].tolist(),
+                maps=(spectrum.values * activations)[top, None, None] * cells,
+                rest=float(terms[rest].sum()),
+                others=len(rest),
+                residual=abs(logit - bias - float(terms.sum())),
+            )
+        )
+    return found

@@ -1,0 +1,43 @@
+import shutil
+from pathlib import Path
+
+import bimpala
+from bimpala.cli import report
+
+SHORT = ("--level", 0, "--max_steps", 2)
+
+
+def test_complete_runs_what_is_missing_and_the_page_then_holds_it(cli, small_run, monkeypatch):
+    shutil.copy(small_run / "agent.safetensors", "mine.safetensors")
+    real, asked = report.main, []
+
+    def only_ablations(argv):
+        asked.append(argv[0])
+        return real([argv[0], "--levels=2", "--max_steps=2", "--keep=1", *argv[1:]]) if "actions" in argv else 0
+
+    monkeypatch.setattr(report, "main", only_ablations)
+    result = cli.json("report", "mine.safetensors", *SHORT, "--complete")
+    assert asked == ["probe", "decompose", "ablate", "ablate", "explain"]
+    assert result["analyses"] == ["ablate-actions"]
+    assert "bimpala ablate mine.safetensors --basis channels" in result["missing"]
+    assert "The top k of each action" in Path("report.html").read_text()
+    assert result["bytes"] == Path("report.html").stat().st_size
+
+
+def test_a_run_with_only_a_tape_gets_its_training_frames_by_replay(cli, train):
+    run = train("--total_steps=64", "--recorder=null", "--model.network.gate=relu", "--data.env.game=heist")
+    result = cli.json("report", run, *SHORT)
+    assert result["training_frames"] == 0
+    assert "--replay" in result["skipped"]["training frames"]
+    assert cli.json("report", run, *SHORT, "--replay")["training_frames"] >= 6
+
+
+def test_bad_input_is_refused_and_writes_nothing(cli):
+    bimpala.save(bimpala.Agent(channels=4), "new.safetensors")
+    assert "not trained on a ProcGen game" in cli.refusal("report", "new.safetensors")
+    assert ".html" in cli.refusal("report", "maze", "--out", "new.safetensors")
+    assert "2,048" in cli.refusal("report", "maze", "--max_steps", "1e6", "--complete")
+    assert "level" in cli.refusal("report", "maze", "--level", -1)
+    assert "no history" in cli.refusal("report", "maze", "--replay")
+    assert "no folder of analyses" in cli.refusal("report", "maze", "--analyses", "nowhere")
+    assert [file.name for file in Path().iterdir()] == ["new.safetensors"]
