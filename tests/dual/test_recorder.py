@@ -66,7 +66,7 @@ class Model(LightningModule):
 
 def fit(folder, model, *callbacks, epochs=4, checkpoint=None, batches=BATCHES, **options):
     if getattr(model.make_optimizer, "func", None) is SGD:  # its steps are so small that float32 weights round them
-        options["precision"] = "64-true"
+        model, options["precision"] = model.double(), "64-true"
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
     trainer = Trainer(
         accelerator="cpu", default_root_dir=folder, max_epochs=epochs, callbacks=list(callbacks), **quiet, **options

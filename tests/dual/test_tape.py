@@ -21,7 +21,7 @@ class Keep(Callback):
             self.samples[name] |= dict(zip(batch["id"].tolist(), column.numpy(), strict=True))
 
 
-def taped(folder, env, steps=48, cut=9):
+def taped(folder, env, steps=48, cut=9, throwing=0):
     keep, quiet = (
         Keep(),
         dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False),
@@ -30,7 +30,9 @@ def taped(folder, env, steps=48, cut=9):
         accelerator="cpu", default_root_dir=folder, max_epochs=-1, callbacks=[keep, Tape(every=2)], **quiet
     )
     data = Rollouts(env, num_envs=2, rollout_steps=8, minibatch_size=16, passes=1, max_episode_steps=cut)
-    trainer.fit(PPO(Agent(channels=1, hidden=2), total_steps=steps), datamodule=data)
+    agent = Agent(channels=1, hidden=2)
+    agent.logits.bias.data[9] = throwing
+    trainer.fit(PPO(agent, total_steps=steps), datamodule=data)
     return Experience(folder / "history"), keep.samples
 
 
@@ -45,8 +47,8 @@ def test_every_frame_comes_back_bit_for_bit_from_its_level_and_from_a_snapshot(t
 
 
 def test_dodgeball_needs_the_last_move_of_an_earlier_episode(tmp_path, monkeypatch):
-    experience, trained_on = taped(tmp_path, ProcGen("dodgeball"), steps=640, cut=12)
-    lasts = np.flatnonzero(experience.describe(np.arange(640))["episode_step"] == 11).tolist()
+    experience, trained_on = taped(tmp_path, ProcGen("dodgeball"), steps=320, cut=12, throwing=4.5)
+    lasts = np.flatnonzero(experience.describe(np.arange(320))["episode_step"] == 11).tolist()
     assert all(np.array_equal(experience.frame(sample), trained_on["frames"][sample]) for sample in lasts)
     monkeypatch.setattr(Experience, "_last_move", lambda *_: 4)
     with pytest.raises(InputError, match="regenerated frame differs"):

@@ -68,6 +68,8 @@ def plot_timeline(answer: Attribution) -> Figure:
         low, high = (timeline.attention + sign * timeline.attention_spread for sign in (-1, 1))
         axis.plot(middles, timeline.attention, color=NEGATIVE)
         axis.fill_between(middles, low, high, color=NEGATIVE, alpha=0.15, lw=0)
+        if high.max() > 10 * (usual := np.median(np.abs(high))) > 0:  # bilinear activations can spike a thousandfold
+            axis.set_yscale("symlog", linthresh=usual)
         _time_axis(axis, answer, "Raw attention on the samples, mean ± σ")
     for axis in others:
         _bars(axis, [str(name) for name in layers], list(layers.values()))
