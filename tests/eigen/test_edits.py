@@ -114,6 +114,16 @@ def test_an_edited_agent_saves_and_reloads_and_the_original_is_untouched(maze, f
     assert fingerprint(maze.state_dict()) == weights and torch.equal(maze(frames)[0], outputs[0])
 
 
+@pytest.mark.parametrize(
+    "edit", [lambda agent: eigen.truncate(agent, 1), lambda agent: eigen.keep(agent, SITE, 0, [0])]
+)
+def test_an_edit_made_under_hooks_has_them_only_until_their_block_ends(maze, frames, edit):
+    with maze.hooks({"fc": torch.zeros_like}):
+        edited = edit(maze)
+        assert_close(edited(frames)[0], maze.logits.bias.expand(8, -1))
+    assert torch.equal(edited(frames)[0], edit(maze)(frames)[0])
+
+
 def test_an_edited_model_of_your_own_reloads_into_a_plain_one(tmp_path):
     edited, x = eigen.keep(own_model(), "0", torch.randn(5), [1]), torch.randn(2, 2, 3, 3).double()
     bimpala.save(edited, tmp_path / "own.safetensors")

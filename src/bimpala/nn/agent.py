@@ -113,10 +113,14 @@ class Agent(nn.Module):
     @contextmanager
     def hooks(self, hooks: Mapping[str, Callable[[Tensor], Tensor | None]]) -> Iterator["Agent"]:
         """Pass each named site's output through a function, which returns a new output or None to keep it."""
+        live = dict(hooks)
         with ExitStack() as stack:
-            for site, hook in hooks.items():
+            stack.callback(live.clear)  # a copy made meanwhile, such as an edit, keeps what is registered here
+            for site in hooks:
                 module = self.get_submodule(choice("site", site, SITES))
-                stack.enter_context(module.register_forward_hook(lambda _, __, output, hook=hook: hook(output)))
+                stack.enter_context(
+                    module.register_forward_hook(lambda _, __, y, site=site: live[site](y) if live else None)
+                )
             yield self
 
     def run_with_cache(self, frames: Frames, sites: Iterable[str] = SITES) -> tuple[Outputs, dict[str, Tensor]]:
