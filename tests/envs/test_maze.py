@@ -6,7 +6,7 @@ import pytest
 import torch
 from scipy.sparse.csgraph import shortest_path
 
-from bimpala import InputError
+from bimpala import Agent, InputError
 from bimpala.envs import MOVES, ProcGen
 from bimpala.envs.maze import Maze, render
 from bimpala.envs.policy_map import policy_map
@@ -82,6 +82,21 @@ def test_a_cheese_changes_only_the_pixels_of_its_cell(mode):
         changed = (frame != plain).any(axis=2)
         assert 0 < changed.sum() == changed[room.pixels(cell)].sum()
         assert room.cell_at(*np.argwhere(changed).mean(axis=0).round().astype(int)) == cell
+
+
+@modes
+@pytest.mark.parametrize(("site", "side"), [("stage0.pool", 32), ("stage1.pool", 16), ("stage2.pool", 8)])
+def test_a_maps_entry_belongs_to_the_cell_at_the_centre_of_what_it_sees(mode, site, side, frames):
+    maze, agent, seen = Maze.from_level(0, mode=mode), Agent(channels=1, kernel=1, hidden=1, pool="average"), []
+    with agent.hooks({"stem": seen.append, site: seen.append}):
+        agent(frames[:1])
+    for i in range(1, side):  # entry 0 sees past the border
+        pixels = torch.autograd.grad(seen[1][0, 0, i, side - i], seen[0], retain_graph=True)[0][0, 0].nonzero()
+        cell = maze.cell_at(*((pixels.amin(dim=0) + pixels.amax(dim=0)) // 2).tolist())
+        rows, columns = maze.pixels(cell, side=side)
+        assert maze.cell_at(i, side - i, side=side) == cell
+        assert i in range(side)[rows] and side - i in range(side)[columns]
+    assert all(np.ones((side, side))[maze.pixels((x, x), side=side)].any() for x in range(maze.size))
 
 
 @modes

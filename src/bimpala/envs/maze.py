@@ -175,19 +175,25 @@ class Maze:
         return trail
 
     def pixels(self, cell: Cell, *, side: int = 64) -> tuple[slice, slice]:
-        """The rows and columns that a cell touches in a frame, or in a feature map of `side` × `side`."""
-        (x, y), unit = check_cell(cell, self.mode), side / self.size
+        """The rows and columns that a cell touches in a frame, or in a feature map of `side` × `side`.
+
+        The agent's pools are padded, so a map's row or column i is centred on pixel i · 64 / side.
+        """
+        x, y = check_cell(cell, self.mode)
+        check_range("side", side, 1, 64)
 
         def span(index: int) -> slice:
-            return slice(index * side // self.size, min(side, math.ceil((index + 1) * unit)))
+            start, stop = ((edge * 64 / self.size - 0.5) * side / 64 + 0.5 for edge in (index, index + 1))
+            return slice(min(int(start), side - 1), min(math.ceil(stop), side))
 
         return span(self.size - 1 - y), span(x)
 
     def cell_at(self, row: int, column: int, *, side: int = 64) -> Cell:
-        """The cell under the centre of a pixel."""
+        """The cell under the centre of a pixel, or of a feature map's entry."""
         check_range("row", row, 0, side - 1)
         check_range("column", column, 0, side - 1)
-        return int((column + 0.5) * self.size / side), self.size - 1 - int((row + 0.5) * self.size / side)
+        across, down = (int((index * 64 / side + 0.5) * self.size / 64) for index in (column, row))
+        return across, self.size - 1 - down
 
     def game(self) -> ProcGenGame:
         """A ProcGen game that begins in this maze. Its later episodes are the unedited level."""

@@ -21,6 +21,8 @@ from bimpala.envs.base import Frame
 from bimpala.errors import InputError, check_range
 from bimpala.viz.style import NEGATIVE, POSITIVE, SIGNED, grid, show_frame
 
+__all__ = ["plot_activations", "plot_filters", "plot_spectra", "plot_top_frames"]
+
 MAX_PANELS = 32
 
 
@@ -130,10 +132,17 @@ def mark_cell(axis: Axes, position: list[int], cells: tuple[int, int]) -> None:
         axis.add_patch(Rectangle(corner, width, height, fill=False, edgecolor="#ff2bd6", linewidth=1.5))
 
 
-def _overlay(axis: Axes, frame: Frame, values: Float[Tensor, "h w"], limit: float) -> AxesImage:
+def show_map(axis: Axes, values: Float[Tensor, "h w"], limit: float) -> AxesImage:
+    """Draw a signed map in a frame's coordinates. A map of one number fills the frame."""
     down, across, limit = 32 / values.shape[0], 32 / values.shape[1], limit or 1
-    edges = (-across, 64 - across, 64 - down, -down)
+    edges = (-across, 64 - across, 64 - down, -down) if values.numel() > 1 else (-0.5, 63.5, 63.5, -0.5)
     image = axis.imshow(values, cmap=SIGNED, vmin=-limit, vmax=limit, extent=edges, interpolation="nearest")
+    axis.set(xlim=(-0.5, 63.5), ylim=(63.5, -0.5))
+    return image
+
+
+def _overlay(axis: Axes, frame: Frame, values: Float[Tensor, "h w"], limit: float) -> AxesImage:
+    image = show_map(axis, values, limit)
     axis.imshow(np.asarray(frame).mean(axis=2), cmap="gray", alpha=0.22, interpolation="nearest")
     axis.set_axis_off()
     return image

@@ -9,6 +9,7 @@ from matplotlib.ticker import MaxNLocator
 from bimpala import eigen
 from bimpala.probes import Decomposition, Effect, Explanation, ProbeTable
 from bimpala.probes.table import CONTROLS
+from bimpala.viz.eigenfilters import show_map
 from bimpala.viz.style import NEGATIVE, NEUTRAL, POSITIVE, SIGNED, grid, show_frame
 
 __all__ = [
@@ -103,11 +104,10 @@ def plot_activations(result: Explanation) -> Figure:
     for column, (sign, maps) in zip(axes.T[1:], result.maps.items(), strict=True):
         shown = [*maps, maps[0] - maps[1]]
         for axis, values, scale, row in zip(column, shown, (maps, maps, shown[2]), rows, strict=True):
-            limit = float(scale.abs().max()) or 1.0
-            image = axis.imshow(values, cmap=SIGNED, vmin=-limit, vmax=limit, interpolation="nearest")
+            image = show_map(axis, values, float(scale.abs().max()))
             figure.colorbar(image, ax=axis).ax.tick_params(labelsize=7)
             if values.numel() == 1:  # fc has no map, only a number
-                axis.text(0, 0, f"{values.item():.3g}", ha="center", va="center", backgroundcolor="white")
+                axis.text(32, 32, f"{values.item():.3g}", ha="center", va="center", backgroundcolor="white")
             axis.set(xticks=[], yticks=[])
             axis.spines[:].set_visible(True)
             axis.set_title(f"top {sign}, {row}", fontsize=9)
