@@ -44,6 +44,14 @@ def test_spectra_reach_tensorboard_against_environment_steps(tmp_path, frames):
     assert (histogram.min, histogram.max, histogram.num) == pytest.approx((values[0].item(), values[-1].item(), 8))
 
 
+def test_a_module_without_an_environment_is_logged_against_optimiser_steps(tmp_path, frames):
+    module = Learner()
+    del module.env_steps
+    module.training_step = lambda frames: module.network(frames)[1].square().mean()
+    events = fit(module, tmp_path, frames, [SpectraLogger(every=1)], epochs=2)
+    assert [event.step for event in events.Scalars("effective_rank/fc/up")] == [1, 2]
+
+
 def test_logging_changes_neither_training_nor_the_random_generator(tmp_path, frames):
     ends = []
     for callbacks in ([], [SpectraLogger(every=1)]):

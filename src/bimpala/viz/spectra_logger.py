@@ -10,7 +10,9 @@ from bimpala.errors import check_range
 
 
 class SpectraLogger(Callback):
-    """Logs each bilinear layer's eigenvalues and effective rank, from `module.network` against `module.env_steps`.
+    """Logs each bilinear layer's eigenvalues and effective rank, from `module.network`.
+
+    The step is `module.env_steps`, or the optimiser's if the module has none.
 
     The tags are `spectra/<site>/<direction>` (a histogram) and `effective_rank/<site>/<direction>`. The directions
     are each layer's principal one and, at an agent's fc, the four moves (centred) and the value.
@@ -31,7 +33,7 @@ class SpectraLogger(Callback):
             return
         if not all(weight.isfinite().all() for weight in network.parameters()):
             return  # a diverged run has no spectra, and training reports it better
-        step = int(pl_module.env_steps)  # type: ignore[arg-type]
+        step = int(getattr(pl_module, "env_steps", trainer.global_step))
         for name, values in survey(network).items():
             for writer in writers:
                 writer.add_histogram(f"spectra/{name}", values, step, bins="sqrt")
