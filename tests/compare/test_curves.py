@@ -5,6 +5,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from bimpala import InputError
 from bimpala.compare import compare_runs
+from bimpala.envs import ProcGen
 from bimpala.viz.comparison import plot_curves
 
 
@@ -91,10 +92,20 @@ def test_training_scores_say_what_they_are(run):
     notes = " ".join(found.notes)
     assert found.score == "training"
     assert "Scores are training returns" in notes and "cut short" in notes and f"{runs[1]} has no score" in notes
+    assert "weighs iterations" in notes and "weighs iterations" not in " ".join(compare_runs(runs[:1]).notes)
     assert np.isnan([found.groups[0].score.mean, found.iqm["bilinear"].mean]).all()
     assert np.nan_to_num(found.groups[0].curves["return"].mean).tolist() == [0, 2, *[0] * 8]
     with pytest.raises(InputError, match="--score training"):
         compare_runs(runs, score="held_out")
+
+
+def test_the_span_in_which_only_short_episodes_end_is_marked(run):
+    game = ProcGen("maze").make_level(0)
+    timeout = next(step for step in range(1, 5000) if game.step(4)[1])
+    for cut in (None, 16):
+        found = compare_runs([run(1, num_envs=3, max_episode_steps=cut)])
+        assert found.groups[0].first_timeout == 3 * (cut or timeout)
+        assert f"Before step {3 * (cut or timeout):,}" in " ".join(found.notes)
 
 
 def test_runs_with_other_settings_are_not_pooled_as_seeds(run):

@@ -21,7 +21,7 @@ from bimpala.viz.comparison import plot_curves, plot_matches, plot_scores
 
 _SOURCES = {
     "held_out": "A score is the mean return on held-out levels, under the game's own timeout.",
-    "training": "A score is the mean return of the training episodes that ended in the last tenth of the steps.",
+    "training": "A score is the training return, averaged over the iterations in the last tenth of the steps.",
 }
 
 

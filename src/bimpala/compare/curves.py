@@ -45,6 +45,7 @@ class Group:
     Attributes:
         label: The gate, and any setting in which this game's groups differ.
         episode_cut: The steps after which a training episode was cut, which lowers the return curve.
+        first_timeout: The step before which no episode can run out of time, so that the return curve is of short ones.
         scored_at: The environment step that `scores` are from.
         scores: Each run's return; `score` is their mean, and `normalised` that on the game's range, if it has one.
     """
@@ -53,6 +54,7 @@ class Group:
     label: str
     runs: tuple[Path, ...]
     episode_cut: int | None
+    first_timeout: int
     scored_at: int
     scores: tuple[float, ...]
     score: Estimate
@@ -195,7 +197,8 @@ def _group(label: str, runs: Sequence[Run], edges: np.ndarray, held_out_step: in
         low, high = bootstrap.ends(bootstrap.resampled_means(values, random))
         curves[metric] = Band((edges[1:] + edges[:-1]) / 2, values.mean(axis=0), low, high)
     folders, cut = tuple(run.folder for run in runs), runs[0].settings.get("data.max_episode_steps")
-    return Group(game, label, folders, cut, held_out_step or end, tuple(scores.tolist()), score, normalised, curves)
+    timeout, scored_at = runs[0].first_timeout, held_out_step or end
+    return Group(game, label, folders, cut, timeout, scored_at, tuple(scores.tolist()), score, normalised, curves)
 
 
 def _normalise(game: str, returns: Sequence[float]) -> Float[np.ndarray, " seed"]:
@@ -220,6 +223,10 @@ def _game_notes(runs: Sequence[Run], end: int, score: str, asked: bool) -> Itera
     game, shortest = runs[0].game, min(runs, key=lambda run: run.steps)
     if not asked and max(run.steps for run in runs) > end * (1 + _SAME_STEP):
         yield f"The curves of {game} stop at step {end:,}, where {shortest.folder} ends; --steps leaves short runs out."
+    if (late := max(run.first_timeout for run in runs)) > end / _SPANS:
+        yield f"Before step {late:,}, no episode of {game} can time out: the training return counts only shorter ones."
+    if any(run.curves["return"].size < 0.9 * run.curves["entropy"].size for run in runs):
+        yield f"Few episodes of {game} end in an iteration, and its training return weighs iterations, not episodes."
     if score == "training":
         if any(run.settings.get("data.max_episode_steps") for run in runs):
             yield f"Training episodes of {game} were cut short, so its scores are not comparable with published ones."

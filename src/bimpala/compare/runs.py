@@ -1,6 +1,7 @@
 """Reading a run folder's settings and curves."""
 
 import logging
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,6 +21,7 @@ TAGS = {
     "held_out": "charts/held_out_return",
 }
 _CONFIG_FORMAT = 1
+_TIMEOUTS = {"bigfish": 6000, "bossfight": 4000, "leaper": 500, "maze": 500, "plunder": 4000}  # the others have 1000
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,16 @@ class Run:
     def steps(self) -> int:
         """How far its curves go."""
         return int(self.curves["entropy"][0].max(initial=0))
+
+    @property
+    def first_timeout(self) -> int:
+        """The step before which no episode can have run out of time, so that only the short ones are in the return."""
+        cut, *counts = map(
+            self.settings.get, ("data.max_episode_steps", "data.num_envs", "trainer.devices", "trainer.num_nodes")
+        )
+        timeout = _TIMEOUTS.get(self.game.partition(" ")[0], 1000)
+        sizes = [len(count) if isinstance(count, list) else count for count in counts]
+        return min(cut or timeout, timeout) * math.prod(size for size in sizes if isinstance(size, int) and size > 0)
 
 
 def read_run(folder: str | Path) -> Run:

@@ -7,10 +7,10 @@ from matplotlib import colormaps
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import EngFormatter, MaxNLocator
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from bimpala.compare import Comparison, Match
-from bimpala.compare.curves import METRICS
+from bimpala.compare.curves import METRICS, RANGES
 from bimpala.compare.matching import STRONG
 from bimpala.viz.style import NEGATIVE, NEUTRAL, POSITIVE, grid
 
@@ -27,11 +27,16 @@ def plot_curves(comparison: Comparison) -> Figure:
         for metric, axis in zip(METRICS, row, strict=True):
             for group in groups:
                 band, colour = group.curves[metric], colours[group.label]
-                known = np.isfinite(band.mean)
-                axis.plot(band.steps[known], band.mean[known], ".-" if known.sum() < 10 else "-", color=colour)
-                axis.fill_between(band.steps[known], band.low[known], band.high[known], color=colour, alpha=0.18, lw=0)
+                sparse = len(band.mean) < 10 or np.isnan(band.mean).any()
+                axis.plot(band.steps, band.mean, ".-" if sparse else "-", color=colour, markersize=4)
+                axis.fill_between(band.steps, band.low, band.high, color=colour, alpha=0.18, lw=0)
             if metric == "unexplained_variance" and axis.get_ylim()[1] > 5:
                 axis.set_yscale("log")  # a rollout without reward can give a ratio of hundreds
+                axis.yaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
+                axis.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
+            if metric == "return":
+                late = min(max(group.first_timeout for group in groups), band.steps[0] + band.steps[-1])
+                early = axis.axvspan(0, late, color=NEUTRAL, alpha=0.12, lw=0)
             axis.set_xlim(left=0)
             axis.xaxis.set_major_locator(MaxNLocator(5))
             axis.xaxis.set_major_formatter(EngFormatter(sep=""))
@@ -43,9 +48,10 @@ def plot_curves(comparison: Comparison) -> Figure:
         row[0].set_ylabel(f"{game}, {seeds}", fontsize=11, parse_math=False)
     for axis in axes[-1]:
         axis.set_xlabel("environment steps")
-    lines = [Line2D([], [], color=colour) for colour in colours.values()]
-    across = max(1, 110 // (8 + max(map(len, colours))))
-    for text in figure.legend(lines, list(colours), loc="outside upper center", ncols=across, frameon=False).texts:
+    keys = [*(Line2D([], [], color=colour) for colour in colours.values()), early]
+    names = [*colours, "only short episodes have ended"]
+    across = max(1, 120 // (8 + max(map(len, names))))
+    for text in figure.legend(keys, names, loc="outside upper center", ncols=across, frameon=False).texts:
         text.set_parse_math(False)
     return figure
 
@@ -53,7 +59,7 @@ def plot_curves(comparison: Comparison) -> Figure:
 def plot_scores(comparison: Comparison) -> Figure:
     """Each game's returns, a dot for each seed, and then the interquartile mean over games, with 95% intervals."""
     games, colours = list(dict.fromkeys(group.game for group in comparison.groups)), _colours(comparison)
-    figure, axes = grid(len(games) + bool(comparison.iqm), 1, (7, 0.85 + 0.3 * len(colours)))
+    figure, axes = grid(len(games) + bool(comparison.iqm), 1, (7, 0.95 + 0.3 * len(colours)))
     for game, axis in zip([*games, None], axes[:, 0], strict=False):
         groups = [group for group in comparison.groups if group.game == game]
         estimates = {group.label: group.score for group in groups} or comparison.iqm
@@ -62,11 +68,14 @@ def plot_scores(comparison: Comparison) -> Figure:
             axis.plot(estimate.mean, y, "|", color=colours[label], markersize=14, markeredgewidth=2)
         for y, group in enumerate(groups):
             axis.plot(group.scores, [y] * len(group.scores), ".", color=colours[group.label])
+        for end in RANGES.get(game, ()) if game else (0, 1):
+            axis.axvline(end, color=NEUTRAL, linewidth=0.8, linestyle=":")
         axis.set_yticks(range(len(estimates)), list(estimates), parse_math=False)
         axis.set_ylim(len(estimates) - 0.4, -0.6)
         overall = f"interquartile mean of normalised scores: {', '.join(comparison.games)}"
         title = f"{game}: {_SCORES[comparison.score]} at step {groups[0].scored_at:,}" if groups else overall
         axis.set_title(title, fontsize=9, loc="left", parse_math=False)
+    axes[-1, 0].set_xlabel("dots: seeds; bars: 95% intervals; dotted: the normalised 0 and 1", fontsize=9)
     return figure
 
 
