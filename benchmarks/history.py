@@ -83,6 +83,22 @@ def overhead(scratch):
         print(f"{name:20} {job.seconds:6.1f} s  {job.seconds / jobs[0].seconds - 1:+.1%}")
 
 
+def tape_size(scratch):
+    """A real snapshot of the main config, and the pieces of the run that `scanning` made, scaled to 25M steps."""
+    options = ["--data.rollout_steps=1", "--data.minibatch_size=256", "--data.passes=1", "--tape.every=1"]
+    race(
+        fit(
+            scratch / "main", "--config=bimpala_maze", "--total_steps=1", "--held_out=null", "--recorder=null", *options
+        )
+    )
+    snapshot = max(file.stat().st_size for file in scratch.glob("main/history/tape/rank0/snapshot*"))
+    step = sum(file.stat().st_size for file in scratch.glob("80/history/tape/rank0/piece*")) / (80 * 16_384)
+    total = 25e6 * step + snapshot * (1 + 25e6 // (24 * 16_384))
+    print(
+        f"the tape: {step:.1f} bytes a step and {snapshot / 1e6:.1f} MB a snapshot, so {total / 1e9:.2f} GB for 25M steps"
+    )
+
+
 def scanning(scratch):
     options = ["--config=bimpala_maze", "--model.network=history.Heads", "--data.env=history.Noise"]
     options += ["--held_out=null", "--attention_maps=null", "--trainer.accelerator=cpu"]
@@ -108,3 +124,4 @@ if __name__ == "__main__":
         else:
             overhead(Path(folder))
             scanning(Path(folder))
+            tape_size(Path(folder))

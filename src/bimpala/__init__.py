@@ -16,6 +16,6 @@ def __getattr__(name: str) -> Any:
     # Lazy, so that environment workers and `--help` do not pay for importing torch.
     if name in __all__:
         return getattr(import_module("bimpala.nn"), name)
-    if name in ("nn", "envs", "ppo", "eigen", "probes", "dual", "viz"):
+    if name in ("nn", "envs", "ppo", "eigen", "probes", "dual", "compare", "viz"):
         return import_module(f"bimpala.{name}")
     raise AttributeError(f"module 'bimpala' has no attribute {name!r}")

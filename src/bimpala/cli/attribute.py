@@ -16,12 +16,12 @@ from rich.table import Table
 
 from bimpala import dual
 from bimpala.cli.arguments import add_out, integer
+from bimpala.cli.frames import played_frames
 from bimpala.cli.output import Output, save_results, table
 from bimpala.dual import Attribution, Sample, Verification
 from bimpala.dual.layers import find
 from bimpala.dual.questions import MAX_QUERIES
 from bimpala.eigen.directions import read_direction
-from bimpala.envs import play
 from bimpala.errors import InputError, check_range, first_line
 from bimpala.files import fingerprint
 from bimpala.nn import Agent, load
@@ -97,15 +97,8 @@ def _frames(agent: Agent, args: argparse.Namespace) -> tuple[list[str], UInt8[np
         return [f"in {path.name}" for path in args.image], np.stack([_read_image(path) for path in args.image])
     levels, steps = args.level or [1_000_000], args.step or [0]
     check_range("levels × steps", len(levels) * len(steps), 1, MAX_QUERIES)
-    for step in steps:
-        check_range("step", step, 0, 100_000)
-    frames = []
-    for episode in play(agent, levels, max_steps=max(steps) + 1, seed=args.seed):
-        assert episode.frames is not None
-        if max(steps) >= len(episode.frames):
-            raise InputError(f"level {episode.level} has no step {max(steps)}: its last is {len(episode.frames) - 1}")
-        frames += [episode.frames[step] for step in steps]
-    return [f"at level {level}, step {step}" for level in levels for step in steps], np.stack(frames)
+    frames = played_frames(agent, levels, steps, args.seed)
+    return [f"at level {level}, step {step}" for level in levels for step in steps], frames
 
 
 def _read_image(path: Path) -> UInt8[np.ndarray, "64 64 3"]:

@@ -19,7 +19,9 @@ from bimpala.cli.watch import StepsBar
 from bimpala.dual import Recorder, Tape
 from bimpala.errors import InputError, first_line
 from bimpala.ppo.module import PPO, TOTAL_STEPS
-from bimpala.viz import AttentionMaps, HeldOut, SpectraLogger
+from bimpala.viz.attention_maps import AttentionMaps
+from bimpala.viz.playing import HeldOut
+from bimpala.viz.spectra_logger import SpectraLogger
 
 #: Callbacks with a key of their own, so that `--held_out.levels 8` tunes one and `--held_out null` removes it.
 CALLBACKS: dict[str, type[Callback]] = {

@@ -187,7 +187,7 @@ def _answers(
             totals["action"] = {action: float(total) for action, total in enumerate(sums["action"]) if total}
             totals["advantage"] = dict(zip(("negative", "zero", "positive"), sums["advantage"].tolist(), strict=True))
             totals |= {column: tally.extremes(column, query) for column in ("level", "episode")}
-        score, attention, squares, records = sums["time"].T
+        score, attention, records, squares = sums["time"].T
         mean, square = (total / np.maximum(records, 1) for total in (attention, squares))
         moments = (mean, np.sqrt(np.maximum(square - mean**2, 0))) if records.any() else (None, None)
         count, size = sums["samples"][:2].tolist()

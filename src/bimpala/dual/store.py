@@ -37,6 +37,9 @@ class Record(NamedTuple):
     errors: Errors
 
 
+LayerSteps = list[tuple[dict[str, Coefficients], list[Record]]]
+
+
 @dataclass
 class Shard:
     """Steps `first`, `first + 1`, … in memory. `start` has a parameter's weight, momentum and variance."""
@@ -112,12 +115,12 @@ class Index:
         tensors = self._read(entry, names)[0]
         return {name: tuple(tensors[f"start/{name}/{moment}"] for moment in MOMENTS) for name in layer.parameters}
 
-    def steps(self, entry: Entry, layer: Layer) -> list[tuple[dict[str, Coefficients], list[Record]]]:
+    def steps(self, entry: Entry, layer: Layer) -> LayerSteps:
         """One layer's part of each step of a shard, by memory map."""
         listed = [record for record in self._read(entry, [])[1]["records"] if record["layer"] == layer.name]
         tensors = self._read(entry, {"coefficients", *(name for record in listed for name in record["tensors"])})[0]
         table = tensors["coefficients"][:, [self.parameters.index(name) for name in layer.parameters]].tolist()
-        steps: list[tuple[dict[str, Coefficients], list[Record]]] = [
+        steps: LayerSteps = [
             ({name: Coefficients(*row) for name, row in zip(layer.parameters, rows, strict=True)}, []) for rows in table
         ]
         for record in listed:

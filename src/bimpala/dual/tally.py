@@ -46,7 +46,7 @@ class Tally:
             "layer": (layers,),
             "action": (256,),
             "advantage": (3,),
-            "time": (self.spans, 4),  # score, attention, its square, and the count of records that have it
+            "time": (self.spans, 4),  # score, attention, the count of records that have it, and its square
             "samples": (5,),  # count, |score|, and the count, sum and squares of mean attention
         }
         self.sums = {name: torch.zeros(queries, *shape, dtype=torch.float64) for name, shape in shapes.items()}
@@ -55,15 +55,16 @@ class Tally:
         self._waiting: list[tuple[Int[Tensor, " sample"], Float[Tensor, "sample query feature"]]] = []
 
     def add(self, step: int, found: Scores) -> None:
+        # NumPy, because this runs for every record and torch's overhead would be most of it.
         scores = found.scores.cpu()
-        attention = torch.zeros_like(scores) if found.attention is None else found.attention.cpu()
-        features = torch.stack(
-            [scores, attention, torch.full_like(scores, found.attention is not None)], dim=2
-        ).double()
-        sums = features.sum(dim=1)
-        span = self.sums["time"][:, (step - self.steps.start) * self.spans // len(self.steps)]
-        span += torch.stack([*sums.T[:2], features[..., _ATTENTION].square().sum(dim=1), sums[:, _COUNT]], dim=1)
-        self.sums["layer"][:, found.layer] += sums[:, _SCORE]
+        columns = np.zeros((_WHERE, *scores.shape))
+        columns[_SCORE] = scores.numpy()
+        if found.attention is not None:
+            columns[_ATTENTION], columns[_COUNT] = found.attention.cpu().numpy(), 1
+        sums = np.concatenate([columns.sum(axis=2), np.square(columns[None, _ATTENTION]).sum(axis=2)])
+        self.sums["time"].numpy()[:, (step - self.steps.start) * self.spans // len(self.steps)] += sums.T
+        self.sums["layer"].numpy()[:, found.layer] += sums[_SCORE]
+        features = torch.from_numpy(columns.transpose(1, 2, 0))
         if found.where is not None:
             self.map_shape = self.map_shape or list(found.where.shape[2:])
             fits = list(found.where.shape[2:]) == self.map_shape  # inputs of other sizes have no place on the map
