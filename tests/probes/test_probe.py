@@ -45,6 +45,13 @@ def test_standardised_features_have_one_variance_and_constant_ones_vanish():
     assert not z[:, 3].any()
 
 
+def test_features_too_large_to_square_in_float32_are_standardised_like_any_others():
+    x = torch.randn(100, 4)
+    huge = 1e25 * x
+    standardise_(x), standardise_(huge)
+    torch.testing.assert_close(huge, x)
+
+
 @pytest.mark.parametrize("concept", ["mouse_at", "next_move", "distance"])
 def test_scores_are_those_counted_by_hand_on_the_test_levels(small, concept):
     examples = Concept(concept).examples(ProcGen(), pairs=80)

@@ -21,7 +21,8 @@ def standardise_(x: Float[Tensor, "example feature"]) -> tuple[Float[Tensor, " f
     first = x[0].clone()  # taken off first, so that a constant feature becomes exactly zero
     offset = x.sub_(first).mean(dim=0)
     x.sub_(offset)
-    variance = sum((rows.square().sum(dim=0) for rows in x.split(32)), torch.zeros(1, dtype=torch.float64)) / len(x)
+    # In float64: on frames that it never trained on, a bilinear agent's activations can be too large to square.
+    variance = sum((rows.double().square().sum(dim=0) for rows in x.split(32)), torch.zeros(1).double()) / len(x)
     scale = ((variance + _VARIANCE_FLOOR * variance.mean()) * x.shape[1]).sqrt().to(x)
     scale[scale == 0] = 1
     x.div_(scale)
