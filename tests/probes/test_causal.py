@@ -1,12 +1,15 @@
+import itertools
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
-from bimpala import Agent, InputError
+from bimpala import Agent, InputError, eigen
 from bimpala.eigen import layer_input
 from bimpala.envs import ProcGen
 from bimpala.envs.maze import render
-from bimpala.probes import Concept, causal, decompose_probe, explain, fit_probe, patch, patching
+from bimpala.probes import Concept, causal, decompose_probe, explain, fit_probe, patch, patching, removal, steering
 from bimpala.probes.verdicts import judge, paired_share
 
 GATE, PLAIN = "stage0.block0.gate", ProcGen(backgrounds=False)
@@ -48,6 +51,12 @@ def few_cells(monkeypatch):
     monkeypatch.setattr(causal, "_CELLS", 1)
 
 
+def distance(first, second):
+    change = first[0].softmax(dim=1) - second[0].softmax(dim=1)
+    moves = ([0, 1, 2], [3], [5], [6, 7, 8], [4, *range(9, 15)])
+    return sum(change[:, actions].sum(dim=1).abs() for actions in moves).mean().item() / 2
+
+
 def verdicts(result):
     return [(effect.intervention, effect.measure, effect.verdict) for effect in result.interventions]
 
@@ -78,6 +87,42 @@ def test_a_decodable_feature_that_nothing_reads_is_judged_not_used(examples, pai
         ("patching", "arrows", "decodable, but not used"),
         *[("steering", "reached", "decodable, but not used")] * 2,
     ]
+
+
+def test_a_removal_that_leaves_the_reading_does_not_call_a_used_concept_unused(examples, pairs):
+    agent = planted(channel_read=0)  # it reads the cheese from the skip path, and so does most of this probe
+    probe = fit_probe(agent, examples, "stage0.block0")
+    found = decompose_probe(agent, probe, *(render(mazes) for mazes in zip(*pairs[:4], strict=True)))
+    found = replace(found, contributions=-found.contributions)  # so that the top term adds nothing to the gap
+    reading, arrows, _ = removal(agent, probe, found, pairs[:4], k=1, max_steps=1)
+    assert probe.decodable and (reading.verdict, arrows.verdict) == ("does not carry the reading", "not used")
+
+
+def test_beating_the_mean_random_set_is_not_enough_to_be_causal(examples, pairs, monkeypatch):
+    agent, draw, calls = planted(channel_read=1), causal._stand_ins, itertools.count()
+    monkeypatch.setattr(causal, "_stand_ins", lambda *args: draw(*args) if next(calls) % 5 else args[1])
+    monkeypatch.setattr(causal, "_match_size", lambda *_: None)  # so one draw in five is exactly as harmful
+    probe = fit_probe(agent, examples, GATE)
+    found = decompose_probe(agent, probe, *(render(mazes) for mazes in zip(*pairs[:4], strict=True)))
+    for effect in removal(agent, probe, found, pairs[:10], k=1, max_steps=1)[1:]:
+        assert effect.excess.low > effect.margin and effect.verdict == "a random set does as much"
+
+
+def test_steering_shows_nothing_if_real_cheese_is_out_of_reach_too():
+    agent, far = planted(channel_read=1), Concept("cheese_at", cell=(0, 2))
+    probe, pairs = fit_probe(agent, far.examples(PLAIN, pairs=20), GATE), far.contrasts(PLAIN, pairs=56)
+    effects = steering(agent, probe, pairs[:2], pairs[2:], max_steps=1)
+    assert probe.decodable and [(e.effect.high < e.margin, e.verdict) for e in effects] == [(True, "inconclusive")] * 2
+
+
+def test_a_removals_arrows_are_those_of_the_maze_with_the_concept(maze):
+    concept, env = Concept("mouse_at", cell=(7, 7)), ProcGen()
+    probe, pairs = fit_probe(maze, concept.examples(env, pairs=20), "fc"), concept.contrasts(env, pairs=3)
+    present, absent = (render(mazes) for mazes in zip(*pairs, strict=True))
+    found = decompose_probe(maze, probe, present, absent)
+    edited = eigen.remove(maze, "fc", found.channels, found.ranking()[:8, 1])
+    arrows = removal(maze, probe, found, pairs, max_steps=1)[1]
+    assert arrows.treated.mean == pytest.approx(distance(maze(present), edited(present)), rel=1e-2, abs=1e-6)
 
 
 def test_random_removals_are_other_terms_and_change_the_gate_as_much(small, cheese):
@@ -117,13 +162,10 @@ def test_patching_takes_the_masked_activations_from_the_source(small, frames):
 
 def test_patching_measures_the_distance_between_the_twins_moves(maze):
     pairs = Concept("distance").contrasts(ProcGen(), pairs=6)
-    with torch.no_grad():
-        first, second = (maze(render(mazes))[0].softmax(dim=1) for mazes in zip(*pairs, strict=True))
-    moves = ([0, 1, 2], [3], [5], [6, 7, 8], [4, *range(9, 15)])
-    distance = sum((first - second)[:, actions].sum(dim=1).abs() for actions in moves).mean().item() / 2
+    apart = distance(*(maze(render(mazes)) for mazes in zip(*pairs, strict=True)))
     whole, idle = patching(maze, "stage1", pairs), patching(maze, "value", pairs)
-    assert (whole.baseline.mean, whole.treated.mean) == pytest.approx((distance, 0), abs=1e-4)
-    assert (whole.effect.mean, idle.effect.mean, idle.verdict) == (pytest.approx(distance, abs=1e-4), 0, "not used")
+    assert (whole.baseline.mean, whole.treated.mean) == pytest.approx((apart, 0), abs=1e-4)
+    assert (whole.effect.mean, idle.effect.mean, idle.verdict) == (pytest.approx(apart, abs=1e-4), 0, "not used")
 
 
 @pytest.mark.parametrize(
@@ -140,6 +182,12 @@ def test_patching_measures_the_distance_between_the_twins_moves(maze):
 def test_verdicts_on_solving_fewer_mazes(shares, verdict):
     samples = [np.arange(100) < share for share in shares]
     assert judge(("", "", ""), *samples, rises=False, margin=0.05, decodable=True).verdict == verdict
+
+
+def test_a_small_but_sure_excess_is_not_called_no_more_than_random():
+    control = np.linspace(0.1, 0.2, 100)
+    samples = np.zeros(100), control + np.linspace(0.004, 0.006, 100), control
+    assert judge(("", "", ""), *samples, rises=True, margin=0.01, decodable=True).verdict == "little more than random"
 
 
 @pytest.mark.parametrize("chances", [(0.02, 0.98, 0), (0.1, 0.6, 0.3), (0.01, 0.09, 0.9)])

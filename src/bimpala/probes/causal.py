@@ -23,13 +23,14 @@ from bimpala.nn.agent import Frames, Outputs
 from bimpala.probes.concepts import Pair
 from bimpala.probes.probe import Probe
 from bimpala.probes.protocol import Decomposition, check_probe, read
-from bimpala.probes.verdicts import CAUSAL, UNUSED, Effect, judge
+from bimpala.probes.verdicts import CAUSAL, RIVALLED, UNUSED, Effect, judge
 from bimpala.progress import progress
 
 MIN_PAIRS, MAX_STRENGTH = 2, 1000
 _SHARE_MARGIN, _ARROW_MARGIN = 0.05, 0.01
 _CELLS = 16  # of a maze, at which its arrows are compared
 _NEAREST = 32  # in size, among which a removed eigenfilter's stand-in is drawn
+_RIVALS, _RIVAL_LEVELS = 19, 20  # a random set beats 19 others at most one time in 20
 
 
 def removal(
@@ -51,7 +52,7 @@ def removal(
     edited = without(agent, decomposition, top)
     readings, arrows, lucky = [], [], []
     for pair in progress(pairs, "removing eigenfilters", unit="level"):
-        frames, (views, _) = render(pair), _views((pair[0], pair[0]), random)
+        frames, (views, _) = render(pair), _views(pair, random)
         other = without(agent, decomposition, _stand_ins(decomposition.sizes, top, random))
         _match_size(agent, other, edited, gate, frames)
         readings.append([-float(read(each, probe, frames, label).diff()) for each in (agent, edited, other)])
@@ -61,15 +62,20 @@ def removal(
     mazes = [present for present, _ in pairs]
     before, after = (_arrivals(each, mazes, mazes, max_steps, seed) for each in (agent, edited))
 
-    names, decodable = ("removal", f"top {k}"), probe.decodable
-    margin = _SHARE_MARGIN * abs(decomposition.gap)
+    names, margin = ("removal", f"top {k}"), _SHARE_MARGIN * abs(decomposition.gap)
     reading = judge((*names, "reading"), *np.transpose(readings), rises=False, margin=margin, decodable=False)
+    # If most of the gap is still there, an unmoved policy says only that these filters are unused, not the concept.
+    decodable = probe.decodable and abs(reading.treated.mean) < abs(reading.baseline.mean) / 2
     words = {CAUSAL: "carries the reading", UNUSED: "does not carry the reading"}  # a reading is no behaviour
-    return [
-        replace(reading, verdict=words.get(reading.verdict, reading.verdict)),
+    effects = [replace(reading, verdict=words.get(reading.verdict, reading.verdict))]
+    for effect in (
         judge((*names, "arrows"), *np.transpose(arrows), rises=True, margin=_ARROW_MARGIN, decodable=decodable),
         judge((*names, "solved"), before, after, lucky, rises=False, margin=_SHARE_MARGIN, decodable=decodable),
-    ]
+    ):
+        if effect.verdict == CAUSAL and _rivalled(agent, decomposition, top, pairs, effect.measure, max_steps, seed):
+            effect = replace(effect, verdict=RIVALLED)
+        effects.append(effect)
+    return effects
 
 
 @torch.no_grad()
@@ -151,12 +157,14 @@ def steering(
         present, absent = zip(*chosen, strict=True)
         return _arrivals(_adding(agent, site, vector), absent, present, max_steps, seed)
 
-    before, effects = arrivals(torch.zeros(()), pairs), []
+    before, effects, mazes = arrivals(torch.zeros(()), pairs), [], [present for present, _ in pairs]
+    real = float(np.mean(_arrivals(agent, mazes, mazes, max_steps, seed)))  # a written cheese should do no better
+    decodable = probe.decodable and strength >= 1
     for name, vector in vectors.items():
         lucky = [arrivals(_turn(vector, random), [pair])[0] for pair in progress(pairs, "steering", unit="level")]
         samples = before, arrivals(vector, pairs), lucky
         names = ("steering", name, "reached")
-        effects.append(judge(names, *samples, rises=True, margin=_SHARE_MARGIN, decodable=probe.decodable))
+        effects.append(judge(names, *samples, rises=True, margin=_SHARE_MARGIN, decodable=decodable, ceiling=real))
     return effects
 
 
@@ -165,7 +173,7 @@ def can_steer(pairs: Sequence[Pair]) -> bool:
 
 
 def top_terms(decomposition: Decomposition, k: int, by: str) -> Bool[Tensor, "component term"]:
-    check_range("k", k, 1, decomposition.sizes.numel() // 2)  # the control needs as many others
+    check_range("the number of eigenfilters to remove", k, 1, decomposition.sizes.numel() // 2)  # half, for the control
     chosen = torch.zeros_like(decomposition.sizes, dtype=torch.bool)
     chosen[tuple(decomposition.ranking(by)[:k].T)] = True
     return chosen
@@ -174,6 +182,35 @@ def top_terms(decomposition: Decomposition, k: int, by: str) -> Bool[Tensor, "co
 def without(agent: Agent, decomposition: Decomposition, chosen: Bool[Tensor, "component term"]) -> Agent:
     """A copy of the agent that lacks the chosen eigenfilters."""
     return eigen.remove(agent, decomposition.gate, decomposition.channels, chosen)
+
+
+def _rivalled(
+    agent: Agent,
+    decomposition: Decomposition,
+    top: Bool[Tensor, "component term"],
+    pairs: Sequence[Pair],
+    measure: str,
+    max_steps: int,
+    seed: int,
+) -> bool:
+    """Whether one of some random sets does as much harm as `top`. Sets differ so widely that many beat their mean."""
+    random, pairs = np.random.default_rng([seed, 1]), pairs[:_RIVAL_LEVELS]
+    mazes, frames = [present for present, _ in pairs], render([maze for pair in pairs for maze in pair])
+    views = np.concatenate([_views(pair, random)[0] for pair in pairs])
+    intact, edited = ask(agent, views)[0], without(agent, decomposition, top)
+
+    def harm(model: Agent) -> float:
+        if measure == "arrows":
+            return _distance(ask(model, views)[0], intact)
+        return _arrivals(model, mazes, mazes, max_steps, seed).count(False)
+
+    done = harm(edited)
+    for _ in progress(range(_RIVALS), "trying random sets", unit="set"):
+        rival = without(agent, decomposition, _stand_ins(decomposition.sizes, top, random))
+        _match_size(agent, rival, edited, decomposition.gate, frames)
+        if harm(rival) >= done:
+            return True
+    return False
 
 
 def _stand_ins(

@@ -96,7 +96,7 @@ def explain(
 
 def check_settings(*, k: int, by: str, patch_sites: Sequence[str] | None, strength: float, max_steps: int) -> None:
     """Refuse bad options before the long work that comes ahead of their use."""
-    check_range("k", k, 1, 10**6)
+    check_range("the number of eigenfilters to remove", k, 1, 10**6)
     check_range("strength", strength, -causal.MAX_STRENGTH, causal.MAX_STRENGTH)
     check_range("max_steps", max_steps, 1, 10**9)
     choice("ranking", by, RANKINGS)

@@ -10,7 +10,8 @@ from bimpala import intervals
 from bimpala.intervals import Estimate
 
 CAUSAL, UNUSED, DECODABLE = "causal", "not used", "decodable, but not used"
-UNSPECIFIC, OPPOSITE, INCONCLUSIVE = "no more than random", "opposite effect", "inconclusive"
+UNSPECIFIC, SLIGHT, RIVALLED = "no more than random", "little more than random", "a random set does as much"
+OPPOSITE, INCONCLUSIVE = "opposite effect", "inconclusive"
 _Z = 1.959964
 
 
@@ -48,15 +49,22 @@ def judge(
     rises: bool,
     margin: float,
     decodable: bool,
+    ceiling: float = 1.0,
 ) -> Effect:
-    """Compare three measurements of each level. `rises` says which way the intervention should move them."""
+    """Compare three measurements of each level.
+
+    Args:
+        rises: Which way the intervention should move them.
+        decodable: Whether the intervention changed a concept that a probe reads, so that no effect means it is unused.
+        ceiling: How high a share could be expected to rise.
+    """
     samples = [np.asarray(sample) for sample in (baseline, treated, control)]
     counted, sign = samples[0].dtype == bool, 1.0 if rises else -1.0
     before, after, random = map(intervals.share if counted else intervals.mean, samples)
     difference = paired_share if counted else intervals.mean
     effect, excess = (difference(sign * samples[1] - sign * other) for other in (samples[0], samples[2]))
     # An agent that never reaches the cheese cannot reach it less often, and that shows nothing.
-    has_room = not counted or (1 - before.mean if rises else before.mean) >= 2 * margin
+    has_room = not counted or (ceiling - before.mean if rises else before.mean) >= 2 * margin
 
     verdict = INCONCLUSIVE
     if min(effect.low, excess.low) > 0 and min(effect.mean, excess.mean) >= margin:
@@ -66,7 +74,7 @@ def judge(
     elif effect.high < 0 and effect.mean <= -margin:
         verdict = OPPOSITE
     elif effect.low > 0 and excess.high < margin:
-        verdict = UNSPECIFIC
+        verdict = SLIGHT if excess.low > 0 else UNSPECIFIC
     return Effect(*names, before, after, random, effect, excess, margin, verdict)
 
 
