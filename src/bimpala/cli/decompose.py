@@ -12,6 +12,7 @@ from torch import Tensor
 
 from bimpala import eigen
 from bimpala.cli.arguments import add_agent, add_out, analyses_folder, integer
+from bimpala.cli.frames import played_frames
 from bimpala.cli.output import FORMAT, Output, save_results, table
 from bimpala.eigen.layers import find_gate
 from bimpala.eigen.spectrum import effective_rank, eigenvalues
@@ -49,7 +50,6 @@ def run(args: argparse.Namespace) -> Output:
     check_range("top", args.top, 1, MAX_PANELS)
     check_range("levels", args.levels, 1, MAX_LEVELS)
     check_range("start_level", args.start_level, 0, MAX_SEED - args.levels)
-    check_range("step", args.step, 0, 10_000)
     check_range("seed", args.seed, 0, 2**63)
     level = args.start_level if args.level is None else args.level
     agent = load(args.agent)
@@ -70,7 +70,7 @@ def run(args: argparse.Namespace) -> Output:
 
     frames, missing, splits = *_frames(agent, args, random), []
     if not missing:
-        frame = _frame(agent, level, args)
+        (frame,) = played_frames(agent, [level], [args.step], args.seed)
         x, splits = eigen.layer_input(agent, site, frame[None])[0], eigen.trace(agent, site, direction, frame)
         figures["activations"] = plot_activations(spectrum, x, frame, count=args.top, input_shape=shape)
         figures["top_frames"] = plot_top_frames(eigen.top_frames(agent, site, spectrum.top(args.top), frames), frames)
@@ -91,6 +91,8 @@ def run(args: argparse.Namespace) -> Output:
         "weights": fingerprint(agent.state_dict()),
     }
     folder = args.out or analyses_folder(args.agent) / re.sub(r"[^\w.]+", "-", f"decompose {site} {name}")
+    for stale in ("result.json", "activations.png", "top_frames.png", "connections.png"):
+        (folder / stale).unlink(missing_ok=True)  # without a game, this run draws no frames to replace them
     header = {"format": FORMAT, **{key: data[key] for key in ("site", "direction", "weights")}}
     write_tensors(folder / "spectrum.safetensors", vars(spectrum) | {"direction": direction}, header)
     shares = spectrum.values.abs().cumsum(0) / spectrum.values.abs().sum().clamp(min=1e-300)
@@ -137,14 +139,6 @@ def _frames(
         except RunError as error:
             missing = str(error)
     return random.integers(256, size=(args.levels, 64, 64, 3), dtype=np.uint8), missing
-
-
-def _frame(agent: Agent, level: int, args: argparse.Namespace) -> UInt8[np.ndarray, "64 64 3"]:
-    frames = play(agent, [level], max_steps=args.step + 1, seed=args.seed)[0].frames
-    assert frames is not None
-    if args.step >= len(frames):
-        raise InputError(f"level {level} has no step {args.step}: its last is {len(frames) - 1}")
-    return frames[args.step]
 
 
 def _connection(split: eigen.Split, count: int) -> dict[str, Any]:
