@@ -39,7 +39,7 @@ def test_probe_prints_saves_and_logs_one_table(cli, agent):
     saved = json.loads((folder / "result.json").read_text())
     assert tuple(saved["sites"]) == SITES and saved["weights"] == fingerprint(agent.state_dict())
     rows = {line.split()[0]: line.split()[1:] for line in text.splitlines() if line.strip()}
-    logged = scalars(folder / "tensorboard/version_0", "f1/shuffled")
+    logged = scalars(folder / "tensorboard", "f1/shuffled")
     for (site, row), event in zip(saved["sites"].items(), logged, strict=True):
         controls = [row["controls"][name]["f1"] for name in ("shuffled", "untrained", "pixels")]
         assert rows[site] == [f"{score:.3f}" for score in (row["f1"], row["accuracy"], row["auroc"], *controls)]
@@ -53,13 +53,22 @@ def test_probe_takes_frames_and_labels_from_another_game(cli):
     row = cli.json("probe", AGENT, "--examples", "bright.npz", "--sites", "STEM")["sites"]["stem"]
     assert row["r2"] > 0.9 > 0.3 > row["controls"]["shuffled"]["r2"]
     assert "not fitted to a built-in" in cli.refusal(
-        "explain", AGENT, "--probe", "analyses/small/probe-bright/probes/stem.safetensors"
+        "explain", AGENT, "--probe", "analyses/small/probe-bright-stem/probes/stem.safetensors"
     )
+
+
+def test_a_second_table_in_one_folder_leaves_nothing_of_the_first_and_all_of_the_users(cli, monkeypatch):
+    skip_pictures(monkeypatch)
+    cli.text("probe", AGENT, *SMALL, "--sites", "fc", "value", "--out", "o")
+    Path("o/probes/mine.safetensors").touch()
+    cli.text("probe", AGENT, *SMALL, "--sites", "logits", "--out", "o")
+    assert {file.stem for file in Path("o/probes").iterdir()} == {"logits", "mine"}
+    assert [SITES[event.step] for event in scalars("o/tensorboard", "f1/probe")] == ["logits"]
 
 
 def test_explain_gives_the_same_from_a_saved_probe_and_draws_every_figure(cli, monkeypatch):
     data = cli.json("explain", AGENT, *SMALL, *QUICK, "--site", "stage1")
-    folder = Path("analyses/small/explain-cheese_at-7-7-stage1")
+    folder = Path("analyses/small/explain-cheese_at-7-7-stage1-top-2-by-contribution")
     assert data["residual"] < 1e-4 and len(data["singular_values"]) == 4 and data["gate"] == "stage1.block1.gate"
     for ranking, key in (
         ("eigenfilters", lambda e: -e["contribution"]),
@@ -95,6 +104,7 @@ def test_explain_reads_one_class_at_fc_and_does_not_steer(cli, monkeypatch):
         (("explain", AGENT, "--site", "stem"), "no gate writes straight to stem"),
         (("explain", AGENT, "--concept", "next_move"), "needs a --label"),
         (("explain", AGENT, "--levels", 1), "levels must be between"),
+        (("explain", AGENT, "--remove", 0), "eigenfilters to remove must be"),
         (("explain", AGENT, "--strength", "nan"), "strength must be between"),
         (("explain", AGENT, "--patch", "nowhere"), "unknown site"),
         (("explain", AGENT, "--probe", AGENT), "not a probe file"),

@@ -21,7 +21,7 @@ from bimpala.probes.protocol import RANKINGS, check_probe, preceding_gate
 from bimpala.viz import probes as figures
 from bimpala.viz.mazes import plot_policy
 
-SITE, MAX_LEVELS = "stage0.block1", 5_000
+SITE, REMOVE, MAX_LEVELS = "stage0.block1", 8, 5_000
 _LISTED, _PRINTED = 16, 8
 
 
@@ -31,7 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--site", help=f"a block, a gate, a stage or fc (default: {SITE})")
     parser.add_argument("--probe", type=Path, help="a saved probe, in place of --concept, --cell, --pairs and --site")
     parser.add_argument("--label", help="for next_move, the move to explain")
-    parser.add_argument("--remove", type=integer, default=8, metavar="K", help="eigenfilters to remove (default: 8)")
+    parser.add_argument(
+        "--remove", type=integer, default=REMOVE, metavar="K", help=f"eigenfilters to remove (default: {REMOVE})"
+    )
     parser.add_argument("--rank_by", default="contribution", help="which ones: contribution (default) or importance")
     parser.add_argument("--patch", nargs="+", metavar="SITE", help="sites to patch whole (default: the probe's gate)")
     parser.add_argument("--strength", type=float, default=1.0, help="a factor on the steering vectors (default: 1)")
@@ -52,7 +54,8 @@ def run(args: argparse.Namespace) -> Output:
         raise InputError(f"next_move needs a --label ({', '.join(STEPS)}), and no other concept takes one")
     env = environment(agent)
     pairs = concept.contrasts(env, pairs=2 * args.levels, label=label, seed=args.seed)
-    name = "-".join(filter(None, ["explain", folder_name(concept), label, site]))
+    removed = None if (args.remove, by) == (REMOVE, RANKINGS[0]) else f"top-{args.remove}-by-{by}"
+    name = "-".join(filter(None, ["explain", folder_name(concept), label, site, removed]))
     out = args.out or analyses_folder(args.agent) / name
     if probe is None:
         examples = concept.examples(env, pairs=PAIRS if args.pairs is None else args.pairs, seed=args.seed)
@@ -86,6 +89,7 @@ def run(args: argparse.Namespace) -> Output:
         "policy": plot_policy(result.policies),
         "interventions": figures.plot_interventions(result.interventions),
     }
+    (out / "result.json").unlink(missing_ok=True)  # an earlier run's must never stand beside this one's pictures
     probe.save(out / "probe.safetensors")
     scores = ", ".join(f"{figures.SCORES[name]} {score:.3f}" for name, score in probe.scores.items())
     heading = f"The probe for {concept}{f' = {label}' if label else ''} at {site} has {scores}."

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from lightning.pytorch.loggers import TensorBoardLogger
+from torch.utils.tensorboard import SummaryWriter
 
 from bimpala.cli.arguments import add_agent, add_out, analyses_folder, integer
 from bimpala.cli.output import Output, save_results, table
@@ -14,6 +14,8 @@ from bimpala.probes import Concept, Examples, ProbeTable, probe_sites
 from bimpala.probes.concepts import CONCEPTS, PAIRS, environment
 from bimpala.probes.table import CONTROLS
 from bimpala.viz.probes import SCORES, plot_scores
+
+_EVENTS = ".probes"  # ends the name of this command's TensorBoard files, so that it replaces no others
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +43,7 @@ def folder_name(concept: Concept) -> str:
 
 
 def run(args: argparse.Namespace) -> Output:
-    agent, sites = load(args.agent), [choice("site", site, SITES) for site in args.sites]
+    agent, sites = load(args.agent), sorted({choice("site", site, SITES) for site in args.sites}, key=SITES.index)
     if args.examples is None:
         concept = Concept(args.concept or "cheese_at", cell=args.cell)
         examples = concept.examples(
@@ -51,6 +53,8 @@ def run(args: argparse.Namespace) -> Output:
     else:
         refuse_beside(args, "examples", "concept", "cell", "pairs")
         examples, subject, name = Examples.load(args.examples), args.examples.name, args.examples.stem
+    if len(sites) < len(SITES):  # so that a quick look leaves the whole table in place
+        name += f"-{'+'.join(sites)}" if len(sites) <= 5 else f"-{len(sites)}-sites"
     out = args.out or analyses_folder(args.agent) / f"probe-{name}"
     out.mkdir(parents=True, exist_ok=True)  # a wrong path fails now, not after the work
     result = probe_sites(agent, examples, sites=sites, seed=args.seed)
@@ -68,9 +72,12 @@ def run(args: argparse.Namespace) -> Output:
         "seed": args.seed,
         "weights": fingerprint(agent.state_dict()),
     }
+    files = {site: out / "probes" / f"{site}.safetensors" for site in SITES}
+    for stale in (out / "result.json", *files.values(), *out.glob(f"tensorboard/events.*{_EVENTS}")):
+        stale.unlink(missing_ok=True)
     for site, probe in result.probes.items():
-        probe.save(out / "probes" / f"{site}.safetensors")
-    _log(result, out)
+        probe.save(files[site])
+    _log(result, out / "tensorboard")
 
     main = next(iter(first.scores))
     rows = [
@@ -94,10 +101,9 @@ def run(args: argparse.Namespace) -> Output:
 
 def _log(result: ProbeTable, folder: Path) -> None:
     """Each score as a curve over depth: the step is the site's place among the 22."""
-    logger = TensorBoardLogger(folder, name="tensorboard", default_hp_metric=False)
-    for site, probe in result.probes.items():
-        fits = {"probe": probe.scores, **result.controls[site]}
-        scalars = {f"{score}/{fit}": value for fit, scores in fits.items() for score, value in scores.items()}
-        logger.log_metrics(scalars, SITES.index(site))
-        logger.experiment.add_text("site", site, SITES.index(site))
-    logger.finalize("success")
+    with SummaryWriter(str(folder), filename_suffix=_EVENTS) as writer:
+        for site, probe in result.probes.items():
+            writer.add_text("site", site, SITES.index(site))
+            for fit, scores in {"probe": probe.scores, **result.controls[site]}.items():
+                for score, value in scores.items():
+                    writer.add_scalar(f"{score}/{fit}", value, SITES.index(site))
