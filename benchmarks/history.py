@@ -95,7 +95,7 @@ def tape_size(scratch):
     step = sum(file.stat().st_size for file in scratch.glob("80/history/tape/rank0/piece*")) / (80 * 16_384)
     total = 25e6 * step + snapshot * (1 + 25e6 // (24 * 16_384))
     print(
-        f"the tape: {step:.1f} bytes a step and {snapshot / 1e6:.1f} MB a snapshot, so {total / 1e9:.2f} GB for 25M steps"
+        f"the tape: {step:.1f} bytes a step and {snapshot / 1e6:.1f} MB a snapshot: {total / 1e9:.2f} GB for 25M steps"
     )
 
 

@@ -1,4 +1,5 @@
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -37,6 +38,13 @@ def test_a_batch_a_channel_a_direction_file_and_an_eigenvalue(cli, small_run):
         float(bimpala.eigen.decompose(bimpala.load(small_run), "fc", "left").values[0])
     )
     assert "random, trial 3" in cli.text(*asked, "--verify=0.02")
+
+
+def test_a_different_question_never_replaces_a_saved_answer(cli, small_run):
+    shutil.copytree(small_run, "run", ignore=shutil.ignore_patterns("analyses"))
+    for option in ("--seed=0", "--seed=0", "--at=64"):
+        cli.text("attribute", "run", "--action=up", "--top=1", option)
+    assert len(list(Path("run/analyses").iterdir())) == 2
 
 
 def test_a_folded_history_names_a_command_that_covers_the_rest(cli, train, tmp_path):

@@ -98,6 +98,11 @@ def test_a_long_run_on_a_cpu_says_so_at_once(cli):
         ("--trainer.accelerator=abacus", "abacus"),
         ("--config=missing.yaml", "quickstart"),
         ("--resume", "no run"),
+        ("--trainer.gradient_clip_val=-1", "gradient_clip_val"),
+        ("--trainer.max_time=30", "DD:HH:MM:SS"),
+        ("--trainer.accumulate_grad_batches=0", "accumulate"),
+        ("--trainer.strategy=ddp_spawn", "use ddp"),
+        ("--seed_everything=-1", "seed_everything"),
     ],
 )
 def test_bad_settings_get_one_line_and_leave_no_run(cli, tmp_path, option, cause):
@@ -108,11 +113,17 @@ def test_bad_settings_get_one_line_and_leave_no_run(cli, tmp_path, option, cause
 
 def test_no_run_or_other_folder_is_overwritten(cli, small_run, tmp_path):
     assert "already holds a run" in cli.refusal("fit", *TINY, "--run_dir", small_run)
-    (tmp_path / "notes.txt").write_text("mine")
+    (tmp_path / "config.yaml").write_text("mine: true")
     assert "not empty" in cli.refusal("fit", *TINY, "--run_dir", tmp_path, "--resume")
     for _ in range(2):
         cli.text("fit", *TINY, "--total_steps=64")
     assert sorted(path.name for path in tmp_path.glob("logs/quickstart/*")) == ["version_0", "version_1"]
+
+
+def test_a_run_without_checkpoints_still_saves_its_agent(cli, train):
+    run = train("--trainer.enable_checkpointing=false")
+    assert bimpala.load(run).origin.steps == 256 and not (run / "checkpoints").exists()
+    assert "last.ckpt is missing" in cli.refusal("fit", "--resume", run)
 
 
 def test_a_resume_refuses_other_settings_and_a_damaged_checkpoint(cli, small_run):

@@ -98,9 +98,26 @@ def test_dropout_and_schedulers_resume_exactly(train):
 
 def test_resuming_a_finished_run_changes_nothing(cli, small_run, frames):
     run = shutil.copytree(small_run, "run")
-    cli.text("fit", "--resume", run)
+    assert "Finished at step 512, with a recent return" in cli.text("fit", "--resume", run)
     assert same_weights(run, small_run)
     assert_whole(run, frames)
+
+
+def test_a_time_limit_starts_afresh_on_a_resume(cli, tmp_path):
+    (tmp_path / "mine.yaml").write_text("base: quickstart\nrun_dir: here")
+    command = [
+        "fit",
+        "--config=mine.yaml",
+        *TINY[1:],
+        "--total_steps=1e6",
+        "--trainer.max_time=00:00:00:01",
+        "--resume",
+    ]
+    steps = []
+    for _ in range(2):
+        assert "of 1,000,000" in cli.text(*command)
+        steps.append(bimpala.load("here").origin.steps)
+    assert 0 < steps[0] < steps[1]
 
 
 def test_two_processes_learn_resume_and_attribute(tmp_path):

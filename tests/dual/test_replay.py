@@ -1,5 +1,6 @@
 import shutil
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
@@ -168,6 +169,25 @@ def test_a_tape_with_a_gap_other_weights_or_another_optimiser_is_refused(
     run = train("--optimizer=RMSprop", "--recorder=null", "--total_steps=64")
     with pytest.raises(InputError, match="RMSprop"):
         attribute(run, decision(bimpala.load(run), frames[:1]), replay=True)
+
+
+def test_a_hooked_agent_and_another_runs_tape_are_refused(small_run, agent, frames, tmp_path, train):
+    with agent.hooks({"fc": lambda x: 2 * x}), pytest.raises(InputError, match="hooks"):
+        decision(agent, frames[:1])
+    shutil.copytree(small_run / "history" / "records", tmp_path / "history" / "records")
+    shutil.copytree(
+        train("--total_steps=512", "--seed_everything=2") / "history" / "tape", tmp_path / "history" / "tape"
+    )
+    with pytest.raises(InputError, match=r"tape .* belongs to other weights"):
+        attribute(tmp_path, decision(agent, frames[:1]))
+
+
+def test_a_compiled_bfloat16_run_closes_from_bfloat16_records_and_replays(train, frames, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager", fullgraph=True))  # the quick one
+    run = train("--model.compile=true", "--trainer.precision=bf16-mixed", "--recorder.dtype=bfloat16")
+    question = decision(bimpala.load(run), frames[:4])
+    recorded, replayed = (everything(run, question, replay=replay) for replay in (False, True))
+    assert max(answer.residual for answer in recorded + replayed) < 1e-3 and replayed[0].drift == 0
 
 
 def test_dropping_nothing_gives_the_run_back_and_dropping_everything_its_start(small_run, agent, frames):

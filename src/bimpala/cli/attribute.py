@@ -1,6 +1,7 @@
 """Trace a decision, a layer's output or an eigenvalue to the training samples behind it."""
 
 import argparse
+import hashlib
 import re
 import shlex
 import sys
@@ -17,18 +18,19 @@ from rich.table import Table
 from bimpala import dual
 from bimpala.cli.arguments import add_out, integer
 from bimpala.cli.frames import played_frames
-from bimpala.cli.output import Output, save_results, table
+from bimpala.cli.output import Output, save_results, table, to_json
 from bimpala.dual import Attribution, Sample, Verification
 from bimpala.dual.layers import find
 from bimpala.dual.questions import MAX_QUERIES
 from bimpala.eigen.directions import read_direction
 from bimpala.errors import InputError, check_range, first_line
-from bimpala.files import fingerprint
+from bimpala.files import checksum, fingerprint
 from bimpala.nn import Agent, load
 from bimpala.viz.attribution import action_name, plot_samples, plot_timeline
 
 _DOUBTFUL_RESIDUAL = 1e-2
-_SETTINGS = ("site", "level", "step", "seed", "action", "versus", "channel", "eigenvalue", "centred", "replay", "steps")
+_QUESTION = ("site", "level", "step", "seed", "image", "action", "versus", "channel", "direction", "at")
+_SETTINGS = (*_QUESTION, "eigenvalue", "centred", "replay", "steps", "top", "verify")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -62,30 +64,41 @@ def run(args: argparse.Namespace) -> Output:
     check_range("top", args.top, 1, 1000)
     if args.verify is not None:
         check_range("the share to drop", args.verify, 1e-9, 0.5)
+    if (args.run / "history").is_dir() and not (args.run / "agent.safetensors").exists():
+        raise InputError(f"{args.run} holds no agent; for another model, use bimpala.dual.layer_output in Python")
     agent = load(args.run, step=args.at)
     args.site = args.site or ("fc" if args.eigenvalue else "value" if str(args.action).lower() == "value" else "logits")
     places, frames = ([""] * len(args.eigenvalue), None) if args.eigenvalue else _frames(agent, args)
     question = _question(agent, frames, args)
+    if args.out is not None:
+        args.out.mkdir(parents=True, exist_ok=True)  # a bad path should not wait for the end of a replay
     options: dict[str, Any] = {"replay": args.replay, "steps": args.steps and tuple(args.steps)}
     answers = dual.attribute(args.run, question, top=args.top, **options)
-    checks: list[Any] = [None] * len(answers)
-    if args.verify is not None:
-        checks = dual.verify(args.run, question, share=args.verify, seed=args.seed, **options)
 
     parts: list[Table | str] = []
     figures = {}
-    for i, (answer, place, check) in enumerate(zip(answers, places, checks, strict=True)):
-        parts += _describe(answer, place, agent.origin.game, args) + ([] if check is None else [_checked(check)])
+    for i, (answer, place) in enumerate(zip(answers, places, strict=True)):
+        parts += _describe(answer, place, agent.origin.game, args)
         suffix, frame = f"-{i}" if len(answers) > 1 else "", None if frames is None else frames[i]
         figures[f"frames{suffix}"] = plot_samples(answer, frame, game=agent.origin.game)
         figures[f"timeline{suffix}"] = plot_timeline(answer)
         if answer.residual > _DOUBTFUL_RESIDUAL:
-            print(f"bimpala: warning: the scores miss {answer.label} by {answer.residual:.1%}", file=sys.stderr)
-    queries = [_data(*each) for each in zip(answers, places, checks, strict=True)]
-    settings = {name: getattr(args, name) for name in _SETTINGS}
-    data = queries[0] | {"queries": queries, "settings": settings, "weights": fingerprint(agent.state_dict())}
+            advice = "" if args.replay else "; --replay does not depend on how records were rounded"
+            print(f"bimpala: warning: the scores miss {answer.label} by {answer.residual:.1%}{advice}", file=sys.stderr)
+    queries = [_data(*each) for each in zip(answers, places, strict=True)]
+    about = {"settings": {name: getattr(args, name) for name in _SETTINGS}, "weights": fingerprint(agent.state_dict())}
+    # The folder is named after everything that decides the answer, so that another question never replaces it.
+    digest = hashlib.sha256(to_json([about, [checksum(x) for x in question.identity()]]).encode()).hexdigest()[:6]
     name = re.sub(r"[^\w.]+", "-", f"attribute {args.site} {answers[0].label} {places[0]}".strip())[:150]
-    return Output(data, [*parts, save_results(args.out or args.run / "analyses" / name, data, figures)])
+    folder = args.out or args.run / "analyses" / f"{name}-{digest}"
+    saved = save_results(folder, queries[0] | {"queries": queries} | about, figures)
+    if args.verify is not None:
+        checks = dual.verify(args.run, question, share=args.verify, seed=args.seed, **options)
+        for query, check in zip(queries, checks, strict=True):
+            query["verification"] = check
+            parts.append(_checked(check, query["query"]))
+        save_results(folder, queries[0] | {"queries": queries} | about, {})
+    return Output(queries[0] | {"queries": queries} | about, [*parts, saved])
 
 
 def _frames(agent: Agent, args: argparse.Namespace) -> tuple[list[str], UInt8[np.ndarray, "query 64 64 3"]]:
@@ -126,7 +139,7 @@ def _question(
     if direction is args.action:
         return dual.decision(agent, frames, site=args.site, action=args.action, versus=args.versus)
     site = find(agent, args.site).layer.name
-    return dual.layer_output(agent, site, frames, read_direction(direction) if args.direction else direction)
+    return dual.layer_output(agent, site, frames, read_direction(args.direction) if args.direction else args.channel)
 
 
 def _describe(answer: Attribution, place: str, game: str | None, args: argparse.Namespace) -> list[Table | str]:
@@ -174,23 +187,23 @@ def _extremes(totals: dict[Any, float], count: int) -> str:
 
 def _replay_command(args: argparse.Namespace) -> str:
     words = ["bimpala", "attribute", args.run]
-    for name in ("site", "level", "step", "seed", "image", "action", "versus", "channel", "direction", "at"):
+    for name in _QUESTION:
         if (value := getattr(args, name)) is not None and (name, value) != ("seed", 0):
             words += [f"--{name}", *(value if isinstance(value, list) else [value])]
     return shlex.join([*map(str, words), "--replay"])
 
 
-def _checked(check: Verification) -> Table:
+def _checked(check: Verification, place: str) -> Table:
     rows = [("highest score", check.top), ("highest score, as the scores predict", check.predicted)]
     rows += [] if check.attention is None else [("highest raw attention", check.attention)]
     rows += [(f"random, trial {i + 1}", change) for i, change in enumerate(check.random)]
-    title = f"Trained again on the same experience, without {check.dropped:,} samples"
+    title = f"Trained again on the same experience, without {check.dropped:,} samples: {check.label} {place}"
     return table(title, ("dropped", "change"), [(name, f"{change:+.4g}") for name, change in rows])
 
 
-def _data(answer: Attribution, place: str, check: Verification | None) -> dict[str, Any]:
+def _data(answer: Attribution, place: str) -> dict[str, Any]:
     data = {field.name: getattr(answer, field.name) for field in fields(answer)}
     for name in ("supporting", "opposing", "attended"):
         data[name] = [{key: value for key, value in vars(sample).items() if key != "frame"} for sample in data[name]]
     data["top"] = data.pop("supporting")
-    return data | {"query": place, "verification": check}
+    return data | {"query": place, "verification": None}

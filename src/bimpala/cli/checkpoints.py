@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from lightning import LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.callbacks import Checkpoint, Timer
 from lightning.pytorch.plugins import TorchCheckpointIO
 
 from bimpala.errors import RunError, check_range
@@ -29,15 +29,22 @@ class AtomicCheckpointIO(TorchCheckpointIO):
         write_bytes(Path(path), buffer.getvalue())
 
 
+class TimeLimit(Timer):
+    """Lightning's timer counts the time before a resume too, so a run that it had stopped could never go on."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+
 class Checkpoints(Checkpoint):
     """Saves at the end of epochs 1, 2, 4, 8…, of the last, and whenever `seconds` have passed.
 
     Only at the end of an epoch: resumed in the middle of one, a run would collect a different rollout.
     """
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, enabled: bool) -> None:
         check_range("checkpoint_seconds", seconds, 0, 10**9)
-        self.seconds = seconds
+        self.seconds, self.enabled = seconds, enabled  # without checkpoints, the first and last agent are still saved
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.folder, self.seed = Path(trainer.default_root_dir), torch.initial_seed()
@@ -51,7 +58,7 @@ class Checkpoints(Checkpoint):
         self._save_agent(trainer, pl_module, keep=trainer.global_step == 0)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # Seeding each epoch afresh gives a resumed run the dropout and shuffling of an unbroken one.
+        # Seeding each epoch afresh gives a resumed run the dropout of an unbroken one.
         seed = int(np.random.SeedSequence([self.seed, trainer.global_rank, trainer.current_epoch]).generate_state(1)[0])
         for set_seed in (random.seed, np.random.seed, torch.manual_seed):
             set_seed(seed)
@@ -66,7 +73,9 @@ class Checkpoints(Checkpoint):
         milestone = epochs.bit_count() == 1
         overdue = trainer.strategy.reduce_boolean_decision(time.monotonic() - self.clock >= self.seconds, all=False)
         last = epochs == trainer.max_epochs or trainer.should_stop or trainer.global_step == trainer.max_steps
-        if not (milestone or overdue or last) or (isinstance(pl_module, PPO) and not self.whole_epoch):
+        if not (self.enabled and (milestone or overdue or last)) or (
+            isinstance(pl_module, PPO) and not self.whole_epoch
+        ):
             return
         if not all(weight.isfinite().all() for weight in pl_module.parameters()):
             raise RunError(f"the weights are not finite after epoch {epochs}")

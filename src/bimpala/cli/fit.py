@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 import yaml
-from lightning import Trainer
+from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
@@ -49,18 +49,20 @@ def run(argv: list[str]) -> None:
     folder = args.run_dir or (None if args.resume in (True, "true", "True") or not resume else Path(args.resume))
     if _FOLDER_VARIABLE in os.environ and _rank():
         folder = Path(os.environ[_FOLDER_VARIABLE])
-    if resume:
+    if resume and not files:
         folder = folder or run_folder.latest_folder(name)
-        if not files and not (folder / "config.yaml").is_file():
+        files = [folder / "config.yaml"]
+        if not files[0].is_file():
             raise InputError(f"{folder} holds no run to resume")
-        files = files or [folder / "config.yaml"]
     if not files and not any(word.startswith(("--model", "--help", "-h")) for word in overrides):
         raise InputError(f"give --config: a YAML file, or one of {', '.join(config.bundled())}")
 
     layers = [layer for file in files for layer in config.layers(file)]
-    for layer in layers:
+    for layer in reversed(layers):
         for written in (layer.pop("run_dir", None), dict(config.flatten(layer)).get("trainer.default_root_dir")):
             folder = folder or (Path(str(written)) if written else None)
+    if resume:
+        folder = folder or run_folder.latest_folder(name)
     words = ["=".join(str(config.number(part)) for part in word.split("=")) for word in overrides]
     with _quiet(), contextlib.ExitStack() as stack:
         cli = FitCLI([*(f"--config={json.dumps(layer, default=str)}" for layer in layers), *words])
@@ -95,6 +97,7 @@ def _checkpoint_step(path: Path) -> int:
 def _fit(cli: FitCLI, trainer: Trainer, folder: Path, checkpoint: Path | None) -> None:
     # Deterministic mode would otherwise fill every new buffer with NaN, at a cost in speed.
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch.backends.cudnn.allow_tf32 = False  # 32-true should be float32, or convolutions cannot be attributed exactly
     # The config is written once every callback has accepted its settings, so a refused run leaves its folder free.
     opening = LambdaCallback(on_train_start=lambda *_: _describe(cli.settings, trainer, folder))
     trainer.callbacks.insert(0, opening)  # type: ignore[attr-defined]
@@ -114,9 +117,16 @@ def _fit(cli: FitCLI, trainer: Trainer, folder: Path, checkpoint: Path | None) -
     finally:
         signal.signal(signal.SIGINT, interrupt)
     if trainer.is_global_zero:
-        recent = cli.model.recent_return if isinstance(cli.model, PPO) else None
-        reached = "" if recent is None else f" at step {cli.model.env_steps:,}, with a recent return of {recent:.2f}"
-        print(f"Finished{reached}. The run is in {folder}")
+        print(f"{_ending(cli.model)}. The run is in {folder}")
+
+
+def _ending(model: LightningModule) -> str:
+    if not isinstance(model, PPO):
+        return "Finished"
+    recent = "" if model.recent_return is None else f", with a recent return of {model.recent_return:.2f}"
+    if model.env_steps < model.total_steps:
+        return f"Stopped at step {model.env_steps:,} of {model.total_steps:,}{recent}"
+    return f"Finished at step {model.env_steps:,}{recent}"
 
 
 @rank_zero_only

@@ -15,7 +15,7 @@ from bimpala.errors import InputError
 #: Settings that may differ when a run is resumed, because the checkpoint does not depend on them.
 _FREE_ON_RESUME = re.compile(
     r"(total_steps|checkpoint_seconds|data\.workers|model\.compile|held_out|spectra|attention_maps"
-    r"|trainer\.(max_\w+|accelerator|precision|enable_\w+|profiler|log_every_n_steps))(\.|$)"
+    r"|trainer\.(max_\w+|accelerator|devices|precision|logger|enable_\w+|profiler|log_every_n_steps))(\.|$)"
 )
 #: All that a run leaves if it ends before its first step: the lock, and what Lightning's logger writes as it opens.
 _OPENING = (".lock", ".partial-", "events.out.tfevents", "hparams.yaml")
@@ -50,10 +50,11 @@ def claim(folder: Path, resume: bool) -> Iterator[None]:
     """Lock a folder that is empty or, to resume, a run. If training never starts, the folder is left free."""
     folder.mkdir(parents=True, exist_ok=True)
     config = folder / "config.yaml"
-    if config.exists() and not resume:
+    is_run = config.exists() and any((folder / name).exists() for name in (".lock", "checkpoints/last.ckpt"))
+    if is_run and not resume:
         raise InputError(f"{folder} already holds a run: continue it with --resume, or choose another --run_dir")
     opening = _OPENING if (folder / ".lock").exists() else ()
-    if not config.exists() and any(not entry.name.startswith(opening) for entry in folder.iterdir()):
+    if not is_run and any(not entry.name.startswith(opening) for entry in folder.iterdir()):
         raise InputError(f"{folder} is not empty: choose another --run_dir")
     with (folder / ".lock").open("w") as lock:
         try:

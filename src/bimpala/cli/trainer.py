@@ -6,18 +6,18 @@ from typing import Any, NoReturn
 import torch
 import yaml
 from lightning import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar, Timer
+from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch.optim import Adam, AdamW, Optimizer
 
-from bimpala.cli.checkpoints import AtomicCheckpointIO, Checkpoints
+from bimpala.cli.checkpoints import AtomicCheckpointIO, Checkpoints, TimeLimit
 from bimpala.cli.config import bundled
 from bimpala.cli.watch import StepsBar
 from bimpala.dual import Recorder, Tape
-from bimpala.errors import InputError, first_line
+from bimpala.errors import InputError, check_range, first_line
 from bimpala.ppo.module import PPO, TOTAL_STEPS
 from bimpala.viz.attention_maps import AttentionMaps
 from bimpala.viz.playing import HeldOut
@@ -65,6 +65,10 @@ class FitCLI(LightningCLI):
         for key, kind in CALLBACKS.items():
             parser.add_argument(f"--{key}", type=kind | None, help=(kind.__doc__ or "").splitlines()[0])
 
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        super().parse_arguments(parser, args)
+        check_range("seed_everything", self.config.seed_everything, 0, 2**32 - 1)
+
     def instantiate_classes(self) -> None:
         """Build the model and the data, so that bad settings are refused before there is a run folder."""
         self.settings = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
@@ -81,10 +85,12 @@ class FitCLI(LightningCLI):
         given = self.config_init.trainer
         callbacks = [*_listed(given.callbacks), *filter(None, (self.config_init[key] for key in CALLBACKS))]
         options: dict[str, Any] = {"default_root_dir": str(folder), "max_time": None}
-        if given.max_time is not None:  # stop at the end of an epoch, where a run can be resumed
-            callbacks.append(Timer(given.max_time, interval="epoch"))
-        if given.enable_checkpointing is not False and not given.fast_dev_run:
-            callbacks.append(Checkpoints(self.config.checkpoint_seconds))
+        check_range("accumulate_grad_batches", given.accumulate_grad_batches, 1, 10**6)
+        if any(word in str(given.strategy) for word in ("spawn", "fork", "notebook")):
+            raise InputError(f"the strategy {given.strategy} is not supported: use ddp")
+        if not given.fast_dev_run:
+            callbacks.append(Checkpoints(self.config.checkpoint_seconds, given.enable_checkpointing is not False))
+            options["enable_checkpointing"] = True
         for callback in callbacks:
             if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:
                 callback.dirpath = folder / "checkpoints" / "extra"  # clear of last.ckpt
@@ -102,6 +108,8 @@ class FitCLI(LightningCLI):
             if given.enable_progress_bar is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
                 callbacks.append(StepsBar())
         try:
+            if given.max_time is not None:  # stop at the end of an epoch, where a run can be resumed
+                callbacks.append(TimeLimit(given.max_time, interval="epoch"))
             return self.instantiate_trainer(callbacks=callbacks, **options)
         except (MisconfigurationException, ValueError, TypeError) as error:
             raise InputError(first_line(error)) from error

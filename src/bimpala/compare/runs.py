@@ -87,6 +87,7 @@ def _curves(folder: Path) -> dict[str, Float[np.ndarray, "2 point"]]:
         events = EventAccumulator(str(folder), size_guidance={"scalars": 0, "images": 1}).Reload()
     finally:
         logger.disabled = disabled
-    logged = {name: events.Scalars(tag) if tag in events.Tags()["scalars"] else [] for name, tag in TAGS.items()}
+    present = events.Tags()["scalars"]
+    logged: dict[str, list[Any]] = {name: events.Scalars(tag) if tag in present else [] for name, tag in TAGS.items()}
     points = {name: {event.step: event.value for event in found} for name, found in logged.items()}
     return {name: np.array(sorted(found.items()), float).reshape(-1, 2).T for name, found in points.items()}

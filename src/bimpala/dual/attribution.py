@@ -71,7 +71,7 @@ def attribute(
         for sweep, tally, values in zip(sweeps, tallies, measured, strict=True):
             share = _share(sweep.question.weights, initial, first, last)
             answers += _answers(sweep.question, sweep.base(momenta), values, tally, history, experience, share)
-    return _with_frames(answers, experience) if frames and experience and experience.env else answers
+        return _with_frames(answers, experience) if frames and experience and experience.env else answers
 
 
 def open_history(
@@ -88,7 +88,10 @@ def open_history(
         return Replayed(experience, questions, steps), experience
     if steps is not None:
         raise InputError("a range of steps needs --replay")
-    return Recorded(run / "history", questions), experience
+    recorded = Recorded(run / "history", questions)
+    if experience is not None:
+        experience.end(questions[0].state)  # the tape that describes the samples must be of the same run
+    return recorded, experience
 
 
 @contextmanager

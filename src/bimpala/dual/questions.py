@@ -21,7 +21,7 @@ from bimpala.eigen.directions import Direction
 from bimpala.envs.procgen import ACTION_NAMES, MOVES
 from bimpala.errors import InputError, check_range
 from bimpala.nn import Gate
-from bimpala.nn.agent import Frames
+from bimpala.nn.agent import Frames, is_hooked
 from bimpala.nn.gates import ACTIVATIONS
 
 MAX_QUERIES = 256
@@ -283,6 +283,8 @@ def eigenvalue(
 
 def private_copy(model: nn.Module) -> nn.Module:
     """A frozen copy on the CPU. A LightningModule's trainer is not copied with it."""
+    if is_hooked(model):
+        raise InputError("the agent has hooks on, and was not trained with them: ask outside the `with` block")
     return copy.deepcopy(model).cpu().eval().requires_grad_(False)
 
 

@@ -47,7 +47,8 @@ class Recorded:
         ]
         self.edges = [start, *(entry.last for entry in self.shards[0])]
         for index, entries in zip(self.indexes, self.shards, strict=True):
-            if not entries or [(entry.first, entry.last) for entry in entries] != list(pairwise(self.edges)):
+            joined = all(earlier.after == later.before for earlier, later in pairwise(entries))
+            if not (entries and joined and [(e.first, e.last) for e in entries] == list(pairwise(self.edges))):
                 raise InputError(f"the history's index in {index.folder} is damaged: it skips steps")
             for entry in entries:
                 if not (index.folder / entry.file).is_file():

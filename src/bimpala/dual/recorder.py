@@ -27,7 +27,7 @@ class Recorder(Callback):
 
     Args:
         layers: Names of nn.Linear, nn.Conv2d or gate modules. A `network.` prefix is left out.
-        dtype: How records are stored: float32, or bfloat16 at half the size.
+        dtype: How inputs are stored: float32, or bfloat16 at half the size, which loses nothing under bf16-mixed.
         budget: Bytes on disk, over all ranks. Past it, the oldest steps are folded into the base.
         ids: The key or position in a batch that holds each sample's id. With None, samples are numbered as they come.
     """
@@ -112,7 +112,9 @@ class Recorder(Callback):
             raise InputError(
                 f"{layer} got an input of shape {list(keys.shape)} for a batch of {len(self._ids)} samples"
             )
-        self._records.append(Record(layer, self._ids, keys.to(self.dtype, copy=True), errors.to(self.dtype, copy=True)))
+        # Errors keep the precision that they were computed in: they cancel, so rounding them costs the most.
+        kept = self.dtype if errors.dtype == torch.bfloat16 else torch.float32
+        self._records.append(Record(layer, self._ids, keys.to(self.dtype, copy=True), errors.to(kept, copy=True)))
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         self._ledger.before_clipping()

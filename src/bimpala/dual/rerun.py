@@ -13,8 +13,9 @@ from jaxtyping import Int
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW
 
-from bimpala.dual.layers import Weights
+from bimpala.dual.layers import Weights, find
 from bimpala.dual.tape import Experience, PlannedStep, check_frames
+from bimpala.dual.taps import Tap
 from bimpala.envs.vector import VectorEnv, default_workers
 from bimpala.errors import InputError
 from bimpala.ppo.data import minibatch, on_device
@@ -56,6 +57,7 @@ class Snapshot:
 
 
 def replay_device(experience: Experience) -> torch.device:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # as Lightning does for deterministic training
     return torch.device("cuda" if experience.settings["device"] == "cuda" and torch.cuda.is_available() else "cpu")
 
 
@@ -118,6 +120,8 @@ class Learner:
         """Take on the arithmetic of a part of the run. After a resume it may have changed."""
         compiled = settings["compiled"] and settings["device"] == self.device.type
         if not self.settings or compiled != self.module.compiled:
+            for name in settings["tapped"] if compiled and not self.settings else ():
+                Tap(find(self.network, name).mapper, None)  # so that the compiler fuses, and rounds, as it did then
             self.module = PPO(self.network, **settings["loss"], compile=compiled)
             self.module.prepare()
         self.settings = settings
@@ -155,13 +159,16 @@ class Learner:
     def rounding_as_trained(self) -> Iterator[None]:
         """How a sum is split over threads decides how it rounds."""
         threads, deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
+        warning = torch.is_deterministic_algorithms_warn_only_enabled()
         filling = torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
         torch.set_num_threads(min(self.settings["threads"], os.cpu_count() or 1))
-        torch.use_deterministic_algorithms(self.settings["deterministic"])
+        torch.use_deterministic_algorithms(self.settings["deterministic"], warn_only=True)
+        tf32, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, self.settings.get("tf32", False)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         try:
             yield
         finally:
             torch.set_num_threads(threads)
-            torch.use_deterministic_algorithms(deterministic)
+            torch.use_deterministic_algorithms(deterministic, warn_only=warning)
+            torch.backends.cudnn.allow_tf32 = tf32
             torch.utils.deterministic.fill_uninitialized_memory = filling  # type: ignore[attr-defined]

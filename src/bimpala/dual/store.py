@@ -148,7 +148,17 @@ class Writer:
 
     def add(self, shard: Shard, end: Weights) -> None:
         self.wait()
-        self._job = self._thread.submit(self._write, shard, end)
+        device = next(iter(end.values())).device
+        # On the training stream, each copy to the host would wait behind all the updates queued since.
+        stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        if stream is not None:
+            stream.wait_stream(torch.cuda.current_stream(device))
+
+        def write() -> None:
+            with torch.cuda.stream(stream):
+                self._write(shard, end)
+
+        self._job = self._thread.submit(write)
 
     def wait(self) -> None:
         """Return once everything added is on disk, or raise what stopped it."""

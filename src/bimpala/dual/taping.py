@@ -1,6 +1,7 @@
 """The callback that writes a PPO run's tape."""
 
 import platform
+import sys
 import zlib
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,6 +16,7 @@ from torch.optim import Optimizer
 
 from bimpala.dual import tape
 from bimpala.dual.gains import obstacle
+from bimpala.dual.recorder import Recorder
 from bimpala.dual.tape import FORMAT, Piece, PlannedStep
 from bimpala.envs import ProcGen
 from bimpala.errors import InputError, check_range
@@ -57,6 +59,8 @@ class Tape(Callback):
         self._iterations: list[dict[str, np.ndarray]] = []
         self._plan: list[PlannedStep] = []
         self._thread = ThreadPoolExecutor(1, "tape")
+        if trainer.is_global_zero and (reason := _settings(trainer, self._module)["obstacle"]):
+            print(f"This run cannot be replayed, because of {reason}.", file=sys.stderr)
         self._snapshot(trainer)  # also on a resume, which may be on other hardware
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
@@ -167,6 +171,8 @@ def _settings(trainer: Trainer, module: PPO) -> dict[str, Any]:
         "precision": trainer.precision,
         "compiled": module.compiled,
         "deterministic": torch.are_deterministic_algorithms_enabled(),
+        "tf32": torch.backends.cudnn.allow_tf32,
+        "tapped": [name for c in trainer.callbacks if isinstance(c, Recorder) for name in c.layers],  # type: ignore[attr-defined]
         "device": module.device.type,
         "threads": torch.get_num_threads(),
         "machine": f"{platform.machine()}, torch {torch.__version__}",

@@ -17,9 +17,10 @@ _receivers: dict[int, Callable[[Tensor, Tensor], None]] = {}
 class Tap:
     """Calls `receive(keys, errors)` for each backward pass through `module`. The receiver must copy what it keeps."""
 
-    def __init__(self, module: nn.Module, receive: Callable[[Tensor, Tensor], None]) -> None:
-        number = self._number = next(n for n in itertools.count() if n not in _receivers)
-        _receivers[number] = receive
+    def __init__(self, module: nn.Module, receive: Callable[[Tensor, Tensor], None] | None) -> None:
+        number = self._number = -1 if receive is None else next(n for n in itertools.count() if n not in _receivers)
+        if receive is not None:
+            _receivers[number] = receive
 
         def hook(_: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor | None:
             if not output.requires_grad:
@@ -30,7 +31,7 @@ class Tap:
 
     def remove(self) -> None:
         self._handle.remove()
-        _receivers.pop(self._number)
+        _receivers.pop(self._number, None)
 
 
 @torch.library.custom_op("bimpala::deliver", mutates_args=())

@@ -3,6 +3,7 @@
 import math
 from collections import OrderedDict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -44,11 +45,12 @@ class Circles(LightningDataModule):
         self.labels[self.flipped] = 1
 
     def train_dataloader(self) -> DataLoader:
-        data = StackDataset(point=self.points, label=self.labels, id=torch.arange(len(self.points)))
-        return DataLoader(data, self.batch_size, shuffle=True)
+        columns: dict[str, Any] = {"point": self.points, "label": self.labels, "id": torch.arange(len(self.points))}
+        return DataLoader(StackDataset(**columns), self.batch_size, shuffle=True)
 
     def val_dataloader(self) -> DataLoader:
-        return DataLoader(StackDataset(point=self.held_out[0], label=self.held_out[1]), len(self.points))
+        columns: dict[str, Any] = {"point": self.held_out[0], "label": self.held_out[1]}
+        return DataLoader(StackDataset(**columns), len(self.points))
 
 
 def _draw(count: int, noise: float) -> tuple[Float[Tensor, "point 2"], Int[Tensor, " point"]]:
@@ -92,7 +94,7 @@ class DrawAttention(Callback):
         data, run = getattr(trainer, "datamodule", None), Path(trainer.default_root_dir)
         if not isinstance(data, Circles):
             raise InputError("DrawAttention needs the Circles data")
-        if not trainer.is_global_zero:
+        if not trainer.is_global_zero or not (run / "history").is_dir():
             return
         ray = torch.linspace(_RADII[1], _RADII[0], 200)[:, None] * torch.tensor([-0.6, 0.8])
         boundary = ray[pl_module(ray).diff().abs().argmin()]

@@ -20,6 +20,7 @@ Outputs = tuple[Float[Tensor, "batch actions"], Float[Tensor, " batch"]]
 _STAGE_SITES = (".pool", ".block0.gate", ".block0", ".block1.gate", ".block1", "")
 SITES = ("stem", *(f"stage{i}{part}" for i in range(3) for part in _STAGE_SITES), "fc", "logits", "value")
 MAX_PARAMETERS = 500_000_000
+_hooked: list[nn.Module] = []
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,8 @@ class Agent(nn.Module):
         live = dict(hooks)
         with ExitStack() as stack:
             stack.callback(live.clear)  # a copy made meanwhile, such as an edit, keeps what is registered here
+            _hooked.append(self)
+            stack.callback(_hooked.remove, self)
             for site in hooks:
                 module = self.get_submodule(choice("site", site, SITES))
                 stack.enter_context(
@@ -132,6 +135,11 @@ class Agent(nn.Module):
 
         with self.hooks({site: keep(site) for site in ([sites] if isinstance(sites, str) else sites)}):
             return self(frames), cache
+
+
+def is_hooked(model: nn.Module) -> bool:
+    """Whether this is inside a `with model.hooks(...)` block."""
+    return model in _hooked
 
 
 def _check_sizes(channels: int, kernel: int, pool_size: int, hidden: int, actions: int) -> None:

@@ -81,6 +81,7 @@ class PPO(LightningModule):
     def setup(self, stage: str) -> None:
         if self.trainer.precision not in ("32-true", "bf16-mixed"):
             raise InputError(f"precision {self.trainer.precision} is unsafe for PPO: use 32-true or bf16-mixed")
+        check_range("gradient_clip_val", self.trainer.gradient_clip_val or 0, 0, math.inf)
         #: The length of the schedule. The trainer's own limits may stop the run sooner.
         self.iterations = math.ceil(self.total_steps / (self.rollouts.size * self.trainer.world_size))
         limit = self.trainer.max_epochs
@@ -183,6 +184,10 @@ class PPO(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["bimpala_agent"] = describe(self.stamped())
+        checkpoint["recent_episodes"] = list(self._recent)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._recent = deque(checkpoint.get("recent_episodes", ()))
 
 
 def channels_last(network: nn.Module) -> None:

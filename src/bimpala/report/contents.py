@@ -90,7 +90,8 @@ def gather(
         policies = [policy_map(agent, maze) for maze in mazes]
     if eigen.bilinear_sites(agent):
         directions = {f"{move}, centred": eigen.as_direction(agent, "fc", move, centred=True) for move in MOVES}
-        spectra = {name: eigen.decompose(agent, "fc", u) for name, u in [*directions.items(), ("value", "value")]}
+        directions["value"] = eigen.as_direction(agent, "fc", "value")
+        spectra = {name: eigen.decompose(agent, "fc", u) for name, u in directions.items()}
     commands = {
         kind: shlex.join(["bimpala", c, str(source), *rest]) for kind, (c, *rest) in missing(agent, saved).items()
     }

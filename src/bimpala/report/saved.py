@@ -100,7 +100,7 @@ def _concept(result: Result) -> str:
 
 def _probe(result: Result) -> Summary:
     sites = result["sites"]
-    first = next(iter(sites.values()), {})
+    first: dict[str, Any] = next(iter(sites.values()), {})
     scores, controls = [name for name in first if name in _SCORES], list(first["controls"])
     rows = [
         [

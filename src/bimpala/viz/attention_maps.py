@@ -32,7 +32,8 @@ class AttentionMaps(Callback):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
-        recorder, tape = (next((c for c in callbacks if isinstance(c, kind)), None) for kind in (Recorder, Tape))
+        recorder = next((callback for callback in callbacks if isinstance(callback, Recorder)), None)
+        tape = next((callback for callback in callbacks if isinstance(callback, Tape)), None)
         if recorder is None or tape is None or not isinstance(pl_module, PPO) or not due(pl_module, self.times):
             return
         if callbacks.index(self) < callbacks.index(tape):
