@@ -163,8 +163,8 @@ def _describe(answer: Attribution, place: str, game: str | None, args: argparse.
     totals = {key: value for key, value in (answer.totals | {"action": by_action}).items() if len(value) > 1}
     return [
         table(f"{answer.label} {place}".strip(), ("output", "base", "attributed", "residual"), [numbers]),
-        samples("Strongest support", answer.supporting),
-        samples("Strongest opposition", answer.opposing),
+        samples("Raised it most", answer.supporting),
+        samples("Lowered it most", answer.opposing),
         *(f"By {key}: {_extremes(value, 3 if key in ('level', 'episode') else 99)}" for key, value in totals.items()),
         f"Scores cancel: over {answer.samples:,} samples Σ|score| is {answer.cancellation:,.0f}× their sum, "
         f"and those listed hold {answer.shown:.2%} of it.",

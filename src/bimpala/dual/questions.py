@@ -244,7 +244,7 @@ def decision(
         labels.append(f"the logit of {name}" + ("" if versus is None else f" minus that of {versus}"))
     reading = torch.stack(readings)
     if site == "network":
-        return NetworkOutput(agent, pixels, reading, labels)
+        return NetworkOutput(agent, pixels, reading, [f"{label}, in the whole network" for label in labels])
 
     found, outputs = find(agent, site), []
 

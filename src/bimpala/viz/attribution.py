@@ -22,8 +22,8 @@ def action_name(action: int, game: str | None) -> str:
 
 def plot_samples(answer: Attribution, query: Frame | None = None, *, game: str | None = None, count: int = 6) -> Figure:
     """The query's frame beside the training frames of highest score, lowest score and highest raw attention."""
-    lists = {"supporting": answer.supporting, "opposing": answer.opposing, "most attended": answer.attended}
-    rows = {name: samples[:count] for name, samples in lists.items() if samples or name == "supporting"}
+    lists = {"raised it": answer.supporting, "lowered it": answer.opposing, "most attended": answer.attended}
+    rows = {name: samples[:count] for name, samples in lists.items() if samples or name == "raised it"}
     figure, axes = grid(len(rows), 1 + max(1, *map(len, rows.values())), (1.75, 2.25))
     for axis in axes.flat:
         axis.set_axis_off()
@@ -45,7 +45,8 @@ def _show_sample(axis: Axes, sample: Sample, game: str | None, by_attention: boo
     title = f"attention {sample.attention:+.1f}σ" if by_attention else f"score {sample.score:+.3g}"
     if sample.action is not None:
         title += f"\n{action_name(sample.action, game)}, advantage {sample.advantage:+.1f}\nat step {sample.id:,}"
-    show_frame(axis, np.full((64, 64, 3), 235, np.uint8) if sample.frame is None else sample.frame, title)
+    frame = np.full((64, 64, 3), 235, np.uint8) if sample.frame is None else sample.frame
+    show_frame(axis, frame if sample.where is None else frame // 2 + 127, title)  # pale, so that a map shows on it
     if sample.where is not None and (limit := np.abs(sample.where).max()):
         # The pools pad, so cell i is centred on pixel stride · i.
         low, high = -32 / len(sample.where), 64 - 32 / len(sample.where)
@@ -73,7 +74,7 @@ def plot_timeline(answer: Attribution) -> Figure:
         _time_axis(axis, answer, "Raw attention on the samples, mean ± σ")
     for axis in others:
         _bars(axis, [str(name) for name in layers], list(layers.values()))
-    figure.suptitle(answer.label[0].upper() + answer.label[1:], parse_math=False)
+    figure.suptitle(f"Over training: {answer.label}", parse_math=False)
     return figure
 
 
