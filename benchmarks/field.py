@@ -3,7 +3,8 @@
     pip install ".[benchmarks]"
     python benchmarks/field.py
 
-Every method scores the last linear layer. TracIn gets evenly spaced checkpoints, each weighted by the learning rate
+Every method but one scores the last linear layer. Times are CPU seconds.
+TracIn gets evenly spaced checkpoints, each weighted by the learning rate
 times the passes that it stands for, over the batch size: the first-order change that plain SGD would have made.
 """
 
@@ -22,6 +23,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from bimpala import Agent, dual
 from bimpala.cli.allocator import keep_freed_memory
+from bimpala.dual.questions import NetworkOutput
 from bimpala.dual.replayed import Replayed
 from bimpala.dual.tape import Experience
 from bimpala.dual.verification import without
@@ -32,7 +34,7 @@ from bimpala.ppo import PPO, Rollouts
 from bimpala.ppo.loss import ppo_loss
 
 QUIET = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-CHECKPOINTS, TRIALS, MARKED_ACTION = 5, 3, 9
+CHECKPOINTS, TRIALS, MARKED_ACTION = 5, 10, 9
 
 
 class Keep(Callback):
@@ -74,9 +76,9 @@ class Logits(torch.nn.Module):
 def score(run, network, layer, inputs, directions, keep, loader, losses, weight):
     """Each method's scores [query, sample], with its median residual, its seconds and its stored bytes."""
     count, question = len(loader.dataset), dual.layer_output(network, layer, inputs, directions)
-    start = time.perf_counter()
+    start = time.process_time()
     answers = dual.attribute(run, question, top=count, frames=False)
-    seconds, stored = time.perf_counter() - start, folder_bytes(run / "history" / "records")
+    seconds, stored = time.process_time() - start, folder_bytes(run / "history" / "records")
     ours, attention = np.zeros((2, len(inputs), count))
     for query, answer in enumerate(answers):
         for sample in answer.attended:
@@ -86,12 +88,12 @@ def score(run, network, layer, inputs, directions, keep, loader, losses, weight)
         model.network.load_state_dict(state)
         return weight
 
-    start = time.perf_counter()
+    start = time.process_time()
     falling = Summed(lambda logits, direction: -(logits * direction).sum(dim=1))
     options = {"loss_fn": Summed(losses), "test_loss_fn": falling, "sample_wise_grads_per_batch": True}
     tracin = TracInCP(Logits(network), loader, keep.states, load, [f"network.{layer}"], **options)
     theirs = tracin.influence((inputs, directions)).numpy()
-    their_seconds = time.perf_counter() - start
+    their_seconds = time.process_time() - start
     their_bytes = sum(x.nbytes for state in keep.states for x in state.values()) + sum(
         x.nbytes for x in loader.dataset.tensors
     )
@@ -215,6 +217,17 @@ def ppo(scratch):
             return ppo_loss(logits, batch["value"], batch, **model.loss_settings)[0]
 
         methods = score(run, agent, "logits", frames, directions, keep, loader, losses, 1e-3 * 2 / CHECKPOINTS / 128)
+        start = time.process_time()
+        whole = NetworkOutput(agent, frames, F.pad(directions, (0, 1)).double(), [""] * len(frames))
+        answers, scores = (
+            dual.attribute(run, whole, replay=True, top=10_240, frames=False, env=env),
+            np.zeros((20, 10_240)),
+        )
+        for row, answer in zip(scores, answers, strict=True):
+            for sample in answer.supporting + answer.opposing:
+                row[sample.id] = sample.score
+        residual, seconds = np.median([answer.residual for answer in answers]), time.process_time() - start
+        methods["dual, network"] = scores, residual, seconds, folder_bytes(run / "history" / "tape")
         return methods, dual.layer_output(agent, "logits", frames, directions)
 
     planted_methods, _ = train_and_score(scratch / "marked", Marked(), range(1_000_000, 1_000_160, 8), MARKED_ACTION)

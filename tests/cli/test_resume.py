@@ -148,4 +148,5 @@ def test_two_processes_learn_resume_and_attribute(tmp_path):
     recorded, replayed = (dual.attribute(broken, question, replay=r, env=Colours())[0] for r in (False, True))
     assert max(recorded.residual, replayed.residual) < 1e-4 and recorded.samples == replayed.samples == 2048
     assert recorded.supporting[0].score == pytest.approx(replayed.supporting[0].score, rel=1e-4)
-    assert (recorded.supporting[0].level % 3, recorded.supporting[0].action) == (1, 1)
+    best = recorded.supporting[0]  # of the same colour, and either rewarded for this action or not for another
+    assert best.level % 3 == 1 and (best.action == 1) == (best.advantage > 0)

@@ -14,7 +14,8 @@ from torch import Tensor
 from bimpala.dual.gains import Ledger
 from bimpala.dual.history import Settled
 from bimpala.dual.layers import Weights, find
-from bimpala.dual.questions import Question, backpropagate
+from bimpala.dual.passes import backpropagate
+from bimpala.dual.questions import Question
 from bimpala.dual.rerun import Learner, Snapshot, Update, replay_device, updates
 from bimpala.dual.store import Record
 from bimpala.dual.sweep import Step

@@ -21,6 +21,7 @@ from bimpala.ppo.loss import STATISTICS, ppo_loss
 
 TOTAL_STEPS = 25_000_000
 _RECENT_EPISODES = 500
+Losses = tuple[Float[Tensor, " batch"], Float[Tensor, " statistic"]]
 
 
 class PPO(LightningModule):
@@ -96,7 +97,15 @@ class PPO(LightningModule):
 
     def prepare(self) -> None:
         """Choose between the eager and the compiled loss. Compiling happens at the first call, after any hooks."""
-        self.loss = torch.compile(self._loss, dynamic=False) if self.compiled else self._loss
+        self._chosen_loss = torch.compile(self._loss, dynamic=False) if self.compiled else self._loss
+
+    def loss(self, batch: Mapping[str, Tensor]) -> Losses:
+        """Each sample's loss and the batch's statistics, under the caller's autocast."""
+        # An autocast around compiled code also applies to its backward, which would round the heads' gradients.
+        device = batch["frames"].device.type
+        mixed = torch.is_autocast_enabled(device)
+        with torch.autocast(device, enabled=False):
+            return self._chosen_loss(batch, mixed)
 
     def configure_optimizers(self) -> Optimizer:
         return torch.optim.Adam(self.parameters(), lr=5e-4, eps=1e-5, fused=True)
@@ -113,8 +122,9 @@ class PPO(LightningModule):
         self._sums[-1] += 1
         return losses.mean()
 
-    def _loss(self, batch: Mapping[str, Tensor]) -> tuple[Float[Tensor, " batch"], Float[Tensor, " statistic"]]:
-        logits, value = self.network(batch["frames"])
+    def _loss(self, batch: Mapping[str, Tensor], mixed: bool) -> Losses:
+        with torch.autocast(batch["frames"].device.type, torch.bfloat16, enabled=mixed, cache_enabled=False):
+            logits, value = self.network(batch["frames"])
         return ppo_loss(logits.float(), value.float(), batch, **self.loss_settings)
 
     def configure_gradient_clipping(
