@@ -3,7 +3,7 @@
     pip install ".[benchmarks]"
     python benchmarks/field.py
 
-Every method but one scores the last linear layer. Times are CPU seconds.
+Every method scores the last linear layer. Times are CPU seconds.
 TracIn gets evenly spaced checkpoints, each weighted by the learning rate
 times the passes that it stands for, over the batch size: the first-order change that plain SGD would have made.
 """
@@ -23,7 +23,6 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from bimpala import Agent, dual
 from bimpala.cli.allocator import keep_freed_memory
-from bimpala.dual.questions import NetworkOutput
 from bimpala.dual.replayed import Replayed
 from bimpala.dual.tape import Experience
 from bimpala.dual.verification import without
@@ -217,17 +216,6 @@ def ppo(scratch):
             return ppo_loss(logits, batch["value"], batch, **model.loss_settings)[0]
 
         methods = score(run, agent, "logits", frames, directions, keep, loader, losses, 1e-3 * 2 / CHECKPOINTS / 128)
-        start = time.process_time()
-        whole = NetworkOutput(agent, frames, F.pad(directions, (0, 1)).double(), [""] * len(frames))
-        answers, scores = (
-            dual.attribute(run, whole, replay=True, top=10_240, frames=False, env=env),
-            np.zeros((20, 10_240)),
-        )
-        for row, answer in zip(scores, answers, strict=True):
-            for sample in answer.supporting + answer.opposing:
-                row[sample.id] = sample.score
-        residual, seconds = np.median([answer.residual for answer in answers]), time.process_time() - start
-        methods["dual, network"] = scores, residual, seconds, folder_bytes(run / "history" / "tape")
         return methods, dual.layer_output(agent, "logits", frames, directions)
 
     planted_methods, _ = train_and_score(scratch / "marked", Marked(), range(1_000_000, 1_000_160, 8), MARKED_ACTION)

@@ -10,6 +10,7 @@ import bimpala
 from bimpala import InputError, eigen
 from bimpala.dual import attribute, decision, eigenvalue, verify
 from bimpala.dual.replayed import Replayed
+from bimpala.dual.rerun import Learner
 from bimpala.dual.tape import Experience
 from bimpala.dual.verification import without
 from bimpala.files import read_tensors, write_tensors
@@ -196,6 +197,23 @@ def test_dropping_nothing_gives_the_run_back_and_dropping_everything_its_start(s
     kept, dropped = without(history, question, [[], range(512)])
     assert kept.item() == agent(frames[:1])[0][0, 5].item()
     assert dropped.item() == pytest.approx(bimpala.load(small_run, step=0)(frames[:1])[0][0, 5].item())
+
+
+def test_a_retrained_agent_is_clipped_towards_its_own_policy_and_not_the_original(
+    small_run, agent, frames, monkeypatch
+):
+    question, backward, gaps = decision(agent, frames[:1]), Learner.backward, []
+
+    def watched(self, update, dropped):
+        if update.plan.first == 0:
+            batch = next(update.batches())
+            log_probs = self.network(batch["frames"])[0].log_softmax(1)[range(32), batch["action"].long()]
+            gaps.append((log_probs - batch["log_prob"]).abs().max().item())
+        backward(self, update, dropped)
+
+    monkeypatch.setattr(Learner, "backward", watched)
+    kept, dropped = without(Replayed(Experience(small_run / "history"), [question], None), question, [[], range(200)])
+    assert len(gaps) == 16 and max(gaps) < 1e-5 and abs(kept - dropped) > 1e-3
 
 
 def test_dropping_the_top_samples_lowers_the_logit_more_than_chance(small_run, agent, frames):

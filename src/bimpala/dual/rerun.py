@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from jaxtyping import Int
+from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW
 
@@ -21,6 +21,7 @@ from bimpala.errors import InputError
 from bimpala.ppo.data import minibatch, on_device
 from bimpala.ppo.module import PPO, channels_last, clip_norm
 
+_ACTING_BATCH = 128
 _OPTIMIZERS = {kind.__name__: kind for kind in (SGD, Adam, AdamW)}
 
 
@@ -140,6 +141,12 @@ class Learner:
                 if dropped is not None:
                     losses = losses * torch.isin(batch["id"], dropped, invert=True)
                 (losses.mean() / update.plan.accumulate / len(update.rollouts)).backward()
+
+    def log_probs(self, samples: dict[str, Tensor]) -> Float[Tensor, " sample"]:
+        """Of a rollout's actions, under the present weights."""
+        with torch.no_grad(), self.autocast():
+            logits = torch.cat([self.network(frames)[0] for frames in samples["frames"].split(_ACTING_BATCH)])
+        return logits.float().log_softmax(dim=1).gather(1, samples["action"].long()[:, None])[:, 0]
 
     def step(self, update: Update) -> None:
         group = self.optimizer.param_groups[0]

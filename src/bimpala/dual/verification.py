@@ -1,13 +1,17 @@
 """Checking an answer: train again on the same experience, without the samples that it blames.
 
-The experience is held fixed. An agent that had learnt differently would also have played differently, and that is
-not simulated.
+The experience is held fixed: frames, actions, advantages and value targets. An agent that had learnt differently would
+also have played differently, and that is not simulated.
+
+The old log-probabilities are not held fixed. PPO clips towards them, so the taped ones would tie every retrained
+agent to the original policy, and no set of samples could move it by much more than the clip.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +19,7 @@ import torch
 from bimpala.dual.attribution import MAX_TOP, attribute, open_history
 from bimpala.dual.questions import Question
 from bimpala.dual.replayed import Replayed
-from bimpala.dual.rerun import Learner, Snapshot, updates
+from bimpala.dual.rerun import Learner, Snapshot, Update, updates
 from bimpala.envs import Environment
 from bimpala.errors import check_range
 from bimpala.progress import progress
@@ -89,7 +93,8 @@ def verify(
 
 
 def without(history: Replayed, question: Question, sets: Sequence[Sequence[int]], first: int = 0) -> list[torch.Tensor]:
-    """The question's quantity after training without each set of ids, of which none is below `first`."""
+    """The quantity after training without each set of ids. The first set is empty, and no id is below `first`."""
+    assert not len(sets[0])
     experience = history.experience
     start = max(i for i in history.iterations if i * experience.per_iteration <= first)
     iterations = [i for i in history.iterations if i >= start]
@@ -98,6 +103,7 @@ def without(history: Replayed, question: Question, sets: Sequence[Sequence[int]]
     with progress(None, "training again", total=total, unit="step") as bar:
         for a, b in pairwise(iterations):
             snapshot, taped = Snapshot(experience, a), updates(experience, a, b)
+            intact: dict[int, list[torch.Tensor]] = {}
             for learner, ids in zip(learners, sets, strict=True):
                 if a == start:
                     learner.start_from(snapshot)
@@ -105,8 +111,17 @@ def without(history: Replayed, question: Question, sets: Sequence[Sequence[int]]
                 dropped = torch.tensor(ids, dtype=torch.long, device=history.device)
                 with learner.rounding_as_trained():
                     for update in taped:
-                        learner.backward(update, dropped)
+                        if update.plan.first == 0:
+                            own = [learner.log_probs(samples) for samples, _ in update.rollouts]
+                            rollouts = _anchored(update, own, intact.setdefault(update.plan.iteration, own))
+                        learner.backward(Update(update.plan, rollouts), dropped)
                         learner.step(update)
                         bar.update()
     with torch.no_grad():
         return [question.measure(learner.weights()) for learner in learners]
+
+
+def _anchored(update: Update, own: list[torch.Tensor], intact: list[torch.Tensor]) -> list[Any]:
+    """The rollouts, with their old log-probabilities moved as far as this learner's policy is from the intact one."""
+    each = zip(update.rollouts, own, intact, strict=True)
+    return [(samples | {"log_prob": samples["log_prob"] + (a - b)}, order) for (samples, order), a, b in each]
