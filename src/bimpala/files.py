@@ -47,16 +47,27 @@ def checksum(tensor: Tensor) -> int:
     return zlib.crc32(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
 
 
+def quick_checksum(tensor: Tensor) -> int:
+    """The sum of a tensor's 64-bit words, for bulk data. It misses words that swap places, but runs at memory speed."""
+    raw = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+    whole = len(raw) - len(raw) % 8
+    return int(raw[:whole].view("<u8").sum()) ^ zlib.crc32(raw[whole:].data)
+
+
+_CHECKS = {"checksums": checksum, "sums": quick_checksum}
+
+
 def fingerprint(weights: Mapping[str, Tensor]) -> str:
     """A short name for exactly these weights, by which results and histories are matched to an agent."""
     listing = [(name, checksum(weights[name])) for name in sorted(weights)]
     return hashlib.sha256(json.dumps(listing).encode()).hexdigest()[:16]
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> None:
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, Any], bulk: bool = False) -> None:
     """Write tensors with a checksum each, and JSON metadata, which must hold a `format` version."""
     plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    header = {**metadata, "checksums": {name: checksum(tensor) for name, tensor in plain.items()}}
+    key = "sums" if bulk else "checksums"
+    header = {**metadata, key: {name: _CHECKS[key](tensor) for name, tensor in plain.items()}}
     write_bytes(path, safetensors.torch.save(plain, {_KEY: json.dumps(header)}))
 
 
@@ -83,8 +94,9 @@ def read_tensors(
         raise
     except (SafetensorError, ValueError, TypeError) as error:
         raise InputError(f"the {kind} {path} is damaged: {first_line(error)}") from error
-    checksums = metadata.pop("checksums", {})
-    for name, tensor in tensors.items():
-        if name in checksums and checksum(tensor) != checksums[name]:
-            raise InputError(f"the {kind} {path} is damaged: {name} fails its checksum")
+    for key, check in _CHECKS.items():
+        stored = metadata.pop(key, {})
+        for name, tensor in tensors.items():
+            if name in stored and check(tensor) != stored[name]:
+                raise InputError(f"the {kind} {path} is damaged: {name} fails its checksum")
     return tensors, metadata

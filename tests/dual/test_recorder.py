@@ -278,3 +278,11 @@ def test_other_layers_other_weights_and_other_formats_are_refused(recorded, shar
     index.write_text(json.dumps(json.loads(index.read_text()) | {"format": 2}))
     with pytest.raises(InputError, match="upgrade"):
         ask(tmp_path, recorded[1], ["out"])
+
+
+def test_ids_far_apart_give_the_same_answer_as_ids_close_together(recorded, tmp_path):
+    model = Model()
+    fit(tmp_path, model, Recorder(["out"]), batches=[batch | {"id": batch["id"] * 10**12 - 5} for batch in BATCHES])
+    near, far = (attribute(folder, layer_output(model, "out", QUERIES[:1], 0))[0] for folder in (recorded[0], tmp_path))
+    assert [sample.id * 10**12 - 5 for sample in near.supporting] == [sample.id for sample in far.supporting]
+    assert far.samples == 22 and far.cancellation == pytest.approx(near.cancellation)

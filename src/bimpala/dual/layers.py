@@ -98,6 +98,15 @@ class Layer:
             scores.append(sum(slopes[name].flatten(1) @ gradients[name].flatten(1).T for name in gradients))
         return torch.cat(scores, dim=1)  # type: ignore[arg-type]
 
+    def scores_and_attention(
+        self, keys: Float[Tensor, "sample input"], errors: Errors, slopes: Weights, tests: Float[Tensor, "query input"]
+    ) -> tuple[Float[Tensor, "query sample"], Float[Tensor, "query sample"]]:
+        """A plain linear layer's `scores`, and xᵢ·x for each test input. One product, as reading keys is the cost."""
+        weight, bias = self.stack(slopes, dim=1)
+        both = keys @ torch.cat([weight.flatten(0, 1), tests]).T
+        scores = (both[:, : -len(tests)].unflatten(1, weight.shape[:2]) * errors[:, None]).sum(2).T
+        return scores if bias is None else scores + bias @ errors.T, both[:, -len(tests) :].T
+
     def scores_by_position(self, keys: Keys, errors: Errors, slopes: Weights) -> Float[Tensor, "query sample h w"]:
         """A convolution's `scores`, before the sum over positions."""
         weights, biases = self.stack(slopes, dim=1)

@@ -1,7 +1,6 @@
 """Reading a recorded history. The gains are not stored: each shard's are rebuilt from its keys and errors."""
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import accumulate, pairwise
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import torch
 from bimpala.dual.history import Settled
 from bimpala.dual.layers import Weights
 from bimpala.dual.questions import LayerOutput, Question
-from bimpala.dual.store import Index, LayerSteps, Record, layer_fingerprint
+from bimpala.dual.store import Index, Record, layer_fingerprint
 from bimpala.dual.sweep import Step
 from bimpala.errors import InputError
 
@@ -55,8 +54,7 @@ class Recorded:
                     raise InputError(f"the history shard {index.folder / entry.file} is missing")
         largest = [max(entry.largest_id for entry in entries) for entries in zip(*self.shards, strict=True)]
         self._largest_before = list(accumulate(largest, max, initial=-(2**63)))
-        self._reader = ThreadPoolExecutor(1, "history")
-        self._ahead: dict[int, Future[tuple[Weights, list[list[LayerSteps]]]]] = {}
+        self._starts: tuple[int, dict[str, tuple[torch.Tensor, ...]]] = -1, {}  # of the segment last asked for
 
     def initial(self) -> Weights:
         return self.indexes[0].initial_weights()
@@ -68,22 +66,18 @@ class Recorded:
         return self._start(0, 1)
 
     def _start(self, segment: int, moment: int) -> Weights:
-        states = (self.indexes[0].start(self.shards[0][segment], layer) for layer in self.layers.values())
-        return {name: state[moment] for each in states for name, state in each.items()}
-
-    def _read(self, segment: int) -> tuple[Weights, list[list[LayerSteps]]]:
-        """A segment's first variances, and its steps by layer and rank."""
-        entries = [(index, shards[segment]) for index, shards in zip(self.indexes, self.shards, strict=True)]
-        by_layer = [[index.steps(entry, layer) for index, entry in entries] for layer in self.layers.values()]
-        return {name: variance.float() for name, variance in self._start(segment, 2).items()}, by_layer
+        if self._starts[0] != segment:
+            states = (self.indexes[0].start(self.shards[0][segment], layer) for layer in self.layers.values())
+            self._starts = segment, {name: state for each in states for name, state in each.items()}
+        return {name: state[moment].clone() for name, state in self._starts[1].items()}
 
     def backward(self, segment: int) -> Iterator[Step | Settled]:
-        variances, by_layer = self._ahead.pop(segment).result() if segment in self._ahead else self._read(segment)
-        if segment:  # checksums take a fifth of a scan, so the next shard's are done beside this one's arithmetic
-            self._ahead[segment - 1] = self._reader.submit(self._read, segment - 1)
-        ranks = len(self.indexes)
+        for index, shards in zip(self.indexes, self.shards, strict=True):
+            index.read_ahead(shards[max(segment - 1, 0)])
+        ranks, variances = len(self.indexes), {name: v.float() for name, v in self._start(segment, 2).items()}
         steps = [Step(number, {}, {}, [], ranks) for number in range(*self.edges[segment : segment + 2])]
-        for layer, by_rank in zip(self.layers.values(), by_layer, strict=True):
+        for layer in self.layers.values():
+            by_rank = [index.steps(s[segment], layer) for index, s in zip(self.indexes, self.shards, strict=True)]
             for step, parts in zip(steps, zip(*by_rank, strict=True), strict=True):
                 records = [Record(r.layer, r.ids, r.keys.float(), r.errors.float()) for _, own in parts for r in own]
                 gradients = [layer.gradient(record.keys, record.errors) for record in records]

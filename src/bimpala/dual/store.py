@@ -11,6 +11,7 @@ Its metadata lists each record's layer, step and tensor names. Records with equa
 """
 
 import json
+import os
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
@@ -127,6 +128,11 @@ class Index:
             steps[record["step"]][1].append(Record(layer.name, *(tensors[name] for name in record["tensors"])))
         return steps
 
+    def read_ahead(self, entry: Entry) -> None:
+        """Have the kernel fetch a shard from disk in the background."""
+        with (self.folder / entry.file).open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
+
     def _read(self, entry: Entry, names: Iterable[str]) -> tuple[dict[str, Tensor], dict[str, Any]]:
         tensors, metadata = read_tensors(self.folder / entry.file, "history shard", FORMAT, names)
         if metadata.get("entry") != asdict(entry):
@@ -191,7 +197,8 @@ class Writer:
         before = index.fingerprints({name: state[0] for name, state in shard.start.items()})
         largest = max((int(ids.max()) for name, ids in tensors.items() if name.endswith("/ids")), default=-1)
         entry = Entry(shard.first, shard.first + len(shard.records), before, index.fingerprints(end), largest)
-        write_tensors(index.folder / entry.file, tensors, {"format": FORMAT, "entry": asdict(entry), "records": listed})
+        metadata = {"format": FORMAT, "entry": asdict(entry), "records": listed}
+        write_tensors(index.folder / entry.file, tensors, metadata, bulk=True)
 
         index.entries.append(entry)
         sizes = [(index.folder / kept.file).stat().st_size for kept in index.entries]

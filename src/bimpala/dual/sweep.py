@@ -73,6 +73,10 @@ class Sweep:
                 self.decay += (c.shrink - 1) * _dot(slopes[name], step.before[name])
         for i, layer in enumerate(self.question.layers):
             for record in (record for record in step.records if record.layer == layer.name):
+                if self.keys is not None and record.keys.shape[1:] == self.keys.shape[1:]:
+                    both = layer.scores_and_attention(record.keys, record.errors, scaled, self.keys)
+                    yield Scores(i, record.ids, both[0], both[1], None)
+                    continue
                 attention = where = None
                 if self.keys is not None and self.keys.shape[1] == record.keys[0].numel():
                     attention = self.keys @ record.keys.flatten(1).T

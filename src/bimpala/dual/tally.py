@@ -27,6 +27,15 @@ def open_totals(path: str) -> sqlite3.Connection:
     return database
 
 
+def _distinct(ids: Int[np.ndarray, " sample"]) -> tuple[Int[np.ndarray, " id"], Int[np.ndarray, " sample"]]:
+    """np.unique and its inverse, without the sort where the ids are close together, as a run's are."""
+    low = int(ids.min())
+    if int(ids.max()) - low > 8 * len(ids):
+        return np.unique(ids, return_inverse=True)
+    present = np.bincount(ids - low) > 0
+    return np.flatnonzero(present) + low, (present.cumsum() - 1)[ids - low]
+
+
 class Tally:
     """The running totals of one question, whose queries are numbered from `offset` in the database."""
 
@@ -79,7 +88,7 @@ class Tally:
         ids, features = (torch.cat(column) for column in zip(*self._waiting, strict=True))
         if ids.max() <= above and len(ids) < 2 * len(self._waiting[0][0]):
             return  # nothing is final, and too little is new to pay for merging
-        ids, inverse = ids.unique(return_inverse=True)
+        ids, inverse = (torch.from_numpy(x) for x in _distinct(ids.numpy()))
         features = features.new_zeros(len(ids), *features.shape[1:]).index_add_(0, inverse, features)
         split = int(torch.searchsorted(ids, above, right=True))
         self._waiting = [(ids[:split].clone(), features[:split].clone())] if split else []
@@ -101,8 +110,10 @@ class Tally:
         about = self.experience.describe(ids.numpy())
         self.sums["action"].index_add_(1, torch.from_numpy(about["action"]), scores)
         self.sums["advantage"].index_add_(1, torch.from_numpy(np.sign(about["advantage"])).long() + 1, scores)
-        episodes, first, inverse = np.unique(about["episode"], return_index=True, return_inverse=True)
-        names = episodes.tolist(), about["level"][first].tolist()
+        episodes, inverse = _distinct(about["episode"])
+        levels = np.empty_like(episodes)
+        levels[inverse] = about["level"]
+        names = episodes.tolist(), levels.tolist()
         for query, row in enumerate(scores.numpy(), self.offset):
             rows = zip(*names, np.bincount(inverse, row).tolist(), strict=True)
             self.database.executemany(f"INSERT INTO totals VALUES ({query}, ?, ?, ?)", rows)

@@ -120,7 +120,7 @@ class Experience:
         groups = np.searchsorted(starts, iteration, side="right") * self.ranks + rank
         names = ("level", "episode_step", "action", "checksum", "advantage")
         columns = {name: np.zeros(len(ids), float if name == "advantage" else np.int64) for name in names}
-        for group in np.unique(groups):
+        for group in np.flatnonzero(np.bincount(groups)):
             chosen = np.flatnonzero(groups == group)
             piece = self.piece(int(iteration[chosen].max()))
             table = self.read(piece, int(group % self.ranks))
