@@ -63,12 +63,17 @@ class Heads(torch.nn.Module):
 def scan(run):
     keep_freed_memory()
     question = dual.decision(bimpala.load(run, into=Heads()), np.full((64, 64, 3), 99, np.uint8))
-    seconds = []
-    for _ in range(3):
-        start = time.perf_counter()
+    scans = []
+    for _ in range(6):
+        before, start = disk_gb(), time.perf_counter()
         (answer,) = dual.attribute(run, question, frames=False)
-        seconds.append(time.perf_counter() - start)
-    print(json.dumps([3 * answer.samples, np.median(seconds), answer.residual]))
+        scans.append((time.perf_counter() - start, disk_gb() - before))
+    print(json.dumps([3 * answer.samples, scans, answer.residual]))
+
+
+def disk_gb():
+    """What this process has read from the disk itself, and not from the page cache."""
+    return int(dict(line.split(": ") for line in Path("/proc/self/io").read_text().splitlines())["read_bytes"]) / 1e9
 
 
 def overhead(scratch):
@@ -107,11 +112,13 @@ def scanning(scratch):
         run = scratch / str(iterations)
         race(fit(run, *options, f"--trainer.max_epochs={iterations}"))
         (job,) = race(Job(__file__, run))
-        records, seconds, residual = json.loads(job.stdout)
+        records, scans, residual = json.loads(job.stdout)
+        print("scans:", ", ".join(f"{records / took:,.0f} a second ({disk:.2f} GB from disk)" for took, disk in scans))
+        seconds = np.median([took for took, disk in scans if disk < 0.01] or [np.nan])
         results.append((seconds, job.peak_gb))
         print(
             f"{records:10,} records, {folder_bytes(run / 'history' / 'records') / 1e9:.2f} GB: {seconds:.2f} s, "
-            f"{records / seconds:,.0f} a second, peak {job.peak_gb:.2f} GB, residual {residual:.0e}"
+            f"{records / seconds:,.0f} a second cached, peak {job.peak_gb:.2f} GB, residual {residual:.0e}"
         )
     print("ten times the history: {:.1f}× the time, {:.2f}× the memory".format(*np.divide(results[1], results[0])))
 
