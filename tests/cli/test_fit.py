@@ -14,6 +14,7 @@ from training import ROOT, TINY, events, wait_for
 
 import bimpala
 from bimpala.cli import config
+from bimpala.settings import flatten
 
 PPO_CONFIGS = sorted(set(config.bundled()) - {"circles", "probe_cheese"})
 FEW_STEPS = ["--total_steps=8", "--data.num_envs=2", "--data.rollout_steps=4", "--data.minibatch_size=8"]
@@ -142,7 +143,7 @@ def test_a_config_as_people_save_it_reads_like_a_clean_one(cli, tmp_path):
     (tmp_path / "mine.yaml").write_text(text, "utf-8-sig", newline="\r\n")
     with pytest.raises(SystemExit):
         cli.run("fit", "--config", "mine.yaml", "--print_config")
-    read = dict(config.flatten(yaml.safe_load(cli.capsys.readouterr().out)))
+    read = dict(flatten(yaml.safe_load(cli.capsys.readouterr().out)))
     assert [read[key] for key in ("total_steps", "optimizer.lr", "data.num_envs", "data.gamma")] == [
         25e6,
         5e-4,

@@ -5,7 +5,7 @@ from typing import Any
 
 from rich.table import Table
 
-from bimpala.cli.arguments import add_agent, add_out, analyses_folder, integer
+from bimpala.cli.arguments import add_agent, add_out, integer
 from bimpala.cli.output import Output, save_results, table
 from bimpala.eigen import Ablation, ablate
 from bimpala.eigen.edits import chosen_sites
@@ -13,6 +13,7 @@ from bimpala.envs import Evaluation
 from bimpala.errors import InputError, choice
 from bimpala.files import fingerprint
 from bimpala.nn import load
+from bimpala.nn.file import analyses_folder
 from bimpala.viz.ablation import plot_ablation
 
 _PLAY = ("levels", "start_level", "max_steps", "seed")

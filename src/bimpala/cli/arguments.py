@@ -36,11 +36,3 @@ def add_agent(parser: argparse.ArgumentParser) -> None:
 
 def add_out(parser: argparse.ArgumentParser, default: str = "under analyses/") -> None:
     parser.add_argument("--out", type=Path, help=f"folder for figures and data (default: {default})")
-
-
-def analyses_folder(source: str) -> Path:
-    """Where an agent's analyses are kept: `analyses/` in its run folder, or else `./analyses/<its name>/`."""
-    from bimpala.nn.file import locate
-
-    file = locate(source)
-    return file.parent / "analyses" if file.name == "agent.safetensors" else Path("analyses", file.stem)

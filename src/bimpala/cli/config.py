@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -11,8 +10,8 @@ import yaml
 
 from bimpala.errors import InputError, first_line
 from bimpala.files import check_format
+from bimpala.settings import FORMAT
 
-FORMAT = 1
 BUNDLED = Path(__file__).parent.parent / "configs"
 MAX_BYTES, MAX_VALUES = 1_000_000, 100_000
 _SCIENTIFIC = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d{1,3}$")
@@ -74,15 +73,6 @@ def number(text: str) -> int | float | str:
         return text
     value = Decimal(text)
     return int(value) if value == int(value) else float(value)
-
-
-def flatten(settings: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each setting under the name that the command line knows it by, such as `data.env.game`."""
-    if not isinstance(settings, Mapping):
-        yield prefix, settings
-        return
-    for key, value in settings.items():
-        yield from flatten(value, prefix if key == "init_args" else f"{prefix}.{key}".lstrip("."))
 
 
 class _Loader(yaml.SafeLoader):

@@ -11,7 +11,7 @@ from jaxtyping import Float, UInt8
 from torch import Tensor
 
 from bimpala import eigen
-from bimpala.cli.arguments import add_agent, add_out, analyses_folder, integer
+from bimpala.cli.arguments import add_agent, add_out, integer
 from bimpala.cli.frames import played_frames
 from bimpala.cli.output import FORMAT, Output, save_results, table
 from bimpala.eigen.layers import find_gate
@@ -21,6 +21,7 @@ from bimpala.envs.procgen import MAX_SEED
 from bimpala.errors import InputError, RunError, check_range
 from bimpala.files import fingerprint, write_tensors
 from bimpala.nn import Agent, load
+from bimpala.nn.file import analyses_folder
 from bimpala.viz.connections import plot_connections
 from bimpala.viz.eigenfilters import MAX_PANELS, plot_activations, plot_filters, plot_spectra, plot_top_frames
 

@@ -7,12 +7,13 @@ from typing import Any
 from rich.table import Table
 
 from bimpala import eigen
-from bimpala.cli.arguments import add_agent, add_out, analyses_folder, integer
+from bimpala.cli.arguments import add_agent, add_out, integer
 from bimpala.cli.output import Output, save_results, table
 from bimpala.cli.probe import add_concept, folder_name, refuse_beside
 from bimpala.envs.maze import STEPS
 from bimpala.errors import InputError, check_range, choice
 from bimpala.nn import SITES, Agent, load
+from bimpala.nn.file import analyses_folder
 from bimpala.probes import Concept, Decomposition, Explanation, Probe, explain, fit_probe
 from bimpala.probes.causal import MIN_PAIRS
 from bimpala.probes.concepts import CONCEPTS, PAIRS, environment

@@ -27,6 +27,7 @@ from bimpala.errors import InputError, RunError, first_line
 from bimpala.files import check_format, write_bytes
 from bimpala.nn.file import read_checkpoint
 from bimpala.ppo import PPO
+from bimpala.settings import FORMAT, flatten
 
 _FOLDER_VARIABLE = "BIMPALA_RUN_DIR"  # tells the processes that Lightning starts which folder rank 0 chose
 _QUIET = (
@@ -59,7 +60,7 @@ def run(argv: list[str]) -> None:
 
     layers = [layer for file in files for layer in config.layers(file)]
     for layer in reversed(layers):
-        for written in (layer.pop("run_dir", None), dict(config.flatten(layer)).get("trainer.default_root_dir")):
+        for written in (layer.pop("run_dir", None), dict(flatten(layer)).get("trainer.default_root_dir")):
             folder = folder or (Path(str(written)) if written else None)
     if resume:
         folder = folder or run_folder.latest_folder(name)
@@ -132,9 +133,9 @@ def _ending(model: LightningModule) -> str:
 @rank_zero_only
 def _describe(settings: dict[str, Any], trainer: Trainer, folder: Path) -> None:
     """Write the run's settings, to its config and to TensorBoard."""
-    write_bytes(folder / "config.yaml", yaml.safe_dump({"format": config.FORMAT} | settings, sort_keys=False).encode())
+    write_bytes(folder / "config.yaml", yaml.safe_dump({"format": FORMAT} | settings, sort_keys=False).encode())
     print(f"Run folder: {folder}  (curves: tensorboard --logdir {folder})", file=sys.stderr)
-    chosen = {key: value for key, value in config.flatten(settings) if value is not None}
+    chosen = {key: value for key, value in flatten(settings) if value is not None}
     for logger in trainer.loggers:
         if isinstance(logger, TensorBoardLogger) and isinstance(trainer.lightning_module, PPO):
             # TensorBoard shows hyperparameters only beside a declared metric. Lightning would also log a value for it.

@@ -5,11 +5,12 @@ from pathlib import Path
 
 from torch.utils.tensorboard import SummaryWriter
 
-from bimpala.cli.arguments import add_agent, add_out, analyses_folder, integer
+from bimpala.cli.arguments import add_agent, add_out, integer
 from bimpala.cli.output import Output, save_results, table
 from bimpala.errors import InputError, choice
 from bimpala.files import fingerprint
 from bimpala.nn import SITES, load
+from bimpala.nn.file import analyses_folder
 from bimpala.probes import Concept, Examples, ProbeTable, probe_sites
 from bimpala.probes.concepts import CONCEPTS, PAIRS, environment
 from bimpala.probes.table import CONTROLS

@@ -3,10 +3,11 @@
 import argparse
 from pathlib import Path
 
-from bimpala.cli.arguments import add_agent, analyses_folder, integer
+from bimpala.cli.arguments import add_agent, integer
 from bimpala.cli.main import main
 from bimpala.cli.output import Output
 from bimpala.errors import RunError
+from bimpala.nn.file import analyses_folder
 from bimpala.report.contents import LEVELS, MAX_STEPS, open_agent
 from bimpala.report.saved import missing, read_analyses
 from bimpala.viz.report import check_out, write_report

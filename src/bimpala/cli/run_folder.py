@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from bimpala.cli.config import flatten
 from bimpala.errors import InputError
+from bimpala.settings import flatten
 
 #: Settings that may differ when a run is resumed, because the checkpoint does not depend on them.
 _FREE_ON_RESUME = re.compile(

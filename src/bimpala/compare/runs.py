@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from jaxtyping import Float
 
 from bimpala.errors import InputError, first_line
 from bimpala.files import check_format
+from bimpala.settings import FORMAT, flatten
 
 TAGS = {
     "return": "charts/episodic_return",
@@ -20,7 +21,6 @@ TAGS = {
     "unexplained_variance": "losses/unexplained_variance",
     "held_out": "charts/held_out_return",
 }
-_CONFIG_FORMAT = 1
 _TIMEOUTS = {"bigfish": 6000, "bossfight": 4000, "leaper": 500, "maze": 500, "plunder": 4000}  # the others have 1000
 
 
@@ -57,24 +57,16 @@ def read_run(folder: str | Path) -> Run:
     if not config.is_file():
         raise InputError(f"{folder} is not a run folder: it has no config.yaml (an agent alone has no curves)")
     try:
-        settings = dict(_leaves(yaml.safe_load(config.read_bytes())))
+        settings = dict(flatten(yaml.safe_load(config.read_bytes())))
     except (yaml.YAMLError, RecursionError) as error:
         raise InputError(f"{config} is damaged: {first_line(error)}") from error
-    check_format(config, "config", settings.get("format"), _CONFIG_FORMAT)
+    check_format(config, "config", settings.get("format"), FORMAT)
     if "data.env.game" not in settings:
         raise InputError(f"{folder} is not a run of PPO on a ProcGen game")
     game, mode = (str(settings.get(f"data.env.{key}", "easy")).strip().lower() for key in ("game", "mode"))
     gate = settings.get("model.network.gate") or settings.get("model.network.class_path") or "bilinear"
     name = game if mode == "easy" else f"{game} ({mode})"
     return Run(folder, name, str(gate).strip().lower(), settings.get("seed_everything"), settings, _curves(folder))
-
-
-def _leaves(node: Any, *names: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(node, dict):
-        for name, child in node.items():
-            yield from _leaves(child, *names, str(name))
-    else:
-        yield ".".join(name for name in names if name != "init_args"), node
 
 
 def _curves(folder: Path) -> dict[str, Float[np.ndarray, "2 point"]]:

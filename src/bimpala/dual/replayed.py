@@ -21,7 +21,7 @@ from bimpala.dual.store import Record
 from bimpala.dual.sweep import Step
 from bimpala.dual.tape import Experience
 from bimpala.errors import InputError
-from bimpala.ppo.loss import ppo_loss
+from bimpala.ppo.module import network_loss
 
 MAX_DRIFT = 0.05
 
@@ -114,9 +114,8 @@ class Replayed:
         return records
 
     def _loss(self, batch: dict[str, Tensor], accumulate: int) -> Tensor:
-        with self.learner.autocast():
-            logits, value = self._frozen(batch["frames"])
-        return ppo_loss(logits.float(), value.float(), batch, **self.learner.settings["loss"])[0].mean() / accumulate
+        mixed = self.learner.settings["precision"] == "bf16-mixed"
+        return network_loss(self._frozen, batch, mixed, self.learner.settings["loss"])[0].mean() / accumulate
 
     def _check_drift(self, start: Weights, replayed: Weights, segment: int) -> None:
         stored = self.weights(segment + 1)

@@ -102,6 +102,18 @@ def locate(source: str | Path, step: int | None = None) -> Path:
     return saved[max(earlier)]
 
 
+def run_of(source: str | Path) -> Path | None:
+    """The run folder whose final agent this is, if any."""
+    file = locate(source)
+    return file.parent if file.name == "agent.safetensors" else None
+
+
+def analyses_folder(source: str | Path) -> Path:
+    """Where an agent's analyses are kept: `analyses/` in its run folder, or else `./analyses/<its name>/`."""
+    run = run_of(source)
+    return run / "analyses" if run else Path("analyses", locate(source).stem)
+
+
 def read_checkpoint(path: Path) -> dict[str, Any]:
     """Read a Lightning checkpoint as plain data, after checking the archive's checksums, which torch skips."""
     try:

@@ -123,9 +123,7 @@ class PPO(LightningModule):
         return losses.mean()
 
     def _loss(self, batch: Mapping[str, Tensor], mixed: bool) -> Losses:
-        with torch.autocast(batch["frames"].device.type, torch.bfloat16, enabled=mixed, cache_enabled=False):
-            logits, value = self.network(batch["frames"])
-        return ppo_loss(logits.float(), value.float(), batch, **self.loss_settings)
+        return network_loss(self.network, batch, mixed, self.loss_settings)
 
     def configure_gradient_clipping(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
@@ -198,6 +196,13 @@ class PPO(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._recent = deque(checkpoint.get("recent_episodes", ()))
+
+
+def network_loss(network: nn.Module, batch: Mapping[str, Tensor], mixed: bool, settings: Mapping[str, float]) -> Losses:
+    """The network runs in bfloat16 if `mixed`; the loss is always float32."""
+    with torch.autocast(batch["frames"].device.type, torch.bfloat16, enabled=mixed, cache_enabled=False):
+        logits, value = network(batch["frames"])
+    return ppo_loss(logits.float(), value.float(), batch, **settings)
 
 
 def channels_last(network: nn.Module) -> None:

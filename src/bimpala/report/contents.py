@@ -14,7 +14,7 @@ from bimpala.envs.policy_map import PolicyMap, policy_map
 from bimpala.envs.procgen import ACTION_NAMES, MAX_SEED
 from bimpala.errors import InputError, check_range
 from bimpala.nn import Agent, load
-from bimpala.nn.file import locate
+from bimpala.nn.file import analyses_folder, run_of
 from bimpala.report.saved import Analysis, missing, read_analyses
 from bimpala.report.walkthrough import Walkthrough, training_frames, walk_through
 
@@ -61,13 +61,12 @@ def open_agent(source: str | Path, levels: Sequence[int], max_steps: int, seed: 
 def gather(
     source: str | Path, levels: Sequence[int], max_steps: int, seed: int, replay: bool, analyses: Path | None
 ) -> Contents:
-    agent, file = open_agent(source, levels, max_steps, seed), locate(source)
-    run = file.parent if file.name == "agent.safetensors" else None
+    agent, run = open_agent(source, levels, max_steps, seed), run_of(source)
     if replay and not (run and (run / "history").is_dir()):
         raise InputError(f"{source} has no history to replay: give the folder of a run that kept one")
     if analyses is not None and not analyses.is_dir():
         raise InputError(f"there is no folder of analyses at {analyses}")
-    saved, skipped = read_analyses(analyses or (run / "analyses" if run else Path("analyses", file.stem)), agent)
+    saved, skipped = read_analyses(analyses or analyses_folder(source), agent)
     walk, attributions, curves = walk_through(agent, levels, max_steps, seed), [], None
 
     # A run without these, or with damaged ones, still has an agent to show.

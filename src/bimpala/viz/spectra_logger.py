@@ -2,11 +2,11 @@
 
 import torch
 from lightning import Callback, LightningModule, Trainer
-from lightning.pytorch.loggers import TensorBoardLogger
 
 from bimpala.eigen.spectrum import effective_rank
 from bimpala.eigen.survey import survey
 from bimpala.errors import check_range
+from bimpala.viz.playing import writers
 
 
 class SpectraLogger(Callback):
@@ -27,14 +27,13 @@ class SpectraLogger(Callback):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         due = trainer.current_epoch == 0 or (trainer.current_epoch + 1) % self.every == 0
-        writers = [logger.experiment for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)]
         network = getattr(pl_module, "network", None)
-        if not (due and trainer.is_global_zero and writers and isinstance(network, torch.nn.Module)):
+        if not (due and writers(trainer) and isinstance(network, torch.nn.Module)):
             return
         if not all(weight.isfinite().all() for weight in network.parameters()):
             return  # a diverged run has no spectra, and training reports it better
         step = int(getattr(pl_module, "env_steps", trainer.global_step))
         for name, values in survey(network).items():
-            for writer in writers:
+            for writer in writers(trainer):
                 writer.add_histogram(f"spectra/{name}", values, step, bins="sqrt")
                 writer.add_scalar(f"effective_rank/{name}", effective_rank(values), step)
