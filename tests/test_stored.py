@@ -1,0 +1,34 @@
+"""What earlier releases wrote still opens. Never regenerate the folders in `stored/`: add one for a new format.
+
+format1 is a quickstart run with a tiny network, stopped at step 64 of 96. Its shards store no gains.
+"""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import bimpala
+from bimpala import compare, dual
+
+
+@pytest.fixture
+def run(tmp_path):
+    return shutil.copytree(Path(__file__).parent / "stored" / "format1", tmp_path / "run")
+
+
+@pytest.mark.parametrize("replay", [False, True])
+def test_a_stored_history_gives_the_answer_that_its_own_release_gave(run, frames, replay):
+    question = dual.decision(bimpala.load(run), frames[0], action="left")
+    (answer,) = dual.attribute(run, question, replay=replay, top=2)
+    assert answer.output == pytest.approx(-2.40078e-4, rel=1e-4) and answer.supporting[0].id == 13
+    assert [sample.score for sample in answer.supporting] == pytest.approx([0.179097, 0.177257], rel=1e-3)
+
+
+def test_a_stored_run_resumes_and_its_old_and_new_shards_make_one_history(cli, run, frames):
+    assert bimpala.load(run / "checkpoints" / "last.ckpt").origin.steps == 64
+    cli.text("fit", "--resume", run, "--trainer.max_epochs=3")
+    questions = [dual.decision(bimpala.load(run), frames[0], site=site) for site in ("value", "fc")]
+    for answer in dual.attribute(run, questions, frames=False):
+        assert answer.samples == 96 and answer.residual < 1e-4
+    assert compare.compare_runs([run]).groups[0].scored_at == 96
