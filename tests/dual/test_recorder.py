@@ -14,7 +14,7 @@ from torch.optim import SGD, Adam, AdamW, RMSprop
 from torch.optim.lr_scheduler import OneCycleLR
 
 from bimpala import InputError
-from bimpala.dual import Recorder, attribute, layer_output
+from bimpala.dual import Recorder, attribute, layer_output, recorder
 from bimpala.dual.layers import find
 from bimpala.dual.recorded import Recorded
 from bimpala.dual.replayed import distance
@@ -136,8 +136,9 @@ def test_a_folded_and_resumed_history_is_exact_and_says_what_it_covers(tmp_path,
     )
 
 
-@pytest.mark.parametrize("layer", ["strided", "gate", "rows", "out"])
-def test_scores_equal_a_plain_loop_that_follows_each_samples_gradient_through_adam(tmp_path, layer):
+@pytest.mark.parametrize("layer", ["strided", "gate", "rows", "fc", "out"])
+@pytest.mark.parametrize("unread", [[], [1]], ids=["every output", "one output unread"])
+def test_scores_equal_a_plain_loop_that_follows_each_samples_gradient_through_adam(tmp_path, layer, unread):
     model, plain = Model(), Model()
     fit(tmp_path, model, Recorder([layer]), epochs=2, gradient_clip_val=0.3)
 
@@ -167,6 +168,7 @@ def test_scores_equal_a_plain_loop_that_follows_each_samples_gradient_through_ad
     for p, start in zip(halfway.parameters(), getattr(first, layer).parameters(), strict=True):
         p.data = (p.data + start.data) / 2
     direction = torch.randn_like(halfway(inputs[-1]))
+    direction.movedim(1 if direction.ndim == 4 else -1, 0)[unread] = 0
     slopes = torch.autograd.grad((direction * halfway(inputs[-1])).sum(), list(halfway.parameters()))
     expected = sum((change * slope).flatten(1).sum(1) for change, slope in zip(changes, slopes, strict=True))
     attention = torch.tensor([float(torch.stack(xs).mean(0).flatten() @ inputs[-1].flatten()) for xs in seen])
@@ -192,6 +194,36 @@ def test_bfloat16_closes_to_its_own_rounding(tmp_path, options):
         rebuilt = rebuilt_weights(tmp_path, model, layer)
         first, final = ({name: each.get_parameter(name).data for name in rebuilt} for each in (Model(), model))
         assert 0 < distance(rebuilt, final) < 1e-2 * distance(first, final)
+
+
+def test_gains_are_stored_only_for_small_layers_and_rebuilding_them_gives_the_same_answers(tmp_path, monkeypatch):
+    answers, stored = [], []
+    for share in (recorder._GAINS_SHARE, 0):
+        monkeypatch.setattr(recorder, "_GAINS_SHARE", share)
+        folder, model = tmp_path / str(share), Model(cycle=True)
+        fit(folder, model, Recorder(LAYERS), gradient_clip_val=0.3)
+        stored.append(read_tensors(next(folder.glob("history/records/rank0/0*")), "shard", 1)[1]["gains"])
+        answers.append(attribute(folder, [layer_output(model, name, QUERIES, 0) for name in LAYERS], top=22))
+    assert stored == [["conv.weight", "conv.bias", "strided.weight", "strided.bias"], []]
+    for a, b in zip(*answers, strict=True):
+        first, second = ({sample.id: sample.score for sample in each.attended} for each in (a, b))
+        assert first == pytest.approx(second, abs=1e-5 * max(map(abs, second.values())))
+
+
+def test_queries_that_read_different_outputs_or_none_get_the_answers_that_they_get_alone(tmp_path):
+    model = Model("adamw")
+    fit(tmp_path, model, Recorder(["fc"]))
+    directions = torch.eye(6)[[4, 1]]
+    alone = [layer_output(model, "fc", query[None], u) for query, u in zip(QUERIES, directions, strict=True)]
+    questions = [
+        layer_output(model, "fc", QUERIES, directions),
+        *alone,
+        layer_output(model, "fc", QUERIES[:1], [0] * 6),
+    ]
+    *answers, nothing = attribute(tmp_path, questions)
+    assert [a.attributed for a in answers[:2]] == pytest.approx([a.attributed for a in answers[2:]], rel=1e-4)
+    assert max(answer.residual for answer in answers) < 1e-4
+    assert (nothing.attributed, nothing.supporting, nothing.samples) == (0, (), 22)
 
 
 def test_a_compiled_model_is_recorded_in_one_graph(tmp_path):
@@ -235,10 +267,10 @@ def test_what_cannot_be_accounted_for_is_refused_before_training(tmp_path, optim
 def recorded(tmp_path_factory):
     class Flush(Callback):
         def on_train_epoch_end(self, trainer, _):
-            recorder.flush(trainer)
+            flushed.flush(trainer)
 
-    folder, model, recorder = tmp_path_factory.mktemp("recorded"), Model(), Recorder(["fc", "out"])
-    fit(folder, model, recorder, Flush())
+    folder, model, flushed = tmp_path_factory.mktemp("recorded"), Model(), Recorder(["fc", "out"])
+    fit(folder, model, flushed, Flush())
     return folder, model
 
 

@@ -1,8 +1,10 @@
+import zlib
 from collections import defaultdict
 
 import numpy as np
 import pytest
 from lightning import Callback, Trainer
+from training import TINY, start
 
 from bimpala import Agent, InputError
 from bimpala.dual import Tape
@@ -63,3 +65,18 @@ def test_an_id_leads_to_its_action_advantage_and_place_in_an_episode(tmp_path):
     assert about["episode_step"][::2].tolist() == [t % 9 for t in range(24)]
     assert about["episode"][1::2].tolist() == [1 + 18 * (t // 9) for t in range(24)]
     assert len(set(zip(about["episode"], about["level"], strict=True))) == len(set(about["level"])) == 6
+
+
+def test_an_episode_is_followed_past_the_rollouts_of_another_rank(tmp_path):
+    process = start(tmp_path, *TINY, "--trainer.devices=2", "--total_steps=384", "--data.max_episode_steps=20")
+    err = process.communicate(timeout=120)[1]
+    assert process.returncode == 0, err
+    experience = Experience(tmp_path / "history")
+    about = experience.describe(np.arange(384))
+    for rank, game in np.ndindex(2, 8):
+        ids = np.arange(384).reshape(3, 2, 8, 8)[:, rank, :, game].flatten()
+        assert about["episode"][ids].tolist() == ids[np.arange(24) - about["episode_step"][ids]].tolist()
+    longest = np.flatnonzero(about["episode_step"] == 19)
+    assert set(longest // 64 % 2) == {0, 1}
+    for sample in longest.tolist():
+        assert zlib.crc32(experience.frame(sample).tobytes()) == about["checksum"][sample] % 2**32

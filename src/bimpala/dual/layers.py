@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from einops import einsum, rearrange
+from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor, nn
 from torch.nn.grad import conv2d_weight
@@ -45,6 +45,11 @@ class Layer:
     @property
     def parameters(self) -> list[str]:
         return [f"{part}.{kind}" for kind in self.kinds for part in self.parts]
+
+    @property
+    def axis(self) -> int:
+        """Where the outputs lie in errors."""
+        return -1 if self.conv is None else 1
 
     def stack(self, tensors: Mapping[str, Tensor], dim: int = 0) -> tuple[Tensor, Tensor | None]:
         """The parts' weights as one, and their biases as one."""
@@ -87,8 +92,9 @@ class Layer:
         """eᵢᵀ S xᵢ, for each query's S."""
         if self.conv is None:
             weight, bias = self.stack(slopes, dim=1)
-            mapped = F.linear(keys, weight.flatten(0, 1), None if bias is None else bias.flatten())
-            return einsum(mapped.unflatten(-1, weight.shape[:2]), errors, "n ... q o, n ... o -> q n")
+            mapped = weight @ keys.flatten(0, -2).T
+            mapped = mapped if bias is None else mapped.add_(bias[..., None])
+            return mapped.mul_(errors.flatten(0, -2).T).view(*weight.shape[:2], len(keys), -1).sum((1, 3))
         if len(slopes[self.parameters[0]]) == 1:
             return self.scores_by_position(keys, errors, slopes).sum((2, 3))
         # Forming each sample's gradient costs the same for any number of queries.
@@ -97,15 +103,6 @@ class Layer:
             gradients = self.sample_gradients(x, e)
             scores.append(sum(slopes[name].flatten(1) @ gradients[name].flatten(1).T for name in gradients))
         return torch.cat(scores, dim=1)  # type: ignore[arg-type]
-
-    def scores_and_attention(
-        self, keys: Float[Tensor, "sample input"], errors: Errors, slopes: Weights, tests: Float[Tensor, "query input"]
-    ) -> tuple[Float[Tensor, "query sample"], Float[Tensor, "query sample"]]:
-        """A plain linear layer's `scores`, and xᵢ·x for each test input. One product, as reading keys is the cost."""
-        weight, bias = self.stack(slopes, dim=1)
-        both = keys @ torch.cat([weight.flatten(0, 1), tests]).T
-        scores = (both[:, : -len(tests)].unflatten(1, weight.shape[:2]) * errors[:, None]).sum(2).T
-        return scores if bias is None else scores + bias @ errors.T, both[:, -len(tests) :].T
 
     def scores_by_position(self, keys: Keys, errors: Errors, slopes: Weights) -> Float[Tensor, "query sample h w"]:
         """A convolution's `scores`, before the sum over positions."""

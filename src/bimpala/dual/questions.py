@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from bimpala.dual.layers import Keys, Layer, Weights, find, sites
@@ -71,7 +71,7 @@ class LayerOutput(Question):
         secant = (self.activation(left0 + run) - self.activation(left0)) / ((left0 + run) - left0)
         halves = [secant * (right0 + right1) / 2, (self.activation(left0) + self.activation(left1)) / 2]
         layer = self.layers[0]
-        errors = torch.cat([self.direction * half for half in halves[: len(layer.parts)]], self._axis)
+        errors = torch.cat([self.direction * half for half in halves[: len(layer.parts)]], layer.axis)
         return {name: slope.float() for name, slope in layer.sample_gradients(self.keys.double(), errors).items()}
 
     def measure(self, state: Weights) -> Values:
@@ -82,15 +82,18 @@ class LayerOutput(Question):
         assert self.keys is not None
         return [self.keys, self.direction]
 
-    @property
-    def _axis(self) -> int:
-        return -1 if self.layers[0].conv is None else 1
+    def rows(self) -> Int[Tensor, " row"] | None:
+        """The outputs that some query reads, if the others can be left out. In their rows every slope is zero."""
+        layer = self.layers[0]
+        read = self.direction.movedim(layer.axis, 0).flatten(1).any(dim=1)
+        grouped = layer.conv is not None and layer.conv["groups"] > 1
+        return None if grouped or read.all() or not read.any() else read.nonzero()[:, 0]
 
     def _halves(self, weights: Weights) -> tuple[Tensor, Tensor | float]:
         assert self.keys is not None
         layer = self.layers[0]
         stacked = layer.stack({name: weights[name].cpu().double() for name in layer.parameters})
-        left, *right = layer.apply(self.keys.double(), *stacked).chunk(len(layer.parts), self._axis)
+        left, *right = layer.apply(self.keys.double(), *stacked).chunk(len(layer.parts), layer.axis)
         return left, right[0] if right else 1.0
 
 

@@ -1,15 +1,16 @@
-"""Reading a recorded history. The gains are not stored: each shard's are rebuilt from its keys and errors."""
+"""Reading a recorded history. Gains that a shard does not store are rebuilt from its keys and errors."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from pathlib import Path
 
 import torch
 
 from bimpala.dual.history import Settled
-from bimpala.dual.layers import Weights
+from bimpala.dual.layers import Layer, Weights
 from bimpala.dual.questions import LayerOutput, Question
-from bimpala.dual.store import Index, Record, layer_fingerprint
+from bimpala.dual.store import Index, layer_fingerprint
 from bimpala.dual.sweep import Step
 from bimpala.errors import InputError
 
@@ -72,20 +73,27 @@ class Recorded:
         return {name: state[moment].clone() for name, state in self._starts[1].items()}
 
     def backward(self, segment: int) -> Iterator[Step | Settled]:
-        for index, shards in zip(self.indexes, self.shards, strict=True):
-            index.read_ahead(shards[max(segment - 1, 0)])
-        ranks, variances = len(self.indexes), {name: v.float() for name, v in self._start(segment, 2).items()}
-        steps = [Step(number, {}, {}, [], ranks) for number in range(*self.edges[segment : segment + 2])]
+        steps = [Step(number, {}, {}, [], len(self.indexes)) for number in range(*self.edges[segment : segment + 2])]
         for layer in self.layers.values():
             by_rank = [index.steps(s[segment], layer) for index, s in zip(self.indexes, self.shards, strict=True)]
             for step, parts in zip(steps, zip(*by_rank, strict=True), strict=True):
-                records = [Record(r.layer, r.ids, r.keys.float(), r.errors.float()) for _, own in parts for r in own]
-                gradients = [layer.gradient(record.keys, record.errors) for record in records]
-                for name, c in parts[0][0].items():
-                    if c.beta2 != 1:
-                        gradient = sum((each[name] for each in gradients), torch.zeros(())) / ranks
-                        variances[name] = c.next_variance(variances[name], gradient)
-                    step.coefficients[name], step.gains[name] = c, c.gain(variances[name])
-                step.records.extend(records)
-        yield from reversed(steps)
+                step.coefficients.update(parts[0].coefficients)
+                step.gains.update(parts[0].gains)
+                step.records.extend(record for part in parts for record in part.records)
+            if not by_rank[0][0].gains:
+                _rebuild_gains(layer, steps, self._start(segment, 2))
+        for step in reversed(steps):  # widened one at a time, so that the float32 copy stays in the cache
+            yield replace(step, records=[record.float() for record in step.records])
         yield Settled(self._largest_before[segment])
+
+
+def _rebuild_gains(layer: Layer, steps: list[Step], variances: Weights) -> None:
+    """Follow the optimiser's variance forward through the steps, with the gradients that their records add up to."""
+    for step in steps:
+        gradients = [layer.gradient(r.keys.float(), r.errors.float()) for r in step.records if r.layer == layer.name]
+        for name in layer.parameters:
+            c = step.coefficients[name]
+            if c.beta2 != 1:
+                gradient = sum((each[name] for each in gradients), torch.zeros(())) / step.ranks
+                variances[name] = c.next_variance(variances[name].float(), gradient)
+            step.gains[name] = c.gain(variances[name].float())

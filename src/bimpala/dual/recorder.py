@@ -20,6 +20,7 @@ from bimpala.errors import InputError, check_range, choice
 from bimpala.files import write_tensors
 
 _SHARD_BYTES, _SHARD_STEPS = 32 * 2**20, 512
+_GAINS_SHARE = 1 / 8  # a layer's gains are stored if they add at most this to its records, which saves a scan one pass
 
 
 class Recorder(Callback):
@@ -131,6 +132,12 @@ class Recorder(Callback):
         for record in self._records:
             keys += [] if any(record.keys.equal(other) for other in keys) else [record.keys]
         step = 1 + sum(x.nbytes for x in keys) + sum(r.errors.nbytes + r.ids.nbytes for r in self._records)
+        self._with_gains: list[str] = []
+        for name, site in self._sites.items():
+            gains = 4 * sum(parameter.numel() for parameter in site.parameters.values())
+            if gains <= _GAINS_SHARE * sum(r.keys.nbytes + r.errors.nbytes for r in self._records if r.layer == name):
+                self._with_gains += site.parameters
+                step += gains
         start = 3 * sum(parameter.nbytes for parameter in self._ledger.parameters.values())
         shard = min(max(_SHARD_BYTES, 8 * start), self.budget // trainer.world_size // 8)
         self._shard_steps = trainer.strategy.broadcast(max(1, min(shard // step, _SHARD_STEPS)))
@@ -148,6 +155,7 @@ class Recorder(Callback):
     def _after_step(self) -> None:
         self._shard.records.append(self._records)
         self._shard.coefficients.append(self._ledger.after_step())
+        self._shard.variances.append({name: self._ledger.state(name)[1].clone() for name in self._with_gains})
         self._records = []
         if len(self._shard.records) >= self._shard_steps:
             self._close_shard()

@@ -6,12 +6,13 @@ and folding old steps into the base is deleting their shards. Its tensors are:
     start/<parameter>/weight, …/momentum, …/variance
     coefficients                               float64 [step, parameter, 8], see `gains.Coefficients`
     records/<n>/ids, …/keys, …/errors          one backward pass through one layer
+    gains/<parameter>                          float32 [step, ...], optional: the rest of the shard implies them
 
-Its metadata lists each record's layer, step and tensor names. Records with equal ids or keys name the same tensor.
+Its metadata lists each record's layer, step and tensor names, and the parameters that have `gains`. Records with equal
+ids or keys name the same tensor.
 """
 
 import json
-import os
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
@@ -37,18 +38,32 @@ class Record(NamedTuple):
     keys: Keys
     errors: Errors
 
+    def float(self) -> "Record":
+        return Record(self.layer, self.ids, self.keys.float(), self.errors.float())
 
-LayerSteps = list[tuple[dict[str, Coefficients], list[Record]]]
+
+class LayerStep(NamedTuple):
+    """One layer's part of a step, on one rank. `gains` is empty if they were not stored."""
+
+    coefficients: dict[str, Coefficients]
+    gains: Weights
+    records: list[Record]
 
 
 @dataclass
 class Shard:
-    """Steps `first`, `first + 1`, … in memory. `start` has a parameter's weight, momentum and variance."""
+    """Steps `first`, `first + 1`, … in memory.
+
+    Attributes:
+        start: Each parameter's weight, momentum and variance.
+        variances: After each step, of the parameters whose gains are to be stored.
+    """
 
     first: int
     start: dict[str, tuple[Tensor, ...]]
     records: list[list[Record]] = field(default_factory=list)
     coefficients: list[tuple[list[Coefficients], Float[Tensor, " parameter"]]] = field(default_factory=list)
+    variances: list[Weights] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -116,26 +131,29 @@ class Index:
         tensors = self._read(entry, names)[0]
         return {name: tuple(tensors[f"start/{name}/{moment}"] for moment in MOMENTS) for name in layer.parameters}
 
-    def steps(self, entry: Entry, layer: Layer) -> LayerSteps:
-        """One layer's part of each step of a shard, by memory map."""
-        listed = [record for record in self._read(entry, [])[1]["records"] if record["layer"] == layer.name]
-        tensors = self._read(entry, {"coefficients", *(name for record in listed for name in record["tensors"])})[0]
+    def steps(self, entry: Entry, layer: Layer) -> list[LayerStep]:
+        """By memory map."""
+        header = self._read(entry, [])[1]
+        listed = [record for record in header["records"] if record["layer"] == layer.name]
+        gains = {name: f"gains/{name}" for name in layer.parameters if name in header.get("gains", ())}
+        names = {"coefficients", *gains.values(), *(name for record in listed for name in record["tensors"])}
+        tensors = self._read(entry, sorted(names))[0]  # in the file's order, so that the kernel reads ahead
         table = tensors["coefficients"][:, [self.parameters.index(name) for name in layer.parameters]].tolist()
-        steps: LayerSteps = [
-            ({name: Coefficients(*row) for name, row in zip(layer.parameters, rows, strict=True)}, []) for rows in table
+        steps = [
+            LayerStep(
+                {name: Coefficients(*row) for name, row in zip(layer.parameters, rows, strict=True)},
+                {name: tensors[stored][t] for name, stored in gains.items()},
+                [],
+            )
+            for t, rows in enumerate(table)
         ]
         for record in listed:
-            steps[record["step"]][1].append(Record(layer.name, *(tensors[name] for name in record["tensors"])))
+            steps[record["step"]].records.append(Record(layer.name, *(tensors[name] for name in record["tensors"])))
         return steps
-
-    def read_ahead(self, entry: Entry) -> None:
-        """Have the kernel fetch a shard from disk in the background."""
-        with (self.folder / entry.file).open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
 
     def _read(self, entry: Entry, names: Iterable[str]) -> tuple[dict[str, Tensor], dict[str, Any]]:
         tensors, metadata = read_tensors(self.folder / entry.file, "history shard", FORMAT, names)
-        if metadata.get("entry") != asdict(entry):
+        if metadata.get("entry") != vars(entry):
             raise InputError(f"the history shard {self.folder / entry.file} belongs to another run")
         return tensors, metadata
 
@@ -182,6 +200,10 @@ class Writer:
         }
         tensors["coefficients"] = torch.tensor([rows for rows, _ in shard.coefficients], dtype=torch.float64)
         tensors["coefficients"][..., -1] = torch.stack([clips for _, clips in shard.coefficients])
+        for name in shard.variances[0]:
+            rows = (rows[index.parameters.index(name)] for rows, _ in shard.coefficients)
+            variances = torch.stack([each[name] for each in shard.variances]).cpu()
+            tensors[f"gains/{name}"] = torch.stack([c.gain(v) for c, v in zip(rows, variances, strict=True)]).float()
         listed: list[dict[str, Any]] = []
         for step, records in enumerate(shard.records):
             stored: dict[str, Tensor] = {}
@@ -197,7 +219,7 @@ class Writer:
         before = index.fingerprints({name: state[0] for name, state in shard.start.items()})
         largest = max((int(ids.max()) for name, ids in tensors.items() if name.endswith("/ids")), default=-1)
         entry = Entry(shard.first, shard.first + len(shard.records), before, index.fingerprints(end), largest)
-        metadata = {"format": FORMAT, "entry": asdict(entry), "records": listed}
+        metadata = {"format": FORMAT, "entry": asdict(entry), "records": listed, "gains": list(shard.variances[0])}
         write_tensors(index.folder / entry.file, tensors, metadata, bulk=True)
 
         index.entries.append(entry)

@@ -7,6 +7,7 @@ With the symbols of `gains`, and Gₜ the question's slope over step t,
 What no sample did goes to the base: weight decay, and the momentum that was carried into the first step.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -52,19 +53,26 @@ class Sweep:
 
     def __init__(self, question: Question, first: Weights, last: Weights, device: torch.device) -> None:
         self.question, self.device, self.first = question, device, {name: first[name] for name in question.weights}
+        self._fixed: Weights | None = None
+        self._rows: Tensor | slice = slice(None)  # of each parameter: the only ones that are followed
+        self._outputs: Tensor | None = None  # the same, in the errors of a layer whose parts are stacked
+        if isinstance(question, LayerOutput):
+            if (rows := question.rows()) is not None:
+                width, self._rows = len(next(iter(question.weights.values()))), rows
+                self._outputs = torch.cat([rows + i * width for i in range(len(question.layers[0].parts))]).to(device)
+            self._fixed = self._moved({name: s[:, self._rows] for name, s in question.slope(first, last).items()})
         count = len(question.labels)
-        self.carry = {name: torch.zeros(count, *w.shape, device=device) for name, w in question.weights.items()}
+        self.carry = {k: torch.zeros(count, *w[self._rows].shape, device=device) for k, w in question.weights.items()}
         self.kept = dict.fromkeys(question.weights, 1.0)  # how much of this step's change the later decay leaves
         self.decay = torch.zeros(count, dtype=torch.float64)
         self.keys = None if question.keys is None else question.keys.flatten(1).float().to(device)
-        self._fixed = self._moved(question.slope(first, last)) if isinstance(question, LayerOutput) else None
         self._gradient_after: Weights | None = None
 
     def take(self, step: Step) -> Iterator[Scores]:
         slopes, scaled = self._fixed or self._path_slopes(step), {}
         for name, carry in self.carry.items():
             c = step.coefficients[name]
-            carry.addcmul_(slopes[name], step.gains[name], value=self.kept[name])
+            carry.addcmul_(slopes[name], step.gains[name][self._rows], value=self.kept[name])
             scaled[name] = carry * (-c.intake * c.clip / step.ranks)
             carry.mul_(c.momentum)
             if self._fixed:
@@ -73,25 +81,27 @@ class Sweep:
                 self.decay += (c.shrink - 1) * _dot(slopes[name], step.before[name])
         for i, layer in enumerate(self.question.layers):
             for record in (record for record in step.records if record.layer == layer.name):
-                if self.keys is not None and record.keys.shape[1:] == self.keys.shape[1:]:
-                    both = layer.scores_and_attention(record.keys, record.errors, scaled, self.keys)
-                    yield Scores(i, record.ids, both[0], both[1], None)
-                    continue
-                attention = where = None
-                if self.keys is not None and self.keys.shape[1] == record.keys[0].numel():
-                    attention = self.keys @ record.keys.flatten(1).T
-                if layer.conv is not None and len(self.question.layers) == 1:
-                    where = _coarse(layer.scores_by_position(record.keys, record.errors, scaled))
-                scores = layer.scores(record.keys, record.errors, scaled) if where is None else where.sum((2, 3))
-                yield Scores(i, record.ids, scores, attention, where)
+                yield self._score(i, record, scaled)
+
+    def _score(self, i: int, record: Record, slopes: Weights) -> Scores:
+        layer, (_, ids, keys, errors) = self.question.layers[i], record
+        if self._outputs is not None:
+            errors = errors.index_select(layer.axis, self._outputs)
+        attention = where = None
+        if self.keys is not None and self.keys.shape[1] == math.prod(keys.shape[1:]):
+            attention = self.keys @ keys.flatten(1).T
+        if layer.conv is not None and len(self.question.layers) == 1:
+            where = _coarse(layer.scores_by_position(keys, errors, slopes))
+        scores = layer.scores(keys, errors, slopes) if where is None else where.sum((2, 3))
+        return Scores(i, ids, scores, attention, where)
 
     def base(self, momenta: Weights) -> Values:
         """The quantity without any sample's score. Call it after the first step, with the momenta from before it."""
         base = self.question.value(self.first) + self.decay
         for name, carry in self.carry.items():
-            base -= _dot(carry, momenta[name])
+            base -= _dot(carry, momenta[name][self._rows])
             if self._fixed:
-                base += (self.kept[name] - 1) * _dot(self._fixed[name], self.first[name])
+                base += (self.kept[name] - 1) * _dot(self._fixed[name], self.first[name][self._rows])
         return base
 
     def state(self) -> dict[str, Any]:

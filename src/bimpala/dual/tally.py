@@ -5,6 +5,7 @@ is among the top. There may be millions of episodes and levels, so their totals 
 """
 
 import sqlite3
+from collections import deque
 from typing import Any
 
 import numpy as np
@@ -61,15 +62,20 @@ class Tally:
         self.sums = {name: torch.zeros(queries, *shape, dtype=torch.float64) for name, shape in shapes.items()}
         self.best: dict[str, tuple[Int[Tensor, "query k"], Float[Tensor, "query k feature"]]] = {}
         self.map_shape: list[int] = []
+        self._fresh: deque[tuple[int, Scores]] = deque()
         self._waiting: list[tuple[Int[Tensor, " sample"], Float[Tensor, "sample query feature"]]] = []
 
     def add(self, step: int, found: Scores) -> None:
+        """Put off until `settle`. Between two large products, each small operation would start with a cold cache."""
+        self._fresh.append((step, Scores._make(x.cpu() if isinstance(x, Tensor) else x for x in found)))
+
+    def _enter(self, step: int, found: Scores) -> None:
         # NumPy, because this runs for every record and torch's overhead would be most of it.
-        scores = found.scores.cpu()
+        scores = found.scores
         columns = np.zeros((_WHERE, *scores.shape))
         columns[_SCORE] = scores.numpy()
         if found.attention is not None:
-            columns[_ATTENTION], columns[_COUNT] = found.attention.cpu().numpy(), 1
+            columns[_ATTENTION], columns[_COUNT] = found.attention.numpy(), 1
         sums = np.concatenate([columns.sum(axis=2), np.square(columns[None, _ATTENTION]).sum(axis=2)])
         self.sums["time"].numpy()[:, (step - self.steps.start) * self.spans // len(self.steps)] += sums.T
         self.sums["layer"].numpy()[:, found.layer] += sums[_SCORE]
@@ -77,12 +83,14 @@ class Tally:
         if found.where is not None:
             self.map_shape = self.map_shape or list(found.where.shape[2:])
             fits = list(found.where.shape[2:]) == self.map_shape  # inputs of other sizes have no place on the map
-            where = found.where.cpu() if fits else torch.zeros(*scores.shape, *self.map_shape)
+            where = found.where if fits else torch.zeros(*scores.shape, *self.map_shape)
             features = torch.cat([features, where.flatten(2)], dim=2)
-        self._waiting.append((found.ids.cpu(), features.transpose(0, 1)))
+        self._waiting.append((found.ids, features.transpose(0, 1)))
 
     def settle(self, above: int) -> None:
         """No step still to come has an id over `above`."""
+        while self._fresh:
+            self._enter(*self._fresh.popleft())
         if not self._waiting:
             return
         ids, features = (torch.cat(column) for column in zip(*self._waiting, strict=True))

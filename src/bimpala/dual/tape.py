@@ -74,7 +74,8 @@ class Experience:
             raise InputError(f"{history} has no tape of a PPO run")
         self.settings = self.snapshot(self.snapshots[0], 0, [])[1]
         self.ranks, self.steps, self.games = (self.settings[key] for key in ("ranks", "rollout_steps", "num_envs"))
-        self.per_iteration = self.ranks * self.steps * self.games
+        self._per_rollout = self.steps * self.games  # ids count games, then steps, then ranks, then iterations
+        self.per_iteration = self.ranks * self._per_rollout
         self.env = env or (ProcGen(**self.settings["env"]) if self.settings["env"] else None)
         self.read = functools.lru_cache(2 * self.ranks)(self._read)
 
@@ -115,16 +116,18 @@ class Experience:
 
     def describe(self, ids: Int[np.ndarray, " sample"]) -> dict[str, np.ndarray]:
         """Each sample's level, episode_step, action, advantage and checksum, and the id that began its `episode`."""
-        iteration, rank, step, game = self._place(ids)
+        rollout = ids // self._per_rollout
+        iteration = rollout // self.ranks
+        cell = ids + (iteration - rollout) * self._per_rollout  # in one rank's pieces, laid end to end
         starts = np.array([piece.first for piece in self.pieces])
-        groups = np.searchsorted(starts, iteration, side="right") * self.ranks + rank
+        groups = (np.searchsorted(starts, iteration, side="right") - iteration) * self.ranks + rollout
         names = ("level", "episode_step", "action", "checksum", "advantage")
         columns = {name: np.zeros(len(ids), float if name == "advantage" else np.int64) for name in names}
         for group in np.flatnonzero(np.bincount(groups)):
             chosen = np.flatnonzero(groups == group)
             piece = self.piece(int(iteration[chosen].max()))
             table = self.read(piece, int(group % self.ranks))
-            cells = ((iteration[chosen] - piece.first) * self.steps + step[chosen]) * self.games + game[chosen]
+            cells = cell[chosen] - piece.first * self._per_rollout
             for name, column in columns.items():
                 column[chosen] = table[name].reshape(-1)[cells]
         return columns | {"episode": self._earlier(ids, columns["episode_step"])}
@@ -145,25 +148,18 @@ class Experience:
         return game.frame.copy()
 
     def _last_move(self, sample: int) -> int:
-        iteration, _, step, _ = self._place(sample)
+        iteration, step = sample // self.per_iteration, sample % self._per_rollout // self.games
         for back in range(1, (iteration - self.pieces[0].first) * self.steps + step + 1):
             action = int(self.describe(self._earlier(sample, np.array([back])))["action"][0])
             if action < _MOVES and action != _STILL:
                 return action
         return _STILL
 
-    def _place(self, ids: Any) -> tuple[Any, ...]:
-        """Iteration, rank, step and game."""
-        return (
-            ids // self.per_iteration,
-            *np.unravel_index(ids % self.per_iteration, (self.ranks, self.steps, self.games)),
-        )
-
     def _earlier(self, ids: Any, steps: Int[np.ndarray, " sample"]) -> Int[np.ndarray, " sample"]:
         """The ids of the same games, that many steps before."""
-        iteration, rank, step, game = self._place(ids)
-        iteration, step = np.divmod(iteration * self.steps + step - steps, self.steps)
-        return iteration * self.per_iteration + (rank * self.steps + step) * self.games + game
+        earlier = ids - steps * self.games
+        crossed = ids // self._per_rollout - earlier // self._per_rollout  # each skips the other ranks' rollouts
+        return earlier - crossed * (self.per_iteration - self._per_rollout)
 
 
 def check_frames(found: Any, taped: Any) -> None:
