@@ -73,6 +73,8 @@ class Recorded:
         return {name: state[moment].clone() for name, state in self._starts[1].items()}
 
     def backward(self, segment: int) -> Iterator[Step | Settled]:
+        for index, shards in zip(self.indexes, self.shards, strict=True):
+            index.read_ahead(shards[max(segment - 1, 0)])
         steps = [Step(number, {}, {}, [], len(self.indexes)) for number in range(*self.edges[segment : segment + 2])]
         for layer in self.layers.values():
             by_rank = [index.steps(s[segment], layer) for index, s in zip(self.indexes, self.shards, strict=True)]

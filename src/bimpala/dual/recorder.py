@@ -154,8 +154,10 @@ class Recorder(Callback):
 
     def _after_step(self) -> None:
         self._shard.records.append(self._records)
-        self._shard.coefficients.append(self._ledger.after_step())
-        self._shard.variances.append({name: self._ledger.state(name)[1].clone() for name in self._with_gains})
+        rows, clips = self._ledger.after_step()
+        self._shard.coefficients.append((rows, clips))
+        each = dict(zip(self._ledger.parameters, rows, strict=True))
+        self._shard.gains.append({k: each[k].gain(self._ledger.state(k)[1]).float() for k in self._with_gains})
         self._records = []
         if len(self._shard.records) >= self._shard_steps:
             self._close_shard()

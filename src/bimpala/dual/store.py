@@ -13,6 +13,7 @@ ids or keys name the same tensor.
 """
 
 import json
+import os
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
@@ -30,6 +31,7 @@ from bimpala.files import check_format, fingerprint, read_tensors, write_bytes, 
 
 FORMAT = 1
 MOMENTS = ("weight", "momentum", "variance")
+_ADVICE_BYTES = 2**17  # Linux silently cuts one request to the disk's read-ahead size, which by default is this
 
 
 class Record(NamedTuple):
@@ -56,14 +58,14 @@ class Shard:
 
     Attributes:
         start: Each parameter's weight, momentum and variance.
-        variances: After each step, of the parameters whose gains are to be stored.
+        gains: Each step's, for the parameters that have them stored.
     """
 
     first: int
     start: dict[str, tuple[Tensor, ...]]
     records: list[list[Record]] = field(default_factory=list)
     coefficients: list[tuple[list[Coefficients], Float[Tensor, " parameter"]]] = field(default_factory=list)
-    variances: list[Weights] = field(default_factory=list)
+    gains: list[Weights] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -137,7 +139,7 @@ class Index:
         listed = [record for record in header["records"] if record["layer"] == layer.name]
         gains = {name: f"gains/{name}" for name in layer.parameters if name in header.get("gains", ())}
         names = {"coefficients", *gains.values(), *(name for record in listed for name in record["tensors"])}
-        tensors = self._read(entry, sorted(names))[0]  # in the file's order, so that the kernel reads ahead
+        tensors = self._read(entry, names)[0]
         table = tensors["coefficients"][:, [self.parameters.index(name) for name in layer.parameters]].tolist()
         steps = [
             LayerStep(
@@ -151,6 +153,12 @@ class Index:
             steps[record["step"]].records.append(Record(layer.name, *(tensors[name] for name in record["tensors"])))
         return steps
 
+    def read_ahead(self, entry: Entry) -> None:
+        """Have the kernel fetch a shard from disk in the background."""
+        with (self.folder / entry.file).open("rb") as file:
+            for offset in range(0, file.seek(0, os.SEEK_END), _ADVICE_BYTES):
+                os.posix_fadvise(file.fileno(), offset, _ADVICE_BYTES, os.POSIX_FADV_WILLNEED)
+
     def _read(self, entry: Entry, names: Iterable[str]) -> tuple[dict[str, Tensor], dict[str, Any]]:
         tensors, metadata = read_tensors(self.folder / entry.file, "history shard", FORMAT, names)
         if metadata.get("entry") != vars(entry):
@@ -163,11 +171,10 @@ def layer_fingerprint(layer: Layer, weights: Mapping[str, Tensor]) -> str:
 
 
 class Writer:
-    """Writes shards on a thread of its own, one at a time, and keeps the newest within `budget` bytes."""
+    """Writes shards off the training thread, one at a time, and keeps the newest within `budget` bytes."""
 
     def __init__(self, index: Index, budget: int) -> None:
         self.index, self.budget = index, budget
-        self._thread = ThreadPoolExecutor(1, "history")
         self._job: Future[None] | None = None
 
     def add(self, shard: Shard, end: Weights) -> None:
@@ -182,7 +189,10 @@ class Writer:
             with torch.cuda.stream(stream):
                 self._write(shard, end)
 
-        self._job = self._thread.submit(write)
+        # A new thread each time. One that lived on would keep its OpenMP team, which slows training on a CPU.
+        thread = ThreadPoolExecutor(1, "history")
+        self._job = thread.submit(write)
+        thread.shutdown(wait=False)
 
     def wait(self) -> None:
         """Return once everything added is on disk, or raise what stopped it."""
@@ -191,7 +201,9 @@ class Writer:
             job.result()
 
     def close(self) -> None:
-        self._thread.shutdown()
+        """As `wait`, but without raising."""
+        if self._job is not None:
+            self._job.exception()
 
     def _write(self, shard: Shard, end: Weights) -> None:
         index = self.index
@@ -200,10 +212,7 @@ class Writer:
         }
         tensors["coefficients"] = torch.tensor([rows for rows, _ in shard.coefficients], dtype=torch.float64)
         tensors["coefficients"][..., -1] = torch.stack([clips for _, clips in shard.coefficients])
-        for name in shard.variances[0]:
-            rows = (rows[index.parameters.index(name)] for rows, _ in shard.coefficients)
-            variances = torch.stack([each[name] for each in shard.variances]).cpu()
-            tensors[f"gains/{name}"] = torch.stack([c.gain(v) for c, v in zip(rows, variances, strict=True)]).float()
+        tensors |= {f"gains/{name}": torch.stack([each[name] for each in shard.gains]) for name in shard.gains[0]}
         listed: list[dict[str, Any]] = []
         for step, records in enumerate(shard.records):
             stored: dict[str, Tensor] = {}
@@ -219,7 +228,7 @@ class Writer:
         before = index.fingerprints({name: state[0] for name, state in shard.start.items()})
         largest = max((int(ids.max()) for name, ids in tensors.items() if name.endswith("/ids")), default=-1)
         entry = Entry(shard.first, shard.first + len(shard.records), before, index.fingerprints(end), largest)
-        metadata = {"format": FORMAT, "entry": asdict(entry), "records": listed, "gains": list(shard.variances[0])}
+        metadata = {"format": FORMAT, "entry": asdict(entry), "records": listed, "gains": list(shard.gains[0])}
         write_tensors(index.folder / entry.file, tensors, metadata, bulk=True)
 
         index.entries.append(entry)

@@ -77,7 +77,8 @@ class Experience:
         self._per_rollout = self.steps * self.games  # ids count games, then steps, then ranks, then iterations
         self.per_iteration = self.ranks * self._per_rollout
         self.env = env or (ProcGen(**self.settings["env"]) if self.settings["env"] else None)
-        self.read = functools.lru_cache(2 * self.ranks)(self._read)
+        # Not a method: that would be a reference cycle, which keeps the pieces mapped after the last use.
+        self.read = functools.lru_cache(2 * self.ranks)(functools.partial(_read_piece, history, self.settings["run"]))
 
     def snapshot(
         self, iteration: int, rank: int, names: list[str] | None = None
@@ -101,12 +102,6 @@ class Experience:
         if not piece.first <= iteration < piece.last:
             raise InputError(f"the tape in {self.history} is missing the piece with iteration {iteration:,}")
         return piece
-
-    def _read(self, piece: Piece, rank: int) -> dict[str, np.ndarray]:
-        tensors, header = read_tensors(folder(self.history, rank) / piece.file, "tape piece", FORMAT)
-        if header["run"] != self.settings["run"]:
-            raise InputError(f"the tape piece {folder(self.history, rank) / piece.file} belongs to another run")
-        return {name: tensor.numpy() for name, tensor in tensors.items()}
 
     def env_steps(self, optimiser_steps: np.ndarray) -> Int[np.ndarray, "..."]:
         """Optimiser steps on the axis of environment steps."""
@@ -160,6 +155,13 @@ class Experience:
         earlier = ids - steps * self.games
         crossed = ids // self._per_rollout - earlier // self._per_rollout  # each skips the other ranks' rollouts
         return earlier - crossed * (self.per_iteration - self._per_rollout)
+
+
+def _read_piece(history: Path, run: str, piece: Piece, rank: int) -> dict[str, np.ndarray]:
+    tensors, header = read_tensors(folder(history, rank) / piece.file, "tape piece", FORMAT)
+    if header["run"] != run:
+        raise InputError(f"the tape piece {folder(history, rank) / piece.file} belongs to another run")
+    return {name: tensor.numpy() for name, tensor in tensors.items()}
 
 
 def check_frames(found: Any, taped: Any) -> None:
