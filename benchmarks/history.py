@@ -3,7 +3,6 @@
 python benchmarks/history.py
 """
 
-import json
 import os
 import sys
 import tempfile
@@ -12,12 +11,14 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from measure import Job, fit, folder_bytes, race
+from measure import TURN_SECONDS, Job, fit, folder_bytes, race
 
 import bimpala
 from bimpala import dual
 from bimpala.cli.allocator import keep_freed_memory
 from bimpala.envs import Environment, Game
+
+QUERY, PASSES, ROUNDS = np.full((1, 64, 64, 3), 99, np.uint8), 3, 9
 
 
 class Noise(Environment):
@@ -60,24 +61,32 @@ class Heads(torch.nn.Module):
         return self.logits(hidden), self.value(hidden)[:, 0]
 
 
-def scan(run):
-    keep_freed_memory()
-    question = dual.decision(bimpala.load(run, into=Heads()), np.full((64, 64, 3), 99, np.uint8))
-    scans = []
-    for _ in range(6):
-        before, start = disk_gb(), time.perf_counter()
-        (answer,) = dual.attribute(run, question, frames=False)
-        scans.append((time.perf_counter() - start, disk_gb() - before))
-    print(json.dumps([3 * answer.samples, scans, answer.residual]))
+def scan(run, direction=0):
+    """Returns the number of records."""
+    question = dual.layer_output(bimpala.load(run, into=Heads()), "logits", QUERY, direction)
+    (answer,) = dual.attribute(run, question, frames=False)
+    assert answer.residual < 1e-2
+    return PASSES * answer.samples
 
 
-def disk_gb():
-    """What this process has read from the disk itself, and not from the page cache."""
-    return int(dict(line.split(": ") for line in Path("/proc/self/io").read_text().splitlines())["read_bytes"]) / 1e9
+def shards(run):
+    return sorted(run.glob("history/records/rank0/0*"))
+
+
+def read(run):
+    """The least that a scan can do: look at every byte once."""
+    for file in shards(run):
+        np.memmap(file, np.uint64, "r", shape=file.stat().st_size // 8).sum()
+
+
+def uncache(run):
+    for path in shards(run):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def overhead(scratch):
-    common = ["--config=quickstart", "--trainer.max_epochs=32", "--held_out=null", "--attention_maps=null"]
+    common = ["--config=quickstart", "--trainer.max_epochs=64", "--held_out=null", "--attention_maps=null"]
     variants = {
         "neither": ["--recorder=null", "--tape=null"],
         "the tape": ["--recorder=null"],
@@ -107,27 +116,43 @@ def tape_size(scratch):
 def scanning(scratch):
     options = ["--config=bimpala_maze", "--model.network=history.Heads", "--data.env=history.Noise"]
     options += ["--held_out=null", "--attention_maps=null", "--trainer.accelerator=cpu"]
-    results = []
-    for iterations in (8, 80):
-        run = scratch / str(iterations)
-        race(fit(run, *options, f"--trainer.max_epochs={iterations}"))
-        (job,) = race(Job(__file__, run))
-        records, scans, residual = json.loads(job.stdout)
-        print("scans:", ", ".join(f"{records / took:,.0f} a second ({disk:.2f} GB from disk)" for took, disk in scans))
-        seconds = np.median([took for took, disk in scans if disk < 0.01] or [np.nan])
-        results.append((seconds, job.peak_gb))
-        print(
-            f"{records:10,} records, {folder_bytes(run / 'history' / 'records') / 1e9:.2f} GB: {seconds:.2f} s, "
-            f"{records / seconds:,.0f} a second cached, peak {job.peak_gb:.2f} GB, residual {residual:.0e}"
-        )
-    print("ten times the history: {:.1f}× the time, {:.2f}× the memory".format(*np.divide(results[1], results[0])))
+    short, long = scratch / "8", scratch / "80"
+    for run in (short, long):
+        race(fit(run, *options, f"--trainer.max_epochs={run.name}"))
+    peaks = [job.peak_gb for job in race(Job(__file__, short), Job(__file__, long))]
+    records = scan(long)
+    trials = {  # what comes before the clock starts, and what is timed; each covers the same number of records
+        "one logit": (lambda: read(long), lambda: scan(long)),
+        "a tenth of the history, ten times": (lambda: read(short), lambda: [scan(short) for _ in range(10)]),
+        "a mix of all 15 logits": (lambda: read(long), lambda: scan(long, torch.linspace(1, 2, 15))),
+        "only reading": (lambda: read(long), lambda: read(long)),
+        "one logit, from disk": (lambda: uncache(long), lambda: scan(long)),
+        "only reading, from disk": (lambda: uncache(long), lambda: read(long)),
+    }
+    seconds = {name: [] for name in trials}
+    for _ in range(ROUNDS):  # in turn, so that a machine whose speed wanders treats them alike
+        for name, (prepare, work) in trials.items():
+            prepare()
+            start = time.perf_counter()
+            work()
+            seconds[name].append(time.perf_counter() - start)
+
+    print(f"{records:,} records, {folder_bytes(long / 'history' / 'records') / 1e9:.2f} GB; millions a second:")
+    for name, taken in seconds.items():
+        least, median, most = np.percentile(records / np.array(taken) / 1e6, [0, 50, 100])
+        ratio = np.median(np.divide(taken, seconds["only reading" + ", from disk" * name.endswith("disk")]))
+        print(f"{name:34} median {median:5.2f}, from {least:5.2f} to {most:5.2f}; {ratio:.1f}× the time of reading")
+    growth = 10 * np.median(np.divide(seconds["one logit"], seconds["a tenth of the history, ten times"]))
+    print(f"ten times the history: {growth:.1f}× the time, {peaks[1] / peaks[0]:.2f}× the memory ({peaks[1]:.2f} GB)")
 
 
 if __name__ == "__main__":
     os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
+    keep_freed_memory()
     with tempfile.TemporaryDirectory() as folder:
         if sys.argv[1:]:
             scan(Path(sys.argv[1]))
+            time.sleep(4 * TURN_SECONDS)  # so that the parent sees the peak
         else:
             overhead(Path(folder))
             scanning(Path(folder))
