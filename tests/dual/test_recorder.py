@@ -15,6 +15,7 @@ from torch.optim.lr_scheduler import OneCycleLR
 
 from bimpala import InputError
 from bimpala.dual import Recorder, attribute, layer_output, recorder
+from bimpala.dual import recorded as recorded_module
 from bimpala.dual.layers import find
 from bimpala.dual.recorded import Recorded
 from bimpala.dual.replayed import distance
@@ -124,6 +125,8 @@ def test_a_folded_and_resumed_history_is_exact_and_says_what_it_covers(tmp_path,
     model = Model(optimizer)
     fit(tmp_path, model, Recorder(LAYERS, budget=900_000), epochs=7, checkpoint=tmp_path / "5.ckpt")
     assert_exact(tmp_path, model)
+    last_outputs = [layer_output(model, "fc", QUERIES, 5), layer_output(model, "gate", QUERIES, 3)]
+    assert max(answer.residual for answer in attribute(tmp_path, last_outputs)) < 1e-4
     assert sum(file.stat().st_size for file in tmp_path.glob("history/records/rank0/0*")) <= 900_000
 
     covered = ask(tmp_path, model, ["out"])[0].coverage
@@ -197,14 +200,17 @@ def test_bfloat16_closes_to_its_own_rounding(tmp_path, options):
 
 
 def test_gains_are_stored_only_for_small_layers_and_rebuilding_them_gives_the_same_answers(tmp_path, monkeypatch):
-    answers, stored = [], []
+    answers, rebuilt, rebuild = [], [], recorded_module._rebuild_gains
+    monkeypatch.setattr(
+        recorded_module, "_rebuild_gains", lambda layer, *rest: (rebuilt[-1].add(layer.name), rebuild(layer, *rest))
+    )
     for share in (recorder._GAINS_SHARE, 0):
         monkeypatch.setattr(recorder, "_GAINS_SHARE", share)
         folder, model = tmp_path / str(share), Model(cycle=True)
         fit(folder, model, Recorder(LAYERS), gradient_clip_val=0.3)
-        stored.append(read_tensors(next(folder.glob("history/records/rank0/0*")), "shard", 1)[1]["gains"])
+        rebuilt.append(set())
         answers.append(attribute(folder, [layer_output(model, name, QUERIES, 0) for name in LAYERS], top=22))
-    assert stored == [["conv.weight", "conv.bias", "strided.weight", "strided.bias"], []]
+    assert rebuilt == [set(LAYERS) - {"conv", "strided"}, set(LAYERS)]
     for a, b in zip(*answers, strict=True):
         first, second = ({sample.id: sample.score for sample in each.attended} for each in (a, b))
         assert first == pytest.approx(second, abs=1e-5 * max(map(abs, second.values())))
@@ -220,6 +226,7 @@ def test_queries_that_read_different_outputs_or_none_get_the_answers_that_they_g
         *alone,
         layer_output(model, "fc", QUERIES[:1], [0] * 6),
     ]
+    assert questions[0].rows().tolist() == [1, 4]
     *answers, nothing = attribute(tmp_path, questions)
     assert [a.attributed for a in answers[:2]] == pytest.approx([a.attributed for a in answers[2:]], rel=1e-4)
     assert max(answer.residual for answer in answers) < 1e-4

@@ -122,10 +122,11 @@ def test_an_earlier_agent_has_the_history_that_led_to_it(small_run, frames):
         assert (answer.samples, answer.coverage.total) == (128, 128) and answer.residual < 1e-4
 
 
+@pytest.mark.parametrize("site", ["network", "logits"])
 def test_an_interrupted_replay_continues_with_the_segments_that_are_left(
-    small_run, agent, frames, tmp_path, monkeypatch
+    small_run, agent, frames, tmp_path, monkeypatch, site
 ):
-    run, question = shutil.copytree(small_run, tmp_path / "run"), decision(agent, frames[:2], site="network")
+    run, question = shutil.copytree(small_run, tmp_path / "run"), decision(agent, frames[:2], site=site, action="up")
     unbroken, backward, visited = everything(run, question, replay=True), Replayed.backward, []
 
     def interrupted(self, segment):

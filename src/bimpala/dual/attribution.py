@@ -27,7 +27,7 @@ from bimpala.progress import progress
 
 MAX_TOP = 1_000_000
 MAX_SLOPE_VALUES = 500_000_000  # queries × weights asked about; a sweep holds a few float32 copies
-_PROGRESS_FORMAT = 2
+_PROGRESS_FORMAT = 1
 
 
 @torch.no_grad()

@@ -196,12 +196,13 @@ class Writer:
 
     def wait(self) -> None:
         """Return once everything added is on disk, or raise what stopped it."""
+        self.close()
         job, self._job = self._job, None
         if job is not None:
             job.result()
 
     def close(self) -> None:
-        """As `wait`, but without raising."""
+        """Return once no write is under way."""
         if self._job is not None:
             self._job.exception()
 

@@ -105,10 +105,14 @@ class Sweep:
         return base
 
     def state(self) -> dict[str, Any]:
-        return {"carry": self.carry, "kept": self.kept, "decay": self.decay}
+        whole = {name: torch.zeros(len(self.decay), *w.shape) for name, w in self.first.items()}
+        for name, carry in self.carry.items():
+            whole[name][:, self._rows] = carry.cpu()
+        return {"carry": whole, "kept": self.kept, "decay": self.decay}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.carry, self.kept, self.decay = self._moved(state["carry"]), state["kept"], state["decay"]
+        self.carry = self._moved({name: whole[:, self._rows] for name, whole in state["carry"].items()})
+        self.kept, self.decay = state["kept"], state["decay"]
 
     def end_segment(self) -> None:
         """The next step's weights come from another replay, so they need not meet this one's."""
