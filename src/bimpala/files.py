@@ -16,6 +16,7 @@ from torch import Tensor
 
 from bimpala.errors import InputError, first_line
 
+RESULT_FORMAT = 1  # of what the commands save under analyses/
 _KEY = "bimpala"
 
 

@@ -13,13 +13,13 @@ from torch import Tensor
 from bimpala import eigen
 from bimpala.cli.arguments import add_agent, add_out, integer
 from bimpala.cli.frames import played_frames
-from bimpala.cli.output import FORMAT, Output, save_results, table
+from bimpala.cli.output import Output, save_results, table
 from bimpala.eigen.layers import find_gate
 from bimpala.eigen.spectrum import effective_rank, eigenvalues
 from bimpala.envs import play
 from bimpala.envs.procgen import MAX_SEED
 from bimpala.errors import InputError, RunError, check_range
-from bimpala.files import fingerprint, write_tensors
+from bimpala.files import RESULT_FORMAT, fingerprint, write_tensors
 from bimpala.nn import Agent, load
 from bimpala.nn.file import analyses_folder
 from bimpala.viz.connections import plot_connections
@@ -94,7 +94,7 @@ def run(args: argparse.Namespace) -> Output:
     folder = args.out or analyses_folder(args.agent) / re.sub(r"[^\w.]+", "-", f"decompose {site} {name}")
     for stale in ("result.json", "activations.png", "top_frames.png", "connections.png"):
         (folder / stale).unlink(missing_ok=True)  # without a game, this run draws no frames to replace them
-    header = {"format": FORMAT, **{key: data[key] for key in ("site", "direction", "weights")}}
+    header = {"format": RESULT_FORMAT, **{key: data[key] for key in ("site", "direction", "weights")}}
     write_tensors(folder / "spectrum.safetensors", vars(spectrum) | {"direction": direction}, header)
     shares = spectrum.values.abs().cumsum(0) / spectrum.values.abs().sum().clamp(min=1e-300)
     rows = [(i, f"{value:+.4g}", f"{shares[i]:.1%}") for i, value in enumerate(spectrum.values[: max(args.top, 8)])]

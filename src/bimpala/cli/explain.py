@@ -19,6 +19,7 @@ from bimpala.probes.causal import MIN_PAIRS
 from bimpala.probes.concepts import CONCEPTS, PAIRS, environment
 from bimpala.probes.explanation import check_settings
 from bimpala.probes.protocol import RANKINGS, check_probe, preceding_gate
+from bimpala.probes.table import SCORES
 from bimpala.viz import probes as figures
 from bimpala.viz.mazes import plot_policy
 
@@ -92,7 +93,7 @@ def run(args: argparse.Namespace) -> Output:
     }
     (out / "result.json").unlink(missing_ok=True)  # an earlier run's must never stand beside this one's pictures
     probe.save(out / "probe.safetensors")
-    scores = ", ".join(f"{figures.SCORES[name]} {score:.3f}" for name, score in probe.scores.items())
+    scores = ", ".join(f"{SCORES[name]} {score:.3f}" for name, score in probe.scores.items())
     heading = f"The probe for {concept}{f' = {label}' if label else ''} at {site} has {scores}."
     saved = save_results(out, data, pictures) + ", probe.safetensors"
     return Output(data, [heading, *_summary(result, args.levels), saved])

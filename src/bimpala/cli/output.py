@@ -12,12 +12,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from bimpala.files import atomic, write_bytes
+from bimpala.files import RESULT_FORMAT, atomic, write_bytes
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-FORMAT = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +51,7 @@ def save_results(folder: Path, data: Mapping[str, Any], figures: Mapping[str, "F
     for name, figure in figures.items():
         with atomic(folder / f"{name}.png") as scratch:
             figure.savefig(scratch, dpi=130)
-    write_bytes(folder / "result.json", to_json({"format": FORMAT, **data}).encode())
+    write_bytes(folder / "result.json", to_json({"format": RESULT_FORMAT, **data}).encode())
     return f"Saved in {folder}: {', '.join([*(f'{name}.png' for name in figures), 'result.json'])}"
 
 

@@ -13,8 +13,8 @@ from bimpala.nn import SITES, load
 from bimpala.nn.file import analyses_folder
 from bimpala.probes import Concept, Examples, ProbeTable, probe_sites
 from bimpala.probes.concepts import CONCEPTS, PAIRS, environment
-from bimpala.probes.table import CONTROLS
-from bimpala.viz.probes import SCORES, plot_scores
+from bimpala.probes.table import CONTROLS, SCORES
+from bimpala.viz.probes import plot_scores
 
 _EVENTS = ".probes"  # ends the name of this command's TensorBoard files, so that it replaces no others
 

@@ -14,6 +14,7 @@ from jaxtyping import Float, UInt8
 from torch import Tensor
 
 from bimpala import eigen
+from bimpala.eigen.survey import moves_and_value
 from bimpala.envs import MOVES, ProcGen, play
 from bimpala.envs.procgen import ACTION_NAMES
 from bimpala.errors import InputError, check_range
@@ -107,8 +108,7 @@ def wandering_frames(env: ProcGen, levels: int, seed: int) -> UInt8[np.ndarray, 
 
 
 def _responses(agent: Agent, frames: Frames, top: int, seed: int) -> _Responses:
-    directions = [eigen.as_direction(agent, "fc", name, centred=name != "value") for name in [*MOVES, "value"]]
-    spectra = eigen.decompose(agent, "fc", torch.stack(directions)).top(top)
+    spectra = eigen.decompose(agent, "fc", torch.stack(list(moves_and_value(agent).values()))).top(top)
     x = torch.cat([eigen.layer_input(agent, "fc", frames[i : i + _BATCH]) for i in range(0, len(frames), _BATCH)])
     vectors = torch.from_numpy(np.random.default_rng(seed).normal(size=(_DRAWS, top, x.shape[1])))
     return _Responses(

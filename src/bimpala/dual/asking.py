@@ -32,7 +32,7 @@ def layer_output(model: nn.Module, site: str, inputs: Any, direction: Any) -> Qu
     model = private_copy(model)
     found = find(model, site)
     output, name = pass_through(model, found, inputs)[1], found.layer.name
-    axis = output.ndim - 1 if found.layer.conv is None else 1
+    axis = found.layer.axis % output.ndim
     label = f"{name} along a direction"
     if isinstance(direction, int):
         check_range(f"an output of {name}", direction, 0, output.shape[axis] - 1)

@@ -91,11 +91,13 @@ class Recorded:
 
 def _rebuild_gains(layer: Layer, steps: list[Step], variances: Weights) -> None:
     """Follow the optimiser's variance forward through the steps, with the gradients that their records add up to."""
+    variances = {name: variances[name].float() for name in layer.parameters}
     for step in steps:
-        gradients = [layer.gradient(r.keys.float(), r.errors.float()) for r in step.records if r.layer == layer.name]
+        records = (record.float() for record in step.records if record.layer == layer.name)
+        gradients = [layer.gradient(record.keys, record.errors) for record in records]
         for name in layer.parameters:
             c = step.coefficients[name]
             if c.beta2 != 1:
                 gradient = sum((each[name] for each in gradients), torch.zeros(())) / step.ranks
-                variances[name] = c.next_variance(variances[name].float(), gradient)
-            step.gains[name] = c.gain(variances[name].float())
+                variances[name] = c.next_variance(variances[name], gradient)
+            step.gains[name] = c.gain(variances[name])

@@ -114,8 +114,9 @@ class Replayed:
         return records
 
     def _loss(self, batch: dict[str, Tensor], accumulate: int) -> Tensor:
-        mixed = self.learner.settings["precision"] == "bf16-mixed"
-        return network_loss(self._frozen, batch, mixed, self.learner.settings["loss"])[0].mean() / accumulate
+        return (
+            network_loss(self._frozen, batch, self.learner.mixed, self.learner.settings["loss"])[0].mean() / accumulate
+        )
 
     def _check_drift(self, start: Weights, replayed: Weights, segment: int) -> None:
         stored = self.weights(segment + 1)

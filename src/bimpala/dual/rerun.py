@@ -127,9 +127,12 @@ class Learner:
             self.module.prepare()
         self.settings = settings
 
+    @property
+    def mixed(self) -> bool:
+        return self.settings["precision"] == "bf16-mixed"
+
     def autocast(self) -> AbstractContextManager[Any]:
-        mixed = self.settings["precision"] == "bf16-mixed"
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=mixed, cache_enabled=False)
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed, cache_enabled=False)
 
     def backward(self, update: Update, dropped: Int[Tensor, " id"] | None = None) -> None:
         """Leave the update's gradient in the network. A dropped sample's loss counts as zero."""

@@ -1,5 +1,7 @@
 """A few spectra that sum up a whole model, from its weights alone."""
 
+from collections.abc import Iterable
+
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
@@ -20,15 +22,18 @@ def principal_direction(model: nn.Module, site: str) -> Float[Tensor, " out"]:
     return direction * direction[direction.abs().argmax()].sign()
 
 
+def moves_and_value(agent: Agent, moves: Iterable[str] = MOVES) -> dict[str, Float[Tensor, " out"]]:
+    """The directions in `fc` of each move, centred, and of the value."""
+    return {name: as_direction(agent, "fc", name, centred=name != "value") for name in [*moves, "value"]}
+
+
 def survey(model: nn.Module) -> dict[str, Float[Tensor, " term"]]:
     """Eigenvalues by "<site>/<direction>": each layer's principal direction, and an agent's moves and value."""
     spectra: dict[str, Tensor] = {}
     for site in bilinear_sites(model):
         directions = {"principal": principal_direction(model, site)}
         if site == "fc" and isinstance(model, Agent):
-            moves = MOVES if model.options["actions"] == len(ACTION_NAMES) else ()
-            directions |= {move: as_direction(model, site, move, centred=True) for move in moves}
-            directions["value"] = as_direction(model, site, "value")
+            directions |= moves_and_value(model, MOVES if model.options["actions"] == len(ACTION_NAMES) else ())
         values = eigenvalues(model, site, torch.stack(list(directions.values())))
         spectra |= {f"{site}/{name}": row for name, row in zip(directions, values, strict=True)}
     return spectra

@@ -8,6 +8,7 @@ from pathlib import Path
 from bimpala import eigen
 from bimpala.compare import Comparison, compare_runs
 from bimpala.dual import Attribution
+from bimpala.eigen.survey import moves_and_value
 from bimpala.envs import MOVES
 from bimpala.envs.maze import Maze
 from bimpala.envs.policy_map import PolicyMap, policy_map
@@ -88,9 +89,8 @@ def gather(
         mazes = [Maze.from_level(level, mode=origin.mode, backgrounds=origin.backgrounds) for level in levels]
         policies = [policy_map(agent, maze) for maze in mazes]
     if eigen.bilinear_sites(agent):
-        directions = {f"{move}, centred": eigen.as_direction(agent, "fc", move, centred=True) for move in MOVES}
-        directions["value"] = eigen.as_direction(agent, "fc", "value")
-        spectra = {name: eigen.decompose(agent, "fc", u) for name, u in directions.items()}
+        for name, direction in moves_and_value(agent).items():
+            spectra[f"{name}, centred" if name in MOVES else name] = eigen.decompose(agent, "fc", direction)
     commands = {
         kind: shlex.join(["bimpala", c, str(source), *rest]) for kind, (c, *rest) in missing(agent, saved).items()
     }

@@ -7,14 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from bimpala.errors import InputError, first_line
-from bimpala.files import check_format, fingerprint
+from bimpala.files import RESULT_FORMAT, check_format, fingerprint
 from bimpala.intervals import Estimate
 from bimpala.nn import Agent
+from bimpala.probes.table import SCORES
 
 MAX_BYTES = 50_000_000  # of all the saved analyses in one page
-_RESULT_FORMAT = 1
 _PNG = b"\x89PNG\r\n\x1a\n"
-_SCORES = {"f1": "F1", "accuracy": "accuracy", "auroc": "AUROC", "r2": "R²"}
 _PICTURES = {
     "probe": ("scores",),
     "decompose": ("spectra", "activations", "top_frames", "filters", "connections"),
@@ -74,7 +73,7 @@ def missing(agent: Agent, analyses: Sequence[Analysis]) -> dict[str, list[str]]:
 
 def _read(file: Path, command: str, images: Sequence[Path], weights: str) -> Analysis:
     result = json.loads(file.read_bytes())
-    check_format(Path(file.name), "result", result.get("format"), _RESULT_FORMAT)
+    check_format(Path(file.name), "result", result.get("format"), RESULT_FORMAT)
     if result["weights"] != weights:
         raise InputError("it was made from other weights")
     pictures = {path.stem: path.read_bytes() for path in images}
@@ -101,7 +100,7 @@ def _concept(result: Result) -> str:
 def _probe(result: Result) -> Summary:
     sites = result["sites"]
     first: dict[str, Any] = next(iter(sites.values()), {})
-    scores, controls = [name for name in first if name in _SCORES], list(first["controls"])
+    scores, controls = [name for name in first if name in SCORES], list(first["controls"])
     rows = [
         [
             site,
@@ -109,7 +108,7 @@ def _probe(result: Result) -> Summary:
         ]
         for site, own in sites.items()
     ]
-    heading = ["site", *map(_SCORES.__getitem__, scores), *(f"{_SCORES[scores[0]]}: {name}" for name in controls)]
+    heading = ["site", *map(SCORES.__getitem__, scores), *(f"{SCORES[scores[0]]}: {name}" for name in controls)]
     return f"{_concept(result)}, on {result['split']['test']:,} frames of held-out levels.", [heading, *rows]
 
 

@@ -8,7 +8,7 @@ from matplotlib.ticker import MaxNLocator
 
 from bimpala import eigen
 from bimpala.probes import Decomposition, Effect, Explanation, ProbeTable
-from bimpala.probes.table import CONTROLS
+from bimpala.probes.table import CONTROLS, SCORES
 from bimpala.viz.eigenfilters import show_map
 from bimpala.viz.style import NEGATIVE, NEUTRAL, POSITIVE, SIGNED, grid, show_frame
 
@@ -21,7 +21,6 @@ __all__ = [
     "plot_singular_values",
 ]
 
-SCORES = {"f1": "F1", "accuracy": "accuracy", "auroc": "AUROC", "r2": "R²"}
 _MEASURES = {
     ("removal", "reading"): "gap in the probe's reading",
     ("removal", "arrows"): "distance from the intact arrows",
