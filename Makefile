@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: quickstart test install system-libraries browser
+.PHONY: quickstart test gpu-check install system-libraries browser
 
 quickstart: install
 	$(BIN)/python scripts/fit.py --config configs/quickstart.yaml
@@ -12,6 +12,12 @@ test: install browser
 	$(BIN)/mypy
 	$(BIN)/pytest -q -n 2 --dist loadscope
 
+# Without a GPU, the tests are skipped and say so, and the benchmark does not run.
+gpu-check: install .venv/.benchmarks
+	$(BIN)/python -m pytest -q -rs -n 6 -m cuda tests/test_cuda.py
+	@if $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then \
+		$(BIN)/python benchmarks/training.py --config bimpala_maze --iterations 40; fi
+
 install: .venv/.installed system-libraries
 
 .venv/.installed: pyproject.toml constraints.txt
@@ -19,6 +25,10 @@ install: .venv/.installed system-libraries
 		"bimpala needs Python 3.10 to 3.12: choose one with make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.[test]'
+	touch $@
+
+.venv/.benchmarks: .venv/.installed
+	$(BIN)/pip install --constraint constraints.txt --editable '.[benchmarks]'
 	touch $@
 
 system-libraries:

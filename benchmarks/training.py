@@ -8,6 +8,7 @@ Both step the same games. Stable-Baselines3 runs as it comes: one process, float
 """
 
 import argparse
+import math
 import tempfile
 import time
 from pathlib import Path
@@ -18,6 +19,7 @@ import yaml
 from measure import Job, fit, race, scalars
 
 UNWATCHED = ["--held_out=null", "--attention_maps=null"]  # a fixed cost a run, not a cost a step
+BASELINE_STEPS = 40_000  # enough to time it, where it is ten times slower
 
 
 def stable_baselines3(run, iterations):
@@ -76,6 +78,7 @@ def stable_baselines3(run, iterations):
             return True
 
     size = count * data["rollout_steps"]
+    iterations = min(iterations, 2 + math.ceil(BASELINE_STEPS / size))
     PPO(
         "CnnPolicy",
         VecNormalize(Games(), norm_obs=False, gamma=data["gamma"]),

@@ -27,12 +27,18 @@ TINY = [
 ROOT = Path(__file__).parent.parent
 
 
-def start(folder, *options):
+def start(folder, *options, **variables):
     """Start `scripts/fit.py` as a user would, in a process group of its own."""
     command = [sys.executable, ROOT / "scripts" / "fit.py", *map(str, options), "--run_dir", folder]
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT / "tests")}
+    path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": path} | variables
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     return subprocess.Popen(command, env=environment, text=True, start_new_session=True, **pipes)
+
+
+def accident(folder, kind, step=22):
+    (folder.parent / "FUSE").touch()
+    return [f"--trainer.callbacks=[{{class_path: plugins.Accident, init_args: {{kind: '{kind}', step: {step}}}}}]"]
 
 
 def wait_for(condition, seconds=120):
@@ -49,3 +55,8 @@ def events(folder):
 def same_weights(first, second):
     a, b = (bimpala.load(run).state_dict() for run in (first, second))
     return all(torch.equal(a[name], b[name]) for name in a)
+
+
+def imbalance(answer):
+    """What the scores miss, as a share of Σ|score|. Unlike the residual, rounding bounds it however they cancel."""
+    return abs(answer.output - answer.base - answer.attributed) / abs(answer.cancellation * answer.attributed)

@@ -7,17 +7,12 @@ from pathlib import Path
 import pytest
 import torch
 from plugins import Colours, MeanColour
-from training import TINY, events, same_weights, start, wait_for
+from training import TINY, accident, events, same_weights, start, wait_for
 
 import bimpala
 from bimpala import dual
 
 LONGER = ["--total_steps=512", "--tape.every=3"]  # as `small_run`
-
-
-def accident(folder, kind, step=22):
-    (folder.parent / "FUSE").touch()
-    return [f"--trainer.callbacks=[{{class_path: plugins.Accident, init_args: {{kind: '{kind}', step: {step}}}}}]"]
 
 
 def group_is_gone(process):

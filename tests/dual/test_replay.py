@@ -1,6 +1,5 @@
 import shutil
 from collections import Counter
-from functools import partial
 
 import numpy as np
 import pytest
@@ -184,8 +183,7 @@ def test_a_hooked_agent_and_another_runs_tape_are_refused(small_run, agent, fram
         attribute(tmp_path, decision(agent, frames[:1]))
 
 
-def test_a_compiled_bfloat16_run_closes_from_bfloat16_records_and_replays(train, frames, monkeypatch):
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager", fullgraph=True))  # the quick one
+def test_a_compiled_bfloat16_run_closes_from_bfloat16_records_and_replays(train, frames):
     run = train("--model.compile=true", "--trainer.precision=bf16-mixed", "--recorder.dtype=bfloat16")
     question = decision(bimpala.load(run), frames[:4])
     recorded, replayed = (everything(run, question, replay=replay) for replay in (False, True))

@@ -3,13 +3,14 @@ from collections import defaultdict
 
 import numpy as np
 import pytest
+import torch
 from lightning import Callback, Trainer
 from training import TINY, start
 
 from bimpala import Agent, InputError
 from bimpala.dual import Tape
-from bimpala.dual.rerun import updates
 from bimpala.dual.tape import Experience
+from bimpala.dual.updates import Updates
 from bimpala.envs import GAMES, ProcGen
 from bimpala.ppo import PPO, Rollouts
 
@@ -43,7 +44,7 @@ def test_every_frame_comes_back_bit_for_bit_from_its_level_and_from_a_snapshot(t
     experience, trained_on = taped(tmp_path, ProcGen(game, mode="hard" if len(game) % 2 else "easy"))
     for sample in range(2, 48, 3):
         assert np.array_equal(experience.frame(sample), trained_on["frames"][sample])
-    for update in updates(experience, 2, 3):
+    for update in Updates(experience, torch.device("cpu")).between(2, 3):
         (batch,) = update.batches()
         assert np.array_equal(batch["frames"], [trained_on["frames"][sample] for sample in batch["id"].tolist()])
 

@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Output:
-    agent = load(args.agent)
+    agent = load(args.agent).to(args.device)
     convolutions = chosen_sites(agent, "channels", None)
     if agent.origin.game is None:
         raise InputError(f"{args.agent} was not trained on a ProcGen game: in Python, pass `env` to eigen.ablate")

@@ -3,9 +3,12 @@
 import argparse
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from bimpala.errors import InputError
+
+if TYPE_CHECKING:
+    import torch
 
 
 class Parser(argparse.ArgumentParser):
@@ -30,8 +33,29 @@ def integer(text: str) -> int:
     raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at most 19 digits")
 
 
-def add_agent(parser: argparse.ArgumentParser) -> None:
+def add_agent(parser: argparse.ArgumentParser, device: str | None = "cpu") -> None:
     parser.add_argument("agent", help="a bundled name (maze, maze_relu), a run folder, a checkpoint or an agent file")
+    add_device(parser, device)
+
+
+def add_device(parser: argparse.ArgumentParser, default: str | None = "cpu") -> None:
+    usual = default or "cpu, and for a replay the kind that trained the run"
+    parser.add_argument("--device", type=_device, default=default, help=f"cpu, cuda or cuda:N (default: {usual})")
+
+
+def _device(text: str) -> "torch.device":
+    import torch
+
+    from bimpala.devices import find_device
+
+    try:
+        device = find_device(text)
+    except InputError as error:  # argparse would hide a ValueError's words
+        raise argparse.ArgumentTypeError(str(error)) from error
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.allow_tf32 = False  # it would round convolutions to three digits
+    return device
 
 
 def add_out(parser: argparse.ArgumentParser, default: str = "under analyses/") -> None:

@@ -16,7 +16,7 @@ from PIL import Image, UnidentifiedImageError
 from rich.table import Table
 
 from bimpala import dual
-from bimpala.cli.arguments import add_out, integer
+from bimpala.cli.arguments import add_device, add_out, integer
 from bimpala.cli.frames import played_frames
 from bimpala.cli.output import Output, save_results, table, to_json
 from bimpala.dual import Attribution, Sample, Verification
@@ -50,11 +50,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     which.add_argument("--versus", help="subtract this action's logit")
     which.add_argument("--eigenvalue", type=integer, nargs="+", metavar="I", help="of that direction; 0 is the top")
     which.add_argument("--centred", action="store_true", help="for an action's eigenvalue, subtract the mean row")
-    parser.add_argument("--replay", action="store_true", help="train again from the tape: any layer, every step")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--replay", action="store_true", help="train again from the tape: any layer, every step")
+    source.add_argument("--no_replay", action="store_true", help="read the records, even if they lack the early steps")
     parser.add_argument("--steps", type=integer, nargs=2, metavar=("FROM", "TO"), help="replay only these steps")
     parser.add_argument("--verify", type=float, nargs="?", const=0.005, metavar="SHARE", help="retrain without the top")
     parser.add_argument("--top", type=integer, default=10, help="samples to list at each end (default: 10)")
     parser.add_argument("--at", type=integer, help="ask about the run's last agent at or before this step")
+    add_device(parser, default=None)
     add_out(parser)
 
 
@@ -72,8 +75,10 @@ def run(args: argparse.Namespace) -> Output:
     question = _question(agent, frames, args)
     if args.out is not None:
         args.out.mkdir(parents=True, exist_ok=True)  # a bad path should not wait for the end of a replay
-    options: dict[str, Any] = {"replay": args.replay, "steps": args.steps and tuple(args.steps)}
-    answers = dual.attribute(args.run, question, top=args.top, **options)
+    options: dict[str, Any] = {"steps": args.steps and tuple(args.steps), "device": args.device}
+    replay = args.replay or (False if args.no_replay else None)
+    answers = dual.attribute(args.run, question, top=args.top, replay=replay, **options)
+    args.replay = answers[0].drift is not None
 
     parts: list[Table | str] = []
     figures = {}
@@ -93,7 +98,7 @@ def run(args: argparse.Namespace) -> Output:
     folder = args.out or args.run / "analyses" / f"{name}-{digest}"
     saved = save_results(folder, queries[0] | {"queries": queries} | about, figures)
     if args.verify is not None:
-        checks = dual.verify(args.run, question, share=args.verify, seed=args.seed, **options)
+        checks = dual.verify(args.run, question, share=args.verify, seed=args.seed, replay=args.replay, **options)
         for query, check in zip(queries, checks, strict=True):
             query["verification"] = check
             parts.append(_checked(check, query["query"]))

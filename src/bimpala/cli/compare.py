@@ -9,7 +9,7 @@ from statistics import mean
 
 from rich.table import Table
 
-from bimpala.cli.arguments import add_out, integer
+from bimpala.cli.arguments import add_device, add_out, integer
 from bimpala.cli.output import Output, save_results, table
 from bimpala.compare import Comparison, Group, Match, compare_runs, match_eigenvectors
 from bimpala.compare.matching import MAX_AGENTS, MAX_FRAMES, MAX_TOP, MIN_FRAMES, wandering_frames
@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--top", type=integer, default=4, help="eigenvectors to match; 0 for none (default: 4)")
     parser.add_argument("--levels", type=integer, default=512, help="levels to match them on (default: 512)")
     parser.add_argument("--seed", type=integer, default=0, help="seed for the bootstrap and the frames (default: 0)")
+    add_device(parser)
     add_out(parser, default="analyses/compare")
 
 
@@ -67,7 +68,7 @@ def _matches(group: Group, args: argparse.Namespace) -> list[Match]:
     if not args.top or len(group.runs) < 2 or group.label.partition(",")[0] != "bilinear":
         return []
     check_range("the number of seeds to match (--top 0 skips that)", len(group.runs), 2, MAX_AGENTS)
-    agents = [load(folder) for folder in group.runs]
+    agents = [load(folder).to(args.device) for folder in group.runs]
     frames = wandering_frames(ProcGen.of(agents[0]), args.levels, args.seed)
     return match_eigenvectors(agents, frames, top=args.top, seed=args.seed)
 

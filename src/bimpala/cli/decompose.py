@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> Output:
     check_range("start_level", args.start_level, 0, MAX_SEED - args.levels)
     check_range("seed", args.seed, 0, 2**63)
     level = args.start_level if args.level is None else args.level
-    agent = load(args.agent)
+    agent = load(args.agent).to(args.device)
     site = find_gate(agent, args.site)[0]
     name, direction = _direction(agent, site, args)
     spectrum = eigen.decompose(agent, site, direction)

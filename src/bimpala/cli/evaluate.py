@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Output:
-    agent = load(args.agent, step=args.at)
+    agent = load(args.agent, step=args.at).to(args.device)
     game = args.game or agent.origin.game
     if game is None:
         raise InputError(f"{args.agent} was not trained on a ProcGen game: choose one with --game")

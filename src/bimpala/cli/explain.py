@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Output:
-    agent, by = load(args.agent), choice("ranking", args.rank_by, RANKINGS)
+    agent, by = load(args.agent).to(args.device), choice("ranking", args.rank_by, RANKINGS)
     options = {"k": args.remove, "by": by, "patch_sites": args.patch, "strength": args.strength}
     check_settings(**options, max_steps=args.max_steps)
     check_range("levels", args.levels, MIN_PAIRS, MAX_LEVELS)

@@ -23,6 +23,7 @@ from torch.utils.tensorboard.summary import hparams
 from bimpala.cli import checkpoints, config, run_folder
 from bimpala.cli.arguments import Parser
 from bimpala.cli.trainer import FitCLI
+from bimpala.cores import usable_cores
 from bimpala.errors import InputError, RunError, first_line
 from bimpala.files import check_format, write_bytes
 from bimpala.nn.file import read_checkpoint
@@ -67,10 +68,13 @@ def run(argv: list[str]) -> None:
     words = ["=".join(str(config.number(part)) for part in word.split("=")) for word in overrides]
     with _quiet(), contextlib.ExitStack() as stack:
         cli = FitCLI([*(f"--config={json.dumps(layer, default=str)}" for layer in layers), *words])
-        if folder is None and any(int(os.environ.get(size, 1)) > 1 for size in ("WORLD_SIZE", "SLURM_NTASKS")):
+        nodes = cli.config.trainer.num_nodes
+        if folder is None and max(nodes, *(int(os.environ.get(n, 1)) for n in ("WORLD_SIZE", "SLURM_NTASKS"))) > 1:
             raise InputError("give --run_dir, so that every process of this job uses the same folder")
         folder = folder or run_folder.new_folder(name)
-        if _rank() == 0:
+        # Until there is a trainer, Lightning takes the first process of every node for rank 0.
+        first = _rank() == 0 and (nodes == 1 or int(os.environ.get("NODE_RANK", 0)) == 0)
+        if first:
             stack.enter_context(run_folder.claim(folder, resume))
             if (folder / "config.yaml").exists():
                 run_folder.check_same_run(folder, config.read(folder / "config.yaml"), cli.settings)
@@ -78,7 +82,7 @@ def run(argv: list[str]) -> None:
             stack.callback(os.environ.pop, _FOLDER_VARIABLE)
         last = folder / "checkpoints" / "last.ckpt"
         checkpoint = last if resume and last.exists() else None
-        if resume and checkpoint is None and _rank() == 0:
+        if resume and checkpoint is None and first:
             run_folder.start_over(folder)
         resumed_step = _checkpoint_step(checkpoint) if checkpoint else -1 if resume else None
         _fit(cli, cli.build_trainer(folder, resumed_step), folder, checkpoint)
@@ -102,7 +106,9 @@ def _fit(cli: FitCLI, trainer: Trainer, folder: Path, checkpoint: Path | None) -
     # The config is written once every callback has accepted its settings, so a refused run leaves its folder free.
     opening = LambdaCallback(on_train_start=lambda *_: _describe(cli.settings, trainer, folder))
     trainer.callbacks.insert(0, opening)  # type: ignore[attr-defined]
-    interrupt = signal.getsignal(signal.SIGINT)
+    interrupt, threads = signal.getsignal(signal.SIGINT), torch.get_num_threads()
+    beside_gpu = trainer.strategy.root_device.type == "cuda"  # where the cores are for the games
+    torch.set_num_threads(cli.config.threads or (1 if beside_gpu else min(threads, usable_cores())))
     try:
         trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=checkpoint, weights_only=True)
     except MisconfigurationException as error:
@@ -117,6 +123,7 @@ def _fit(cli: FitCLI, trainer: Trainer, folder: Path, checkpoint: Path | None) -
         raise SystemExit(128 + stop) from None
     finally:
         signal.signal(signal.SIGINT, interrupt)
+        torch.set_num_threads(threads)
     if trainer.is_global_zero:
         print(f"{_ending(cli.model)}. The run is in {folder}")
 

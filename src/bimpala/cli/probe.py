@@ -44,7 +44,10 @@ def folder_name(concept: Concept) -> str:
 
 
 def run(args: argparse.Namespace) -> Output:
-    agent, sites = load(args.agent), sorted({choice("site", site, SITES) for site in args.sites}, key=SITES.index)
+    agent, sites = (
+        load(args.agent).to(args.device),
+        sorted({choice("site", site, SITES) for site in args.sites}, key=SITES.index),
+    )
     if args.examples is None:
         concept = Concept(args.concept or "cheese_at", cell=args.cell)
         examples = concept.examples(

@@ -14,7 +14,7 @@ from bimpala.viz.report import check_out, write_report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_agent(parser)
+    add_agent(parser, device=None)
     parser.add_argument("--out", type=Path, default=Path("report.html"), help="the page (default: report.html)")
     parser.add_argument("--level", type=integer, nargs="+", default=LEVELS, help="default: 1000001 to 1000004")
     parser.add_argument("--max_steps", type=integer, default=MAX_STEPS, help=f"of a level (default: {MAX_STEPS})")
@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> Output:
     if args.complete:
         _complete(args)
-    options = {name: getattr(args, name) for name in ("max_steps", "seed", "replay", "analyses")}
+    options = {name: getattr(args, name) for name in ("max_steps", "seed", "replay", "analyses", "device")}
     report = write_report(args.agent, args.out, levels=args.level, **options)
     size = report.path.stat().st_size
     parts = [f"Left out {name}: {reason}." for name, reason in report.skipped.items()]
@@ -44,7 +44,7 @@ def _complete(args: argparse.Namespace) -> None:
     check_out(args.out)
     for kind, (command, *options) in missing(agent, read_analyses(analyses_folder(args.agent), agent)[0]).items():
         print(f"Running {kind}")
-        if (status := main([command, *options, "--", args.agent])) == 130:
+        if (status := main([command, *options, f"--device={args.device or 'cpu'}", "--", args.agent])) == 130:
             raise KeyboardInterrupt
         if status:
             raise RunError(f"{kind} failed; without --complete, the page is written without it")

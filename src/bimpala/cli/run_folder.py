@@ -14,7 +14,7 @@ from bimpala.settings import flatten
 
 #: Settings that may differ when a run is resumed, because the checkpoint does not depend on them.
 _FREE_ON_RESUME = re.compile(
-    r"(total_steps|checkpoint_seconds|data\.workers|model\.compile|held_out|spectra|attention_maps"
+    r"(total_steps|checkpoint_seconds|threads|data\.workers|model\.compile|held_out|spectra|attention_maps"
     r"|trainer\.(max_\w+|accelerator|devices|precision|logger|enable_\w+|profiler|log_every_n_steps))(\.|$)"
 )
 #: All that a run leaves if it ends before its first step: the lock, and what Lightning's logger writes as it opens.

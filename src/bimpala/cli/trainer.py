@@ -62,12 +62,15 @@ class FitCLI(LightningCLI):
         parser.add_argument("--total_steps", type=int | None, help="Environment steps to train for, under PPO.")
         parser.link_arguments("total_steps", "model.init_args.total_steps", lambda n: TOTAL_STEPS if n is None else n)
         parser.add_argument("--checkpoint_seconds", type=float, default=30.0, help="Time between checkpoints.")
+        parser.add_argument("--threads", type=int | None, help="Torch's CPU threads (default: 1 beside a GPU).")
         for key, kind in CALLBACKS.items():
             parser.add_argument(f"--{key}", type=kind | None, help=(kind.__doc__ or "").splitlines()[0])
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         super().parse_arguments(parser, args)
         check_range("seed_everything", self.config.seed_everything, 0, 2**32 - 1)
+        if self.config.threads is not None:
+            check_range("threads", self.config.threads, 1, 1024)
 
     def instantiate_classes(self) -> None:
         """Build the model and the data, so that bad settings are refused before there is a run folder."""

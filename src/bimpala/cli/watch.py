@@ -10,7 +10,7 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 
 from bimpala.ppo import PPO
-from bimpala.progress import progress
+from bimpala.progress import duration, progress
 
 _LONG_SECONDS = 20 * 60
 
@@ -37,7 +37,7 @@ class StepsBar(ProgressBar):
             seconds = _seconds_per_step(pl_module) * (total - pl_module.env_steps) / trainer.world_size
             if seconds > _LONG_SECONDS:
                 print(
-                    f"On this CPU, {total - pl_module.env_steps:,} steps will take about {_duration(seconds)}. "
+                    f"On this CPU, {total - pl_module.env_steps:,} steps will take about {duration(seconds)}. "
                     "To see an agent learn within minutes, use --config quickstart.",
                     file=sys.stderr,
                 )
@@ -81,8 +81,3 @@ def _seconds_per_step(module: PPO) -> float:
         total.backward()
         timings.append(middle - start + module.rollouts.passes * (time.perf_counter() - start))
     return min(timings) / len(frames)
-
-
-def _duration(seconds: float) -> str:
-    unit, length = next(pair for pair in (("days", 86_400), ("hours", 3600), ("minutes", 60)) if seconds >= 2 * pair[1])
-    return f"{seconds / length:.0f} {unit}"

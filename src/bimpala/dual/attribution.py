@@ -2,6 +2,7 @@
 
 import io
 import sqlite3
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -11,12 +12,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from bimpala.devices import find_device
 from bimpala.dual.answers import RESIDUAL_FLOOR, Attribution, Coverage, Sample, Timeline
 from bimpala.dual.history import History, Settled
 from bimpala.dual.layers import Weights
 from bimpala.dual.questions import Question
 from bimpala.dual.recorded import Recorded
 from bimpala.dual.replayed import Replayed
+from bimpala.dual.rerun import replay_device
 from bimpala.dual.sweep import Sweep
 from bimpala.dual.tally import Tally, open_totals
 from bimpala.dual.tape import Experience
@@ -35,27 +38,37 @@ def attribute(
     run: str | Path,
     questions: Question | Sequence[Question],
     *,
-    replay: bool = False,
+    replay: bool | None = None,
     steps: tuple[int, int] | None = None,
     top: int = 10,
     frames: bool = True,
     env: Environment | None = None,
+    device: str | torch.device | None = None,
 ) -> list[Attribution]:
     """Score every training sample for each query of each question, and return an answer for each query.
 
     Args:
         run: The folder that holds `history/`.
-        replay: Rebuild the history from a PPO run's tape, instead of reading what was recorded. An interrupted
-            replay continues where it stopped when it is asked again.
+        replay: Rebuild the history from a PPO run's tape, instead of reading what was recorded. By default, only
+            if the records do not reach back to the run's start. An interrupted replay continues where it stopped
+            when it is asked again.
         steps: Under replay, only these environment steps, widened to the nearest snapshots.
         top: How many samples, episodes and levels to keep at each end.
         frames: Regenerate the frames of the samples kept.
         env: The run's environment, if it is not ProcGen.
+        device: Where to work. By default, records are read on the CPU, and a run is replayed as it was trained.
     """
     questions = [questions] if isinstance(questions, Question) else list(questions)
     run = Path(run).expanduser()
-    history, experience = open_history(run, questions, replay, steps, env)
+    history, experience = open_history(run, questions, replay, steps, env, device)
     check_range("top", top, 1, MAX_TOP)
+    if isinstance(history, Replayed) and not replay:
+        print(
+            f"This run kept records of its last steps only, so it is replayed, which takes {history.cost()}. "
+            "Ctrl-C keeps the progress. For a quick answer about the last steps, pass --no_replay (replay=False).",
+            file=sys.stderr,
+        )
+    replay = isinstance(history, Replayed)
     final = len(history.edges) - 1
     first, last = history.weights(0), history.weights(final)
     with _database(run, questions, history, top if replay else None) as database:
@@ -75,7 +88,12 @@ def attribute(
 
 
 def open_history(
-    run: Path, questions: Sequence[Question], replay: bool, steps: tuple[int, int] | None, env: Environment | None
+    run: Path,
+    questions: Sequence[Question],
+    replay: bool | None,
+    steps: tuple[int, int] | None,
+    env: Environment | None,
+    device: str | torch.device | None,
 ) -> tuple[Any, Experience | None]:
     if not (run / "history").is_dir():
         raise InputError(f"{run} has no history: attribution needs the folder of a run that kept one")
@@ -85,13 +103,21 @@ def open_history(
     check_range("queries × the weights that they ask about", size, 1, MAX_SLOPE_VALUES)
     experience = Experience(run / "history", env) if replay or (run / "history" / "tape").is_dir() else None
     if replay and experience is not None:
-        return Replayed(experience, questions, steps), experience
+        return Replayed(experience, questions, steps, device), experience
     if steps is not None:
         raise InputError("a range of steps needs --replay")
-    recorded = Recorded(run / "history", questions)
+    recorded = Recorded(run / "history", questions, find_device(device or "cpu"))
     if experience is not None:
         experience.end(questions[0].state)  # the tape that describes the samples must be of the same run
+        if replay is None and recorded.edges[0] > experience.settings["step"] and _replays_here(experience, device):
+            return Replayed(experience, questions, None, device), experience
     return recorded, experience
+
+
+def _replays_here(experience: Experience, device: str | torch.device | None) -> bool:
+    """A CPU would need days for a GPU's run."""
+    same = replay_device(experience, device).type == experience.settings["device"]
+    return same and experience.env is not None and not experience.settings["obstacle"]
 
 
 @contextmanager

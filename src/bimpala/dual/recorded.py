@@ -19,9 +19,9 @@ class Recorded:
     """The shards that lead to the weights of some questions."""
 
     drift: float | None = None
-    device = torch.device("cpu")
 
-    def __init__(self, history: Path, questions: Sequence[Question]) -> None:
+    def __init__(self, history: Path, questions: Sequence[Question], device: torch.device) -> None:
+        self.device = device
         if not all(isinstance(question, LayerOutput) for question in questions):
             raise InputError("an eigenvalue or the whole network needs the weights of every step: use --replay")
         if not (history / "records").is_dir():
@@ -85,7 +85,8 @@ class Recorded:
             if not by_rank[0][0].gains:
                 _rebuild_gains(layer, steps, self._start(segment, 2))
         for step in reversed(steps):  # widened one at a time, so that the float32 copy stays in the cache
-            yield replace(step, records=[record.float() for record in step.records])
+            gains = {name: gain.to(self.device) for name, gain in step.gains.items()}
+            yield replace(step, gains=gains, records=[record.float(self.device) for record in step.records])
         yield Settled(self._largest_before[segment])
 
 

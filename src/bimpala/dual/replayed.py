@@ -2,10 +2,12 @@
 
 Each segment is trained again from its snapshot, keeping every step's weights and gains, and is checked against the
 next snapshot. Then its steps are visited last first, and their keys and errors recomputed from those weights.
+Those of the layers that the run recorded are caught on the way forward instead, while they are small.
 """
 
 import copy
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from functools import partial
 
 import torch
@@ -16,14 +18,17 @@ from bimpala.dual.history import Settled
 from bimpala.dual.layers import Weights, find
 from bimpala.dual.passes import backpropagate
 from bimpala.dual.questions import Question
-from bimpala.dual.rerun import Learner, Snapshot, Update, replay_device, updates
+from bimpala.dual.rerun import Learner, Snapshot, replay_device, tapped_layers
 from bimpala.dual.store import Record
 from bimpala.dual.sweep import Step
 from bimpala.dual.tape import Experience
+from bimpala.dual.updates import Update, Updates
 from bimpala.errors import InputError
-from bimpala.ppo.module import network_loss
+from bimpala.ppo.module import channels_last, network_loss
+from bimpala.progress import duration
 
 MAX_DRIFT = 0.05
+_KEPT_BYTES = 2**30  # of a segment's records
 
 
 class Replayed:
@@ -31,8 +36,14 @@ class Replayed:
 
     drift: float | None = 0.0
 
-    def __init__(self, experience: Experience, questions: Sequence[Question], steps: tuple[int, int] | None) -> None:
-        self.experience, self.final, self.device = experience, questions[0].state, replay_device(experience)
+    def __init__(
+        self,
+        experience: Experience,
+        questions: Sequence[Question],
+        steps: tuple[int, int] | None,
+        device: str | torch.device | None = None,
+    ) -> None:
+        self.experience, self.final, self.device = experience, questions[0].state, replay_device(experience, device)
         self._end = experience.end(self.final)
         self.iterations = [*(i for i in experience.snapshots if i < self._end), self._end]
         if steps is not None:
@@ -51,9 +62,13 @@ class Replayed:
         self.edges = [
             self.total if i == self._end else experience.snapshot(i, 0, [])[1]["step"] for i in self.iterations
         ]
-        self.learner = Learner(questions[0].model, self.device)
-        self._frozen = copy.deepcopy(self.learner.network).train().requires_grad_(False)
+        model, self.updates = questions[0].model, Updates(experience, self.device)
         names = dict.fromkeys(layer.name for question in questions for layer in question.layers)
+        # Catching another layer would change how the compiler fuses, and so how the run rounds.
+        recorded = names.keys() <= tapped_layers(model, experience.settings)
+        self.learner = Learner(model, self.device, names if recorded else ())
+        self._frozen = copy.deepcopy(model).to(self.device).train()
+        channels_last(self._frozen)
         self._sites = [find(self._frozen, name) for name in names]
         self._parameters = {k: v for name in names for k, v in find(self.learner.network, name).parameters.items()}
 
@@ -65,6 +80,14 @@ class Replayed:
             iteration = self.experience.piece(iteration).last
         if self.experience.pieces[0].first < self.experience.snapshots[0]:
             raise InputError(f"the first snapshot of the tape in {self.experience.history} is missing")
+
+    def cost(self) -> str:
+        """How long it will take, in words."""
+        first, last = self.iterations[0], self.iterations[-1]
+        pieces = [piece for piece in self.experience.pieces if first <= piece.first < last]
+        seconds = [self.experience.header(piece).get("seconds") for piece in pieces]
+        known = "" if None in seconds else f" ({duration(sum(seconds))})"
+        return f"one to two times as long as training took{known}"
 
     def initial(self) -> Weights:
         return Snapshot(self.experience, self.experience.snapshots[0]).weights
@@ -81,26 +104,27 @@ class Replayed:
     def backward(self, segment: int) -> Iterator[Step | Settled]:
         learner, experience = self.learner, self.experience
         learner.start_from(Snapshot(experience, self.iterations[segment]))
-        taped = updates(experience, *self.iterations[segment : segment + 2])
-        ledger, weights, taken = Ledger(learner.optimizer, self._parameters), [learner.weights()], []
-        with learner.rounding_as_trained():
+        taped = self.updates.between(*self.iterations[segment : segment + 2])
+        ledger, weights, taken, room = Ledger(learner.optimizer, self._parameters), [learner.weights()], [], _KEPT_BYTES
+        with learner.rounding_as_trained(), closing(taped):
             for update in taped:
-                learner.backward(update)
+                records = learner.backward(update)
+                room -= sum(record.keys.nbytes + record.errors.nbytes for record in records)
                 ledger.before_clipping()
                 learner.step(update)
                 rows, clips = ledger.after_step()
-                each = zip(self._parameters, rows, clips.tolist(), strict=True)
-                coefficients = {name: row._replace(clip=clip) for name, row, clip in each}
-                taken.append((coefficients, {name: c.gain(ledger.state(name)[1]) for name, c in coefficients.items()}))
+                gains = {name: c.gain(ledger.state(name)[1]) for name, c in zip(self._parameters, rows, strict=True)}
+                taken.append((update, rows, clips, gains, records if room >= 0 else []))
                 weights.append(learner.weights())
             self._check_drift(weights[0], weights[-1], segment)
 
-            while taped:
-                update, after = taped.pop(), weights.pop()
-                records = self._records(update, weights[-1])
-                yield Step(
-                    self.edges[segment] + len(taped), *taken.pop(), records, experience.ranks, weights[-1], after
-                )
+            while taken:
+                (update, rows, clips, gains, records), after = taken.pop(), weights.pop()
+                each = zip(self._parameters, rows, clips.tolist(), strict=True)
+                coefficients = {name: row._replace(clip=clip) for name, row, clip in each}
+                records = [record.float() for record in records] or self._records(update, weights[-1])
+                number = self.edges[segment] + len(taken)
+                yield Step(number, coefficients, gains, records, experience.ranks, weights[-1], after)
                 if update.plan.first == 0:
                     yield Settled(update.plan.iteration * experience.per_iteration - 1)
 

@@ -2,10 +2,10 @@
 
 import copy
 import os
-import zlib
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
-from dataclasses import dataclass
+import weakref
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,29 +13,17 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW
 
+from bimpala.devices import check_compiler, compile_exactly, find_device
 from bimpala.dual.layers import Weights, find
-from bimpala.dual.tape import Experience, PlannedStep, check_frames
+from bimpala.dual.store import Record
+from bimpala.dual.tape import Experience
 from bimpala.dual.taps import Tap
-from bimpala.envs.vector import VectorEnv, default_workers
+from bimpala.dual.updates import Update
 from bimpala.errors import InputError
-from bimpala.ppo.data import minibatch, on_device
 from bimpala.ppo.module import PPO, channels_last, clip_norm
 
 _ACTING_BATCH = 128
 _OPTIMIZERS = {kind.__name__: kind for kind in (SGD, Adam, AdamW)}
-
-
-@dataclass(frozen=True)
-class Update:
-    """One optimiser step of the tape. Its frames stay in the rollouts until `batches` gathers them."""
-
-    plan: PlannedStep
-    rollouts: list[tuple[dict[str, Tensor], Int[Tensor, "minibatch sample"]]]  # samples and order, by rank
-
-    def batches(self) -> Iterator[dict[str, Tensor]]:
-        for samples, order in self.rollouts:
-            for rows in order[self.plan.first : self.plan.last]:
-                yield minibatch(samples, rows)
 
 
 class Snapshot:
@@ -57,52 +45,25 @@ class Snapshot:
         return {name.removeprefix(prefix): x.clone() for name, x in self._tensors.items() if name.startswith(prefix)}
 
 
-def replay_device(experience: Experience) -> torch.device:
+def replay_device(experience: Experience, device: str | torch.device | None) -> torch.device:
+    """By default, the kind of device that trained the run, if there is one here."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # as Lightning does for deterministic training
-    return torch.device("cuda" if experience.settings["device"] == "cuda" and torch.cuda.is_available() else "cpu")
-
-
-def updates(experience: Experience, first: int, last: int) -> list[Update]:
-    """Regenerate the frames of iterations `first` ≤ t < `last`, of which the first has a snapshot."""
-    if experience.env is None:
-        raise InputError("this run has an environment of its own: in Python, pass it as `env` to replay it")
-    device, games = replay_device(experience), experience.games
-    rollouts: dict[int, list[Any]] = {iteration: [] for iteration in range(first, last)}
-    limit, workers = experience.settings["max_episode_steps"], default_workers(device.type, games)
-    with closing(VectorEnv(experience.env, [0] * games, limit, workers)) as envs:
-        for rank in range(experience.ranks):
-            state = experience.snapshot(first, rank, ["episode_steps", *(f"games/{i}" for i in range(games))])[0]
-            steps = state["episode_steps"].tolist()
-            envs.set_state([(zlib.decompress(state[f"games/{i}"].numpy().tobytes()), steps[i]) for i in range(games)])
-            for iteration, ranks in rollouts.items():
-                piece = experience.piece(iteration)
-                table = experience.read(piece, rank)
-                columns = {
-                    name: column[iteration - piece.first].copy() for name, column in table.items() if name != "plan"
-                }
-                frames = torch.empty(experience.steps, *envs.frames.shape, dtype=torch.uint8, device=device)
-                for t, actions in enumerate(columns["action"]):
-                    check_frames(envs.table["checksum"], columns["checksum"][t])
-                    frames[t].copy_(torch.from_numpy(envs.frames))
-                    envs.step(actions)
-                first_id = iteration * experience.per_iteration + rank * experience.steps * games
-                ranks.append(
-                    (on_device(frames, columns, first_id), torch.from_numpy(columns["order"]).to(device).long())
-                )
-    pieces = dict.fromkeys(experience.piece(iteration) for iteration in rollouts)
-    rows = [row for piece in pieces for row in experience.read(piece, 0)["plan"].tolist()]
-    plans = [PlannedStep(int(i), int(a), int(b), int(n), lr, momentum) for i, a, b, n, lr, momentum in rows]
-    return [Update(plan, rollouts[plan.iteration]) for plan in plans if plan.iteration in rollouts]
+    return find_device(device or (experience.settings["device"] if torch.cuda.is_available() else "cpu"))
 
 
 class Learner:
-    """A network and its optimiser, outside Lightning."""
+    """A network and its optimiser, outside Lightning. `backward` returns the records of the layers in `keep`."""
 
-    def __init__(self, network: nn.Module, device: torch.device) -> None:
+    def __init__(self, network: nn.Module, device: torch.device, keep: Collection[str] = ()) -> None:
         self.network, self.device = copy.deepcopy(network).to(device).requires_grad_(True), device
         channels_last(self.network)
         self.settings: dict[str, Any] = {}
         self.module: PPO
+        self._caught: list[tuple[str, Tensor, Tensor]] = []
+        self._tapped = set(keep)
+        for name in keep:
+            tap = Tap(find(self.network, name).mapper, partial(_catch, self._caught, name))
+            weakref.finalize(self, tap.remove)
 
     def start_from(self, snapshot: Snapshot) -> None:
         self.adopt(snapshot.settings)
@@ -120,12 +81,16 @@ class Learner:
     def adopt(self, settings: dict[str, Any]) -> None:
         """Take on the arithmetic of a part of the run. After a resume it may have changed."""
         compiled = settings["compiled"] and settings["device"] == self.device.type
-        if not self.settings or compiled != self.module.compiled:
-            for name in settings["tapped"] if compiled and not self.settings else ():
-                Tap(find(self.network, name).mapper, None)  # so that the compiler fuses, and rounds, as it did then
+        keeps_casts = settings.get("keeps_casts", False)
+        if not self.settings or (compiled, keeps_casts) != (self.module.compiled, self.settings.get("keeps_casts")):
+            if compiled:
+                check_compiler(self.device)
+                for name in tapped_layers(self.network, settings) - self._tapped:
+                    Tap(find(self.network, name).mapper, None)  # so that the compiler fuses, and rounds, as it did then
+                    self._tapped.add(name)
             self.module = PPO(self.network, **settings["loss"], compile=compiled)
-            self.module.prepare()
-        self.settings = settings
+            self.module.prepare(compile_exactly if keeps_casts else partial(torch.compile, dynamic=False))
+        self.settings = settings | {"keeps_casts": keeps_casts}
 
     @property
     def mixed(self) -> bool:
@@ -134,16 +99,20 @@ class Learner:
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed, cache_enabled=False)
 
-    def backward(self, update: Update, dropped: Int[Tensor, " id"] | None = None) -> None:
+    def backward(self, update: Update, dropped: Int[Tensor, " id"] | None = None) -> list[Record]:
         """Leave the update's gradient in the network. A dropped sample's loss counts as zero."""
         self.optimizer.zero_grad()
+        records, ranks = [], len(update.rollouts)
         with torch.enable_grad():
             for batch in update.batches():
                 with self.autocast():
                     losses = self.module.loss(batch)[0]
                 if dropped is not None:
                     losses = losses * torch.isin(batch["id"], dropped, invert=True)
-                (losses.mean() / update.plan.accumulate / len(update.rollouts)).backward()
+                (losses.mean() / update.plan.accumulate / ranks).backward()
+                records += [Record(name, batch["id"], keys, errors * ranks) for name, keys, errors in self._caught]
+                self._caught.clear()
+        return records
 
     def log_probs(self, samples: dict[str, Tensor]) -> Float[Tensor, " sample"]:
         """Of a rollout's actions, under the present weights."""
@@ -182,3 +151,12 @@ class Learner:
             torch.use_deterministic_algorithms(deterministic, warn_only=warning)
             torch.backends.cudnn.allow_tf32 = tf32
             torch.utils.deterministic.fill_uninitialized_memory = filling  # type: ignore[attr-defined]
+
+
+def tapped_layers(network: nn.Module, settings: dict[str, Any]) -> set[str]:
+    """The layers that the run's recorder watched."""
+    return {find(network, name).layer.name for name in settings["tapped"]}
+
+
+def _catch(caught: list[tuple[str, Tensor, Tensor]], layer: str, keys: Tensor, errors: Tensor) -> None:
+    caught.append((layer, keys.clone(), errors.to(torch.float32, copy=True)))

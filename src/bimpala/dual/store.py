@@ -15,7 +15,8 @@ ids or keys name the same tensor.
 import json
 import os
 from collections.abc import Iterable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from bimpala.devices import background
 from bimpala.dual.gains import Coefficients
 from bimpala.dual.layers import Errors, Keys, Layer, Weights
 from bimpala.errors import InputError, first_line
@@ -40,8 +42,8 @@ class Record(NamedTuple):
     keys: Keys
     errors: Errors
 
-    def float(self) -> "Record":
-        return Record(self.layer, self.ids, self.keys.float(), self.errors.float())
+    def float(self, device: torch.device | None = None) -> "Record":
+        return Record(self.layer, self.ids, self.keys.to(device).float(), self.errors.to(device).float())
 
 
 class LayerStep(NamedTuple):
@@ -186,11 +188,11 @@ class Writer:
             stream.wait_stream(torch.cuda.current_stream(device))
 
         def write() -> None:
-            with torch.cuda.stream(stream):
+            with nullcontext() if stream is None else torch.cuda.stream(stream):
                 self._write(shard, end)
 
         # A new thread each time. One that lived on would keep its OpenMP team, which slows training on a CPU.
-        thread = ThreadPoolExecutor(1, "history")
+        thread = background("history", device)
         self._job = thread.submit(write)
         thread.shutdown(wait=False)
 
@@ -212,7 +214,7 @@ class Writer:
             f"start/{name}/{k}": x for name, state in shard.start.items() for k, x in zip(MOMENTS, state, strict=True)
         }
         tensors["coefficients"] = torch.tensor([rows for rows, _ in shard.coefficients], dtype=torch.float64)
-        tensors["coefficients"][..., -1] = torch.stack([clips for _, clips in shard.coefficients])
+        tensors["coefficients"][..., -1] = torch.stack([clips for _, clips in shard.coefficients]).cpu()
         tensors |= {f"gains/{name}": torch.stack([each[name] for each in shard.gains]) for name in shard.gains[0]}
         listed: list[dict[str, Any]] = []
         for step, records in enumerate(shard.records):

@@ -21,6 +21,7 @@ from torch import Tensor
 
 from bimpala.envs import Environment, ProcGen
 from bimpala.envs.base import Frame
+from bimpala.envs.procgen import package
 from bimpala.errors import InputError
 from bimpala.files import fingerprint, read_tensors
 
@@ -86,7 +87,7 @@ class Experience:
         return read_tensors(folder(self.history, rank) / snapshot_file(iteration), "tape snapshot", FORMAT, names)
 
     def header(self, piece: Piece) -> dict[str, Any]:
-        """`step` and `weights`: the optimiser's step count and the network's fingerprint after the piece."""
+        """The optimiser's `step` and the fingerprint of the `weights` after the piece, and maybe its `seconds`."""
         return read_tensors(folder(self.history, 0) / piece.file, "tape piece", FORMAT, [])[1]
 
     def end(self, weights: Mapping[str, Tensor]) -> int:
@@ -139,8 +140,21 @@ class Experience:
             game.reset()
         for action in self.describe(self._earlier(sample, np.arange(about["episode_step"], 0, -1)))["action"]:
             game.step(int(action))
-        check_frames([zlib.crc32(game.frame.tobytes())], [about["checksum"]])
+        self.check_frames([zlib.crc32(game.frame.tobytes())], [about["checksum"]])
         return game.frame.copy()
+
+    def check_frames(self, found: Any, taped: Any) -> None:
+        """Compare the checksums of regenerated frames with the tape's."""
+        if np.array_equal(np.asarray(found).astype(np.uint32), np.asarray(taped).astype(np.uint32)):
+            return
+        cause = "the environment is not the run's"
+        if isinstance(self.env, ProcGen) and (made_by := self.settings.get("procgen")) != (here := package()):
+            cause = (
+                f"the run was made with {made_by or 'a ProcGen package that it does not name'}, and this is {here}. "
+                "procgen (for Python 3.10) and procgen-mirror (3.11 and later) draw caveflyer, coinrun, jumper and "
+                "ninja differently"
+            )
+        raise InputError(f"a regenerated frame differs from the one trained on: {cause}")
 
     def _last_move(self, sample: int) -> int:
         iteration, step = sample // self.per_iteration, sample % self._per_rollout // self.games
@@ -162,8 +176,3 @@ def _read_piece(history: Path, run: str, piece: Piece, rank: int) -> dict[str, n
     if header["run"] != run:
         raise InputError(f"the tape piece {folder(history, rank) / piece.file} belongs to another run")
     return {name: tensor.numpy() for name, tensor in tensors.items()}
-
-
-def check_frames(found: Any, taped: Any) -> None:
-    if not np.array_equal(np.asarray(found).astype(np.uint32), np.asarray(taped).astype(np.uint32)):
-        raise InputError("a regenerated frame differs from the one trained on: the environment is not the run's")

@@ -2,6 +2,7 @@
 
 import platform
 import sys
+import time
 import zlib
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,11 +15,13 @@ from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
+from bimpala.devices import background
 from bimpala.dual import tape
 from bimpala.dual.gains import obstacle
 from bimpala.dual.recorder import Recorder
 from bimpala.dual.tape import FORMAT, Piece, PlannedStep
 from bimpala.envs import ProcGen
+from bimpala.envs.procgen import package
 from bimpala.errors import InputError, check_range
 from bimpala.files import fingerprint, read_tensors, write_tensors
 from bimpala.nn.file import describe
@@ -58,7 +61,8 @@ class Tape(Callback):
                 (self._folder / name).unlink()
         self._iterations: list[dict[str, np.ndarray]] = []
         self._plan: list[PlannedStep] = []
-        self._thread = ThreadPoolExecutor(1, "tape")
+        self._clock = time.monotonic()
+        self._thread = background("tape", pl_module.device)
         if trainer.is_global_zero and (reason := _settings(trainer, self._module)["obstacle"]):
             print(f"This run cannot be replayed, because of {reason}.", file=sys.stderr)
         self._snapshot(trainer)  # also on a resume, which may be on other hardware
@@ -123,6 +127,7 @@ class Tape(Callback):
         self._first, self._iterations, self._plan = piece.last, [], []
         weights = fingerprint(self._module.network.state_dict())
         header = {"format": FORMAT, "run": self._run, "step": trainer.global_step, "weights": weights}
+        header["seconds"], self._clock = time.monotonic() - self._clock, time.monotonic()
 
         def write() -> None:
             tensors = {name: torch.from_numpy(np.stack([each[name] for each in iterations])) for name in iterations[0]}
@@ -162,6 +167,7 @@ def _settings(trainer: Trainer, module: PPO) -> dict[str, Any]:
     return {
         "agent": describe(module.stamped()),
         "env": vars(data.env) if type(data.env) is ProcGen else None,
+        "procgen": package() if isinstance(data.env, ProcGen) else None,
         "ranks": trainer.world_size,
         **{key: getattr(data, key) for key in ("num_envs", "rollout_steps", "max_episode_steps")},
         "obstacle": reason,
@@ -170,6 +176,7 @@ def _settings(trainer: Trainer, module: PPO) -> dict[str, Any]:
         "gradient_clip": trainer.gradient_clip_val,
         "precision": trainer.precision,
         "compiled": module.compiled,
+        "keeps_casts": True,
         "deterministic": torch.are_deterministic_algorithms_enabled(),
         "tf32": torch.backends.cudnn.allow_tf32,
         "tapped": [name for c in trainer.callbacks if isinstance(c, Recorder) for name in c.layers],  # type: ignore[attr-defined]

@@ -19,7 +19,8 @@ import torch
 from bimpala.dual.attribution import MAX_TOP, attribute, open_history
 from bimpala.dual.questions import Question
 from bimpala.dual.replayed import Replayed
-from bimpala.dual.rerun import Learner, Snapshot, Update, updates
+from bimpala.dual.rerun import Learner, Snapshot
+from bimpala.dual.updates import Update
 from bimpala.envs import Environment
 from bimpala.errors import check_range
 from bimpala.progress import progress
@@ -52,26 +53,27 @@ def verify(
     share: float = 0.005,
     trials: int = 3,
     seed: int = 0,
-    replay: bool = False,
+    replay: bool | None = None,
     steps: tuple[int, int] | None = None,
     env: Environment | None = None,
+    device: str | torch.device | None = None,
 ) -> list[Verification]:
     """Drop the top `share` of a PPO run's samples, for each query. Each set dropped costs one training run.
 
     Args:
         trials: How many random sets to drop, for comparison. All queries share them.
-        replay, steps, env: How to score the samples, as for `attribute`.
+        replay, steps, env, device: How to score the samples, as for `attribute`.
     """
     check_range("share", share, 1e-9, 0.5)
     check_range("trials", trials, 1, 100)
     run = Path(run).expanduser()
-    whole, experience = open_history(run, [question], True, None, env)
+    whole, experience = open_history(run, [question], True, None, env, device)
     assert experience is not None
-    scored = open_history(run, [question], replay, steps, env)[0]
+    scored = open_history(run, [question], replay, steps, env, device)[0]
     first, last = experience.env_steps(np.array([scored.edges[0], scored.edges[-1]])).tolist()
     count = max(1, round(share * (last - first)))
     check_range("the number of samples to drop", count, 1, MAX_TOP)
-    answers = attribute(run, question, replay=replay, steps=steps, top=count, frames=False, env=env)
+    answers = attribute(run, question, replay=replay, steps=steps, top=count, frames=False, env=env, device=device)
 
     random = np.random.default_rng(seed)
     sets = [(), *(tuple(first + random.choice(last - first, count, replace=False)) for _ in range(trials))]
@@ -102,7 +104,7 @@ def without(history: Replayed, question: Question, sets: Sequence[Sequence[int]]
     total = len(sets) * (history.edges[-1] - history.edges[-len(iterations)])
     with progress(None, "training again", total=total, unit="step") as bar:
         for a, b in pairwise(iterations):
-            snapshot, taped = Snapshot(experience, a), updates(experience, a, b)
+            snapshot, taped = Snapshot(experience, a), list(history.updates.between(a, b))
             intact: dict[int, list[torch.Tensor]] = {}
             for learner, ids in zip(learners, sets, strict=True):
                 if a == start:

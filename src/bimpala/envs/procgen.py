@@ -9,6 +9,7 @@ import functools
 import io
 import platform
 import zlib
+from importlib import metadata
 from types import ModuleType
 from typing import Any
 
@@ -131,6 +132,13 @@ class ProcGenGame(Game):
         return zlib.crc32(self._name + state).to_bytes(4, "little")
 
 
+@functools.cache
+def package() -> str:
+    """The name and version of the installed ProcGen. Two packages provide it, and they draw some games differently."""
+    found = (each for name in ("procgen", "procgen-mirror") for each in metadata.distributions(name=name))
+    return " and ".join(dict.fromkeys(f"{each.name} {each.version}" for each in found)) or "a procgen without metadata"
+
+
 def import_quietly(name: str) -> ModuleType:
     """Import a module without the notice that `gym` prints, about which users can do nothing."""
     with contextlib.redirect_stderr(io.StringIO()):
@@ -144,7 +152,7 @@ def _library() -> tuple[ModuleType, object]:
         procgen = import_quietly("procgen")
         return procgen, procgen.ProcgenGym3Env(1, "maze", distribution_mode="easy", rand_seed=0, num_threads=0)
     except ImportError as error:
-        package = "procgen" if platform.python_version_tuple()[1] == "10" else "procgen-mirror"
-        raise RunError(f"ProcGen is not installed (it needs x86-64): pip install {package}==0.10.7") from error
+        name = "procgen" if platform.python_version_tuple()[1] == "10" else "procgen-mirror"
+        raise RunError(f"ProcGen is not installed (it needs x86-64): pip install {name}==0.10.7") from error
     except OSError as error:
         raise RunError(f"ProcGen cannot load ({first_line(error)}): apt-get install libgl1 libglib2.0-0") from error

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
+from bimpala.cores import usable_cores
 from bimpala.envs.base import Environment
 from bimpala.errors import InputError, RunError, first_line
 
@@ -39,7 +40,7 @@ GameState = tuple[bytes, int]  # the game's own state, and the step that its epi
 def default_workers(device: str, games: int, sharers: int = 1) -> int:
     """None beside a network that needs the cores itself; beside a GPU, all of this process's share but two."""
     sharers = 1 if "SLURM_CPUS_PER_TASK" in os.environ else sharers  # SLURM has already shared the cores out
-    return max(0, min(len(os.sched_getaffinity(0)) // sharers - 2, games // 4)) if device == "cuda" else 0
+    return max(0, min(usable_cores() // sharers - 2, games // 4)) if device == "cuda" else 0
 
 
 class VectorEnv:

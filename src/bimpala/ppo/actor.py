@@ -10,6 +10,7 @@ import torch
 from jaxtyping import Float, UInt8
 from torch import Tensor, nn
 
+from bimpala.devices import compile_exactly
 from bimpala.errors import InputError
 
 
@@ -30,7 +31,7 @@ class Actor:
         self._noise = torch.zeros(games, actions, device=self.device)
         self._autocast = autocast
         self._check_outputs()
-        self._sample = torch.compile(_sample, dynamic=False) if compiled else _sample
+        self._sample = compile_exactly(_sample) if compiled else _sample
         self._stream = self._graph = None
         if self.device.type == "cuda":
             self._pinned = torch.zeros_like(self.frames, device="cpu").pin_memory()

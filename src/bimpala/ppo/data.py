@@ -5,7 +5,7 @@ Every random number comes from (seed, rank, iteration), so there is no generator
 """
 
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from jaxtyping import Int, UInt8
 from lightning import LightningDataModule
 from torch import Tensor
 
+from bimpala.devices import background
 from bimpala.envs import Environment, ProcGen
 from bimpala.envs.vector import VectorEnv, default_workers
 from bimpala.errors import InputError, check_range
@@ -153,7 +154,7 @@ class Rollouts(LightningDataModule):
             workers = default_workers(device.type, self.num_envs, self._trainer.num_devices)
         seeds = self._random(_LEVELS, 0).integers(2**31, size=self.num_envs).tolist()
         envs = VectorEnv(self.env, seeds, self.max_episode_steps, workers)
-        self._thread = ThreadPoolExecutor(1, "collector")
+        self._thread = background("collector", device)
         self._actor, self._collector = actor, Collector(envs, self.gamma, self.gae_lambda, self.scale_rewards)
         if self._restored:
             self._collector.load_state_dict(self._restored["collector"])

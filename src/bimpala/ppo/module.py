@@ -3,7 +3,7 @@
 import math
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from lightning import LightningModule
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from bimpala.devices import check_compiler, compile_exactly
 from bimpala.envs import ProcGen
 from bimpala.errors import InputError, RunError, check_range
 from bimpala.nn import Agent, Origin
@@ -89,15 +90,19 @@ class PPO(LightningModule):
         self.trainer.fit_loop.max_epochs = self.iterations if limit in (None, -1) else min(self.iterations, limit or 0)
         channels_last(self.network)
 
+    def on_fit_start(self) -> None:
+        if self.compiled:
+            check_compiler(self.device)
+
     def on_train_start(self) -> None:
         self.prepare()
         self._sums = torch.zeros(len(STATISTICS) + 1, device=self.device)
         self._gradient_norms = torch.zeros(2, device=self.device)
         self._clock = time.perf_counter()
 
-    def prepare(self) -> None:
+    def prepare(self, compiler: Callable[..., Any] = compile_exactly) -> None:
         """Choose between the eager and the compiled loss. Compiling happens at the first call, after any hooks."""
-        self._chosen_loss = torch.compile(self._loss, dynamic=False) if self.compiled else self._loss
+        self._chosen_loss = compiler(self._loss) if self.compiled else self._loss
 
     def loss(self, batch: Mapping[str, Tensor]) -> Losses:
         """Each sample's loss and the batch's statistics, under the caller's autocast."""

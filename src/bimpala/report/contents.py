@@ -5,8 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from bimpala import eigen
 from bimpala.compare import Comparison, compare_runs
+from bimpala.devices import find_device
 from bimpala.dual import Attribution
 from bimpala.eigen.survey import moves_and_value
 from bimpala.envs import MOVES
@@ -60,9 +63,15 @@ def open_agent(source: str | Path, levels: Sequence[int], max_steps: int, seed: 
 
 
 def gather(
-    source: str | Path, levels: Sequence[int], max_steps: int, seed: int, replay: bool, analyses: Path | None
+    source: str | Path,
+    levels: Sequence[int],
+    max_steps: int,
+    seed: int,
+    replay: bool,
+    analyses: Path | None,
+    device: str | torch.device | None,
 ) -> Contents:
-    agent, run = open_agent(source, levels, max_steps, seed), run_of(source)
+    agent, run = open_agent(source, levels, max_steps, seed).to(find_device(device or "cpu")), run_of(source)
     if replay and not (run and (run / "history").is_dir()):
         raise InputError(f"{source} has no history to replay: give the folder of a run that kept one")
     if analyses is not None and not analyses.is_dir():
@@ -78,7 +87,7 @@ def gather(
             skipped["learning curves"] = str(error)
     if run and (run / "history").is_dir():
         try:
-            attributions = training_frames(run, agent, walk, replay)
+            attributions = training_frames(run, agent, walk, replay, device)
         except InputError as error:
             if replay:
                 raise

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from bimpala import dual, eigen
 from bimpala.dual.questions import MAX_QUERIES
+from bimpala.eigen.layers import as_float64
 from bimpala.eigen.survey import principal_direction
 from bimpala.envs import MOVES, Episode, play
 from bimpala.envs.procgen import ACTION_NAMES
@@ -97,7 +98,7 @@ def walk_through(agent: Agent, levels: Sequence[int], max_steps: int, seed: int)
     steps, decisions = [[next(flat) for _ in episode.actions] for episode in episodes], list(numbers)
 
     batches = torch.from_numpy(views).split(_BATCH)
-    logits, values = (torch.cat(part).double() for part in zip(*map(agent, batches), strict=True))
+    logits, values = (as_float64(torch.cat(part)) for part in zip(*map(agent, batches), strict=True))
     chances = torch.stack([logits.softmax(dim=1)[:, rows].sum(dim=1) for rows in actions.values()], dim=1)
     sites = eigen.bilinear_sites(agent)
     filters = {site: _filters(agent, site, batches) for site in progress(sites, "eigenfilters") if site != "fc"}
@@ -105,14 +106,16 @@ def walk_through(agent: Agent, levels: Sequence[int], max_steps: int, seed: int)
     return Walkthrough(episodes, steps, decisions, views, actions, chances, values, carriers, filters)
 
 
-def training_frames(run: Path, agent: Agent, walk: Walkthrough, replay: bool) -> list[dual.Attribution]:
+def training_frames(
+    run: Path, agent: Agent, walk: Walkthrough, replay: bool, device: str | torch.device | None
+) -> list[dual.Attribution]:
     """For each decision, the training samples behind its action's logit, from one pass through the history."""
     by_action = defaultdict(list)
     for i, (_, action) in enumerate(walk.decisions):
         by_action[action].append(i)
     chunks = [(a, own[i : i + MAX_QUERIES]) for a, own in by_action.items() for i in range(0, len(own), MAX_QUERIES)]
     questions = [dual.decision(agent, walk.views[[walk.decisions[i][0] for i in own]], action=a) for a, own in chunks]
-    answers = dual.attribute(run, questions, top=SAMPLES, replay=replay)
+    answers = dual.attribute(run, questions, top=SAMPLES, replay=replay, device=device)
     return [answers[i] for i in np.argsort([i for _, own in chunks for i in own])]
 
 
@@ -124,7 +127,7 @@ def _filters(agent: Agent, site: str, batches: Sequence[Tensor]) -> Filters:
 def _carriers(
     agent: Agent, batches: Sequence[Tensor], logits: Float[Tensor, "view row"], decisions: Sequence[tuple[int, str]]
 ) -> list[Carriers]:
-    inputs = torch.cat([eigen.layer_input(agent, "fc", x) for x in batches]).double()
+    inputs = as_float64(torch.cat([eigen.layer_input(agent, "fc", x) for x in batches]))
     spectra = {
         action: eigen.decompose(agent, "fc", eigen.as_direction(agent, "fc", action, centred=True))
         for action in {action for _, action in decisions}
@@ -136,7 +139,7 @@ def _carriers(
         terms = spectrum.values * activations**2
         top, rest = terms.abs().argsort(descending=True, stable=True).tensor_split([TERMS])
         cells = (spectrum.filters[top] * x).unflatten(1, (-1, 8, 8)).sum(dim=1)
-        logit, bias = float(weights @ logits[view]), float(weights @ agent.logits.bias.double())
+        logit, bias = float(weights @ logits[view]), float(weights @ as_float64(agent.logits.bias))
         found.append(
             Carriers(
                 logit=logit,

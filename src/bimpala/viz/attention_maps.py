@@ -44,7 +44,7 @@ class AttentionMaps(Callback):
         for writer in writers(trainer):
             agent, frames = pl_module.stamped(), np.stack([env.make_level(level).frame for level in self.levels])
             question = decision(agent, frames, site=recorder.layers[0])
-            answers = attribute(trainer.default_root_dir, question, top=6, env=env)
+            answers = attribute(trainer.default_root_dir, question, replay=False, top=6, env=env)
             for level, frame, answer in zip(self.levels, frames, answers, strict=True):
                 samples = plot_samples(answer, frame, game=getattr(env, "game", None))
                 for name, figure in (("frames", samples), ("over_training", plot_timeline(answer))):

@@ -57,6 +57,7 @@ def write_report(
     seed: int = 0,
     replay: bool = False,
     analyses: str | Path | None = None,
+    device: str | torch.device | None = None,
 ) -> Report:
     """Write the page that explains an agent.
 
@@ -65,9 +66,11 @@ def write_report(
         levels: The levels to play, for at most `max_steps` each, with actions sampled under `seed`.
         replay: Find the training frames by training again from the tape, instead of in the recorded history.
         analyses: The folder of saved analyses. By default, where the commands save them.
+        device: Where the agent runs. By default the CPU, and for a replay the kind that trained the run.
     """
     path = check_out(out)
-    contents = gather(agent, levels, max_steps, seed, replay, None if analyses is None else Path(analyses).expanduser())
+    folder = None if analyses is None else Path(analyses).expanduser()
+    contents = gather(agent, levels, max_steps, seed, replay, folder, device)
     viewer = _viewer(contents)
     write_bytes(path, _page(contents, viewer).encode(errors="replace"))
     names, frames = tuple(analysis.name for analysis in contents.analyses), sum(map(len, contents.walk.steps))

@@ -1,0 +1,61 @@
+"""Choosing a device, and working on it: threads beside the main one, and compiling."""
+
+import os
+import shutil
+import sysconfig
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bimpala.errors import InputError
+
+
+def find_device(name: str | torch.device) -> torch.device:
+    """The device that `name` spells: cpu, cuda or cuda:<number>."""
+    kind, colon, number = str(name).strip().lower().partition(":")
+    if kind not in ("cpu", "cuda") or (colon and not number.isdecimal()):
+        raise InputError(f"unknown device {str(name)!r}; choose cpu, cuda, or a GPU by its number, as in cuda:1")
+    if kind == "cpu":
+        return torch.device("cpu")
+    if int(number or 0) >= (count := torch.cuda.device_count()):
+        raise InputError(f"there is no device {name}: torch {torch.__version__} finds {count} GPUs")
+    return torch.device("cuda", int(number) if colon else torch.cuda.current_device())
+
+
+def background(name: str, device: torch.device) -> ThreadPoolExecutor:
+    """One thread that works on `device`. A plain one starts on GPU 0, and would take memory there from every rank."""
+    start = torch.cuda.set_device if device.type == "cuda" else None
+    return ThreadPoolExecutor(1, name, start, (device,))
+
+
+def compile_exactly(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compile`, keeping every rounding to bfloat16.
+
+    By default the compiler drops a cast that is followed by a cast back, and then a layer's recorded input is not the
+    one that it was trained on.
+    """
+    return torch.compile(function, dynamic=False, options={"emulate_precision_casts": True})
+
+
+def check_compiler(device: torch.device) -> None:
+    """Refuse to compile without the tools, which torch would miss only at the first step, in a long traceback."""
+    variable, usual = ("CC", ("gcc", "clang")) if device.type == "cuda" else ("CXX", ("g++",))
+    names = [os.environ[variable]] if os.environ.get(variable) else usual
+    way_out = "or train more slowly with --model.compile false"
+    if not any(map(shutil.which, names)):
+        raise InputError(
+            f"torch.compile needs a compiler, and there is no {' or '.join(names)}: "
+            f"apt-get install build-essential, name one in ${variable}, {way_out}"
+        )
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        raise InputError(
+            f"torch.compile needs Python's headers, and {sysconfig.get_path('include')} has no Python.h: "
+            f"apt-get install python{sysconfig.get_python_version()}-dev, {way_out}"
+        )
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (7, 0):
+        raise InputError(
+            f"{torch.cuda.get_device_name(device)} is too old for torch.compile: use --model.compile false"
+        )
