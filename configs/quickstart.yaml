@@ -1,20 +1,36 @@
-# A small agent that learns the small mazes in a few minutes on two cores.
+# A small agent that learns mazes up to 7×7 from the game's own reward, in a few minutes on two cores.
 base: ppo
-total_steps: 140e3
+total_steps: 600e3
+threads: 1 # the other core plays the games
 model:
-  network: {channels: 8}
+  network: {channels: 16, hidden: 64, stride: 4, whiten: true}
+  entropy_weight: 0.05
+  anneal: true
 data:
   env: {backgrounds: false}
-  num_envs: 32
-  rollout_steps: 16
-  passes: 2
+  num_envs: 128
+  rollout_steps: 4
+  passes: 1
   minibatch_size: 128
-  gamma: 0.9
-  max_episode_steps: 16
+  gamma: 0.8
+  gae_lambda: 0.5
+  max_episode_steps: 12
+  overlap: true
+  workers: 1
 optimizer:
-  lr: 1e-3
+  lr: 2e-3
 trainer:
   precision: 32-true
 held_out: {levels: 32, times: 4}
 recorder:
-  layers: [logits, value, fc]
+  layers: [logits, value]
+only_if: # so that another game, or another class of network, can take the place of these
+  - when: {data.env.game: maze}
+    data:
+      env: {max_size: 7, random_start: true}
+    held_out: {levels: 500, max_steps: 40}
+  - when: {data.env.game: maze, model.network.class_path: bimpala.Agent}
+    data:
+      env: {four_moves: true}
+    model:
+      network: {actions: 4, crop: 28} # a patch of the stem for each cell

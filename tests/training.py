@@ -11,8 +11,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import bimpala
 
-TINY = [
-    "--config=quickstart",
+# TINY is the default agent in the plain maze, and SMALL the quickstart's agent in its small mazes. Both train at once.
+_SHRUNK = [
     "--total_steps=256",
     "--data.num_envs=8",
     "--data.rollout_steps=8",
@@ -25,6 +25,8 @@ TINY = [
     "--trainer.accelerator=cpu",
 ]
 ROOT = Path(__file__).parent.parent
+TINY = [f"--config={ROOT / 'tests' / 'plain.yaml'}", *_SHRUNK]
+SMALL = ["--config=quickstart", *_SHRUNK, "--data.workers=0"]
 
 
 def start(folder, *options, **variables):

@@ -83,9 +83,9 @@ def run(args: argparse.Namespace) -> Output:
     parts: list[Table | str] = []
     figures = {}
     for i, (answer, place) in enumerate(zip(answers, places, strict=True)):
-        parts += _describe(answer, place, agent.origin.game, args)
+        parts += _describe(answer, place, args)
         suffix, frame = f"-{i}" if len(answers) > 1 else "", None if frames is None else frames[i]
-        figures[f"frames{suffix}"] = plot_samples(answer, frame, game=agent.origin.game)
+        figures[f"frames{suffix}"] = plot_samples(answer, frame)
         figures[f"timeline{suffix}"] = plot_timeline(answer)
         if answer.residual > _DOUBTFUL_RESIDUAL:
             advice = "" if args.replay else "; --replay does not depend on how records were rounded"
@@ -147,10 +147,10 @@ def _question(
     return dual.layer_output(agent, site, frames, read_direction(args.direction) if args.direction else args.channel)
 
 
-def _describe(answer: Attribution, place: str, game: str | None, args: argparse.Namespace) -> list[Table | str]:
+def _describe(answer: Attribution, place: str, args: argparse.Namespace) -> list[Table | str]:
     def samples(title: str, chosen: tuple[Sample, ...]) -> Table:
         columns = ("training step", "score", "attention (σ)", "level", "episode step", "action", "advantage")
-        return table(title, columns, [_row(sample, game) for sample in chosen])
+        return table(title, columns, [_row(answer, sample) for sample in chosen])
 
     numbers = [f"{x:+.6g}" for x in (answer.output, answer.base, answer.attributed)] + [f"{answer.residual:.1e}"]
     covered = answer.coverage
@@ -164,7 +164,7 @@ def _describe(answer: Attribution, place: str, game: str | None, args: argparse.
         coverage += f" Earlier steps are in the base; to score them too: {_replay_command(args)}"
     by_action: dict[Any, float] = defaultdict(float)
     for action, total in answer.totals.get("action", {}).items():
-        by_action[action_name(int(action), game)] += total
+        by_action[action_name(answer, int(action))] += total
     totals = {key: value for key, value in (answer.totals | {"action": by_action}).items() if len(value) > 1}
     return [
         table(f"{answer.label} {place}".strip(), ("output", "base", "attributed", "residual"), [numbers]),
@@ -178,9 +178,9 @@ def _describe(answer: Attribution, place: str, game: str | None, args: argparse.
     ]
 
 
-def _row(sample: Sample, game: str | None) -> list[object]:
+def _row(answer: Attribution, sample: Sample) -> list[object]:
     known = sample.action is not None
-    about = [sample.level, sample.step, action_name(sample.action or 0, game), f"{sample.advantage or 0:+.2f}"]
+    about = [sample.level, sample.step, action_name(answer, sample.action or 0), f"{sample.advantage or 0:+.2f}"]
     attention = "" if sample.attention is None else f"{sample.attention:+.1f}"
     return [f"{sample.id:,}", f"{sample.score:+.4g}", attention, *(about if known else [""] * len(about))]
 

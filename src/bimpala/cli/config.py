@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import yaml
 
 from bimpala.errors import InputError, first_line
 from bimpala.files import check_format
-from bimpala.settings import FORMAT
+from bimpala.settings import FORMAT, flatten
 
 BUNDLED = Path(__file__).parent.parent / "configs"
 MAX_BYTES, MAX_VALUES = 1_000_000, 100_000
@@ -38,8 +39,24 @@ def layers(path: Path, above: tuple[Path, ...] = ()) -> list[dict[str, Any]]:
         raise InputError(f"{path} is its own base")
     settings = read(path)
     check_format(path, "config", settings.pop("format", FORMAT), FORMAT)
+    parts = settings.get("only_if", [])
+    if not isinstance(parts, list) or not all(isinstance(p, dict) and isinstance(p.get("when"), dict) for p in parts):
+        raise InputError(f"in {path}, only_if must be a list of settings, each with a `when: {{setting: value}}`")
     base = settings.pop("base", None)
     return [*([] if base is None else layers(find(str(base), path.parent), (*above, path.resolve()))), settings]
+
+
+def chosen(layers: list[dict[str, Any]], settings: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
+    """Each layer, followed by those of its `only_if` parts whose `when` agrees with these flattened settings."""
+
+    def holds(key: str, wanted: Any) -> bool:
+        return settings is not None and str(settings.get(key)).strip().lower() == str(wanted).strip().lower()
+
+    for layer in layers:
+        yield {key: value for key, value in layer.items() if key != "only_if"}
+        for part in layer.get("only_if", ()):
+            if all(holds(*condition) for condition in flatten(part["when"])):
+                yield {key: value for key, value in part.items() if key != "when"}
 
 
 def read(path: Path) -> dict[str, Any]:

@@ -66,14 +66,16 @@ def run(args: argparse.Namespace) -> Output:
     if args.channel is None:
         channel = int(direction.abs().argmax())
         spectra[f"channel {channel}, its largest"] = eigen.decompose(agent, site, channel)
-    shape = (agent.options["channels"], 8, 8) if site == "fc" else None
+    shape = agent.fc_input_shape if site == "fc" else None
     figures = {"spectra": plot_spectra(spectra), "filters": plot_filters(spectrum, count=args.top, input_shape=shape)}
 
     frames, missing, splits = *_frames(agent, args, random), []
     if not missing:
         (frame,) = played_frames(agent, [level], [args.step], args.seed)
         x, splits = eigen.layer_input(agent, site, frame[None])[0], eigen.trace(agent, site, direction, frame)
-        figures["activations"] = plot_activations(spectrum, x, frame, count=args.top, input_shape=shape)
+        figures["activations"] = plot_activations(
+            spectrum, x, frame, count=args.top, input_shape=shape, geometry=agent.geometry
+        )
         figures["top_frames"] = plot_top_frames(eigen.top_frames(agent, site, spectrum.top(args.top), frames), frames)
         figures["connections"] = plot_connections(splits, frame, count=args.top)
 

@@ -1,12 +1,15 @@
-"""Play each seeded level once, and give the return, the share solved and the steps, with 95% intervals."""
+"""Play each seeded level once, and give the return, the share solved and the steps, beside random actions'."""
 
 import argparse
+from typing import Any
 
 from bimpala.cli.arguments import add_agent, add_out, integer
 from bimpala.cli.output import Output, save_results, table
-from bimpala.envs import ProcGen, evaluate
+from bimpala.envs import Evaluation, ProcGen, evaluate, random_policy
 from bimpala.errors import InputError
 from bimpala.nn import load
+
+_MEASURES = ("mean_return", "solved", "mean_steps")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,25 +27,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Output:
     agent = load(args.agent, step=args.at).to(args.device)
-    game = args.game or agent.origin.game
-    if game is None:
+    if (args.game or agent.origin.game) is None:
         raise InputError(f"{args.agent} was not trained on a ProcGen game: choose one with --game")
-    env = ProcGen(game, mode=args.mode or agent.origin.mode, backgrounds=agent.origin.backgrounds)
-    settings = {name: getattr(args, name) for name in ("levels", "start_level", "max_steps", "seed", "greedy")}
-    result = evaluate(agent, env=env, **settings)
+    env = ProcGen.of(agent, game=args.game, mode=args.mode)
+    settings = {name: getattr(args, name) for name in ("levels", "start_level", "max_steps", "seed")}
+    result = evaluate(agent, env=env, greedy=args.greedy, **settings)
+    random = evaluate(random_policy(env), env=env, **settings)
 
-    estimates = {"mean_return": result.mean_return, "solved": result.solved, "mean_steps": result.mean_steps}
+    task = {name: getattr(env, name) for name in ("game", "mode", "four_moves", "max_size", "random_start")}
     data = {
-        **{name: estimate.mean for name, estimate in estimates.items()},
-        "intervals": {name: [estimate.low, estimate.high] for name, estimate in estimates.items()},
-        "game": env.game,
-        "mode": env.mode,
+        **_scores(result),
+        **task,
         "trained_steps": agent.origin.steps,
         **settings,
+        "greedy": args.greedy,
+        "random": {**_scores(random), **task, "trained_steps": 0, **settings, "greedy": False},
     }
-    title = f"{env.game} ({env.mode}), {args.levels:,} levels from {args.start_level:,}"
-    rows = [(name, f"{e.mean:.3f}", f"{e.low:.3f} to {e.high:.3f}") for name, e in estimates.items()]
-    summary = table(title, ("", "mean", "95% interval"), rows)
+    limit = "" if args.max_steps is None else f", at most {args.max_steps:,} steps"
+    title = f"{env.title}, {args.levels:,} levels from {args.start_level:,}{limit}"
+    rows = [
+        (name, *(text for e in pair for text in (f"{e.mean:.3f}", f"{e.low:.3f} to {e.high:.3f}")))
+        for name in _MEASURES
+        for pair in [(getattr(result, name), getattr(random, name))]
+    ]
+    summary = table(title, ("", "mean", "95% interval", "random actions", "95% interval"), rows)
     if args.out is None:
         return Output(data, [summary])
     episodes = [
@@ -50,3 +58,9 @@ def run(args: argparse.Namespace) -> Output:
         for e in result.episodes
     ]
     return Output(data, [summary, save_results(args.out, data | {"episodes": episodes}, {})])
+
+
+def _scores(result: Evaluation) -> dict[str, Any]:
+    estimates = {name: getattr(result, name) for name in _MEASURES}
+    intervals = {name: [estimate.low, estimate.high] for name, estimate in estimates.items()}
+    return {**{name: estimate.mean for name, estimate in estimates.items()}, "intervals": intervals}

@@ -101,7 +101,8 @@ def run(args: argparse.Namespace) -> Output:
 
 def _subject(agent: Agent, args: argparse.Namespace) -> tuple[Probe | None, Concept, str]:
     if args.probe is None:
-        return None, Concept(args.concept or "cheese_at", cell=args.cell), choice("site", args.site or SITE, SITES)
+        concept = Concept(args.concept or "cheese_at", cell=args.cell, env=environment(agent))
+        return None, concept, choice("site", args.site or SITE, SITES)
     refuse_beside(args, "probe", "concept", "cell", "pairs", "site")
     probe = Probe.load(args.probe)
     check_probe(agent, probe)

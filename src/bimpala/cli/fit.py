@@ -1,7 +1,6 @@
 """Train an agent, or any other Lightning module, from a config."""
 
 import contextlib
-import json
 import logging
 import os
 import signal
@@ -13,7 +12,7 @@ from typing import Any
 
 import torch
 import yaml
-from lightning import LightningModule, Trainer
+from lightning import Trainer
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
@@ -22,6 +21,7 @@ from torch.utils.tensorboard.summary import hparams
 
 from bimpala.cli import checkpoints, config, run_folder
 from bimpala.cli.arguments import Parser
+from bimpala.cli.ending import command, ending
 from bimpala.cli.trainer import FitCLI
 from bimpala.cores import usable_cores
 from bimpala.errors import InputError, RunError, first_line
@@ -67,7 +67,7 @@ def run(argv: list[str]) -> None:
         folder = folder or run_folder.latest_folder(name)
     words = ["=".join(str(config.number(part)) for part in word.split("=")) for word in overrides]
     with _quiet(), contextlib.ExitStack() as stack:
-        cli = FitCLI([*(f"--config={json.dumps(layer, default=str)}" for layer in layers), *words])
+        cli = FitCLI(layers, words)
         nodes = cli.config.trainer.num_nodes
         if folder is None and max(nodes, *(int(os.environ.get(n, 1)) for n in ("WORLD_SIZE", "SLURM_NTASKS"))) > 1:
             raise InputError("give --run_dir, so that every process of this job uses the same folder")
@@ -119,22 +119,13 @@ def _fit(cli: FitCLI, trainer: Trainer, folder: Path, checkpoint: Path | None) -
         if not isinstance(exit, SIGTERMException) and not isinstance(exit.__context__, KeyboardInterrupt):
             raise
         stop = signal.SIGTERM if isinstance(exit, SIGTERMException) else signal.SIGINT
-        print(f"bimpala: stopped by {stop.name}; continue with: bimpala fit --resume {folder}", file=sys.stderr)
+        print(f"bimpala: stopped by {stop.name}; continue with: {command('fit', '--resume', folder)}", file=sys.stderr)
         raise SystemExit(128 + stop) from None
     finally:
         signal.signal(signal.SIGINT, interrupt)
         torch.set_num_threads(threads)
     if trainer.is_global_zero:
-        print(f"{_ending(cli.model)}. The run is in {folder}")
-
-
-def _ending(model: LightningModule) -> str:
-    if not isinstance(model, PPO):
-        return "Finished"
-    recent = "" if model.recent_return is None else f", with a recent return of {model.recent_return:.2f}"
-    if model.env_steps < model.total_steps:
-        return f"Stopped at step {model.env_steps:,} of {model.total_steps:,}{recent}"
-    return f"Finished at step {model.env_steps:,}{recent}"
+        print(ending(trainer, folder))
 
 
 @rank_zero_only

@@ -29,7 +29,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_concept(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--concept", help=f"one of {', '.join(CONCEPTS)} (default: cheese_at)")
-    parser.add_argument("--cell", type=integer, nargs=2, metavar=("X", "Y"), help="with y upward (default: 8 14)")
+    parser.add_argument(
+        "--cell",
+        type=integer,
+        nargs=2,
+        metavar=("X", "Y"),
+        help="with y upward (default: 8 14, or 8 10 in mazes up to 7×7)",
+    )
     parser.add_argument("--pairs", type=integer, help=f"levels for the probe, two mazes from each (default: {PAIRS})")
     parser.add_argument("--seed", type=integer, default=0, help="seed for every random choice (default: 0)")
 
@@ -49,7 +55,7 @@ def run(args: argparse.Namespace) -> Output:
         sorted({choice("site", site, SITES) for site in args.sites}, key=SITES.index),
     )
     if args.examples is None:
-        concept = Concept(args.concept or "cheese_at", cell=args.cell)
+        concept = Concept(args.concept or "cheese_at", cell=args.cell, env=environment(agent))
         examples = concept.examples(
             environment(agent), pairs=PAIRS if args.pairs is None else args.pairs, seed=args.seed
         )

@@ -1,5 +1,6 @@
 """The LightningCLI: its options, and the trainer that it builds around a run folder."""
 
+import json
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,11 +15,12 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch.optim import Adam, AdamW, Optimizer
 
 from bimpala.cli.checkpoints import AtomicCheckpointIO, Checkpoints, TimeLimit
-from bimpala.cli.config import bundled
+from bimpala.cli.config import bundled, chosen
 from bimpala.cli.watch import StepsBar
 from bimpala.dual import Recorder, Tape
 from bimpala.errors import InputError, check_range, first_line
 from bimpala.ppo.module import PPO, TOTAL_STEPS
+from bimpala.settings import flatten
 from bimpala.viz.attention_maps import AttentionMaps
 from bimpala.viz.playing import HeldOut
 from bimpala.viz.spectra_logger import SpectraLogger
@@ -41,9 +43,11 @@ class _Parser(LightningArgumentParser):
 class FitCLI(LightningCLI):
     """Train an agent, or any other Lightning module, from a config."""
 
-    def __init__(self, args: list[str]) -> None:
+    def __init__(self, layers: list[dict[str, Any]], words: list[str]) -> None:
+        """`layers` are configs, the later over the earlier, and `words` the command line, which is over them all."""
+        self._layers, self._words = layers, words
         super().__init__(
-            args=args,
+            args=[],
             run=False,
             parser_class=_Parser,
             parser_kwargs={"prog": "bimpala fit", "description": FitCLI.__doc__},
@@ -67,7 +71,15 @@ class FitCLI(LightningCLI):
             parser.add_argument(f"--{key}", type=kind | None, help=(kind.__doc__ or "").splitlines()[0])
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        super().parse_arguments(parser, args)
+        def arguments(settings: dict[str, Any] | None) -> list[str]:
+            return [f"--config={json.dumps(layer, default=str)}" for layer in chosen(self._layers, settings)]
+
+        settings = None
+        if any("only_if" in layer for layer in self._layers):
+            words = [word for word in self._words if not word.startswith("--print_config")]
+            plain = parser.parse_args([*arguments(None), *words])
+            settings = dict(flatten(yaml.safe_load(parser.dump(plain, skip_none=False))))
+        super().parse_arguments(parser, [*arguments(settings), *self._words])
         check_range("seed_everything", self.config.seed_everything, 0, 2**32 - 1)
         if self.config.threads is not None:
             check_range("threads", self.config.threads, 1, 1024)

@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import ProgressBar
 from bimpala.ppo import PPO
 from bimpala.progress import duration, progress
 
-_LONG_SECONDS = 20 * 60
+_LONG_SECONDS, _MANY_STEPS = 20 * 60, 2_000_000  # on a busy machine a short run is slow too, and needs no advice
 
 
 class StepsBar(ProgressBar):
@@ -36,11 +36,9 @@ class StepsBar(ProgressBar):
         if self.enabled and pl_module.device.type == "cpu":
             seconds = _seconds_per_step(pl_module) * (total - pl_module.env_steps) / trainer.world_size
             if seconds > _LONG_SECONDS:
-                print(
-                    f"On this CPU, {total - pl_module.env_steps:,} steps will take about {duration(seconds)}. "
-                    "To see an agent learn within minutes, use --config quickstart.",
-                    file=sys.stderr,
-                )
+                advice = " To see an agent learn within minutes, use --config quickstart." * (total > _MANY_STEPS)
+                left = total - pl_module.env_steps
+                print(f"On this CPU, {left:,} steps will take about {duration(seconds)}.{advice}", file=sys.stderr)
         layout = "{percentage:3.0f}% |{bar}| {n_fmt}/{total_fmt} steps, {rate_noinv_fmt}{postfix}, {remaining} left"
         options = {
             "unit": " steps",

@@ -15,8 +15,7 @@ from torch import Tensor
 
 from bimpala import eigen
 from bimpala.eigen.survey import moves_and_value
-from bimpala.envs import MOVES, ProcGen, play
-from bimpala.envs.procgen import ACTION_NAMES
+from bimpala.envs import MOVES, ProcGen, play, random_policy
 from bimpala.errors import InputError, check_range
 from bimpala.nn import Agent
 from bimpala.nn.agent import Frames
@@ -75,10 +74,10 @@ def match_eigenvectors(
     check_range("seed", seed, 0, 2**63)
     if frames is None:
         if len({repr(ProcGen.of(agent)) for agent in agents}) > 1:
-            raise InputError("these agents do not share a game, mode and backgrounds: pass the frames to match them on")
+            raise InputError("these agents do not share a game and its options: pass the frames to match them on")
         frames = wandering_frames(ProcGen.of(agents[0]), 512, seed)
     check_range("the number of frames", len(frames), MIN_FRAMES, MAX_FRAMES)
-    top = min(top, *(min(2 * agent.options["hidden"], 64 * agent.options["channels"]) for agent in agents))
+    top = min(top, *(min(2 * agent.options["hidden"], agent.fc.left.weight.shape[1]) for agent in agents))
     responses = [_responses(agent, frames, top, seed) for agent in progress(agents, "matching", unit="agent")]
 
     matches = []
@@ -96,13 +95,9 @@ def match_eigenvectors(
 
 def wandering_frames(env: ProcGen, levels: int, seed: int) -> UInt8[np.ndarray, "level 64 64 3"]:
     """The last frame of a short random walk in each level, which favours no agent."""
-
-    def wander(frames: Tensor) -> tuple[Tensor, Tensor]:
-        return torch.zeros(len(frames), len(ACTION_NAMES)), torch.zeros(len(frames))
-
     chosen, frames = range(1_000_000, 1_000_000 + levels), []
     for start in progress(range(0, levels, _BATCH), "collecting frames", unit="batch"):
-        episodes = play(wander, chosen[start : start + _BATCH], env=env, max_steps=_WANDER, seed=seed)
+        episodes = play(random_policy(env), chosen[start : start + _BATCH], env=env, max_steps=_WANDER, seed=seed)
         frames += [episode.frames[-1].copy() for episode in episodes if episode.frames is not None]
     return np.stack(frames)
 

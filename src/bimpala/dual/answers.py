@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from jaxtyping import Float, Int, UInt8
 
+from bimpala.geometry import WHOLE_FRAME, Geometry
+
 RESIDUAL_FLOOR = 1e-6
 
 
@@ -82,6 +84,8 @@ class Attribution:
         totals: Scores by `layer` and, under PPO, by `action`, sign of `advantage`, `level` and `episode` (the id of
             its first sample). The last two hold only the highest and the lowest.
         drift: Under replay, the largest distance of a replayed segment's end from its snapshot, over its length.
+        actions: Under PPO in ProcGen, what each action does, by its number.
+        geometry: Where the samples' `where` lies in their frames.
     """
 
     label: str
@@ -99,3 +103,5 @@ class Attribution:
     attended: tuple[Sample, ...] = field(repr=False)
     totals: dict[str, dict[str | int, float]] = field(repr=False)
     timeline: Timeline = field(repr=False)
+    actions: tuple[str, ...] = field(default=(), repr=False)
+    geometry: Geometry = field(default=WHOLE_FRAME, repr=False)

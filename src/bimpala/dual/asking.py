@@ -13,7 +13,7 @@ from bimpala.dual.passes import pass_through, private_copy
 from bimpala.dual.questions import MAX_QUERIES, Eigenvalue, LayerOutput, NetworkOutput, Question, read_outputs
 from bimpala.eigen import action_weights, as_direction, decompose
 from bimpala.eigen.directions import Direction
-from bimpala.envs.procgen import ACTION_NAMES, MOVES
+from bimpala.envs.actions import effects
 from bimpala.errors import InputError, check_range
 from bimpala.nn.agent import Frames
 
@@ -127,10 +127,8 @@ def eigenvalue(
 
 def _likeliest(agent: nn.Module, logits: Float[Tensor, " actions"]) -> str:
     """In the maze several actions make one move, so their probabilities are added."""
-    names = dict(enumerate(ACTION_NAMES if len(logits) == len(ACTION_NAMES) else map(str, range(len(logits)))))
-    if getattr(getattr(agent, "origin", None), "game", None) == "maze":
-        names |= {row: move for move, rows in MOVES.items() for row in rows}
-    chances = dict.fromkeys(names.values(), 0.0)
+    names = effects(len(logits), getattr(agent, "origin", None))
+    chances = dict.fromkeys(names, 0.0)
     for row, chance in enumerate(logits.softmax(0).tolist()):
         chances[names[row]] += chance
     return max(chances, key=chances.__getitem__)

@@ -23,9 +23,11 @@ from bimpala.dual.rerun import replay_device
 from bimpala.dual.sweep import Sweep
 from bimpala.dual.tally import Tally, open_totals
 from bimpala.dual.tape import Experience
-from bimpala.envs import Environment
+from bimpala.envs import Environment, ProcGen
+from bimpala.envs.actions import action_labels
 from bimpala.errors import InputError, RunError, check_range
 from bimpala.files import fingerprint
+from bimpala.nn.agent import geometry_of
 from bimpala.progress import progress
 
 MAX_TOP = 1_000_000
@@ -202,7 +204,7 @@ def _answers(
     first, last, end = clock(np.array([history.edges[0], history.edges[-1], history.total])).tolist()
     coverage = Coverage(first, last, end, unit, share)
     span_edges = clock(tally.steps.start - (-np.arange(tally.spans + 1) * len(tally.steps) // tally.spans))
-    measured_at = clock(np.array(history.edges))
+    measured_at, env = clock(np.array(history.edges)), experience and experience.env
     for query, label in enumerate(question.labels):
         sums = {name: total[query].numpy() for name, total in tally.sums.items()}
         output, base, attributed = float(measured[0][query]), float(bases[query]), float(sums["layer"].sum())
@@ -238,6 +240,8 @@ def _answers(
             timeline=Timeline(
                 span_edges, score, moments[0], moments[1], measured_at, torch.stack(measured[::-1])[:, query].numpy()
             ),
+            actions=tuple(action_labels(env.actions, env)) if isinstance(env, ProcGen) else (),
+            geometry=geometry_of(question.model),
         )
 
 

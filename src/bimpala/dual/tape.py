@@ -25,7 +25,7 @@ from bimpala.envs.procgen import package
 from bimpala.errors import InputError
 from bimpala.files import fingerprint, read_tensors
 
-FORMAT = 1
+FORMAT = 2
 _STILL, _MOVES = 4, 9  # ProcGen's actions below 9 move, but for this one
 
 
@@ -134,7 +134,7 @@ class Experience:
             raise InputError("this run has an environment of its own: in Python, pass it as `env` to see frames")
         about = {name: int(column[0]) for name, column in self.describe(np.array([sample])).items()}
         game = self.env.make_level(about["level"])
-        if isinstance(self.env, ProcGen) and self.env.game == "dodgeball":
+        if isinstance(self.env, ProcGen) and self.env.game == "dodgeball" and not self.env.four_moves:
             # Dodgeball throws in the direction of the last move, even if an earlier episode made it.
             game.step(self._last_move(about["episode"]))
             game.reset()

@@ -12,6 +12,8 @@ from bimpala.eigen.directions import Direction, as_direction
 from bimpala.eigen.layers import as_float64, find_gate
 from bimpala.eigen.spectrum import Spectrum, decompose
 from bimpala.errors import InputError, check_range
+from bimpala.geometry import WHOLE_FRAME, Geometry
+from bimpala.nn.agent import geometry_of
 from bimpala.progress import progress
 
 _BATCH = 32
@@ -26,12 +28,14 @@ class TopFrames:
         activations: The signed activation at the peak.
         positions: The peak's (row, column) in the layer's map; (0, 0) for a fully connected layer.
         grid: The map's height and width; (1, 1) for a fully connected layer.
+        geometry: Where the map lies in a frame.
     """
 
     indices: Int[Tensor, "term rank"]
     activations: Float[Tensor, "term rank"]
     positions: Int[Tensor, "term rank 2"]
     grid: tuple[int, int]
+    geometry: Geometry = WHOLE_FRAME
 
 
 def layer_input(model: nn.Module, site: str, frames: Any) -> Float[Tensor, "batch ..."]:
@@ -75,7 +79,8 @@ def top_frames(model: nn.Module, site: str, spectrum: Spectrum, frames: Any, *, 
     peak, place = torch.cat(peaks).T, torch.cat(places).T
     best = peak.abs().argsort(dim=1, descending=True, stable=True)[:, :count]
     place = place.gather(1, best)
-    return TopFrames(best, peak.gather(1, best), torch.stack([place // width, place % width], dim=2), (height, width))
+    positions = torch.stack([place // width, place % width], dim=2)
+    return TopFrames(best, peak.gather(1, best), positions, (height, width), geometry_of(model))
 
 
 def _inputs(model: nn.Module, site: str, frames: Any) -> Iterator[Float[Tensor, "batch ..."]]:

@@ -20,6 +20,7 @@ from bimpala.eigen.layers import as_float64, bilinear_sites, find_gate
 from bimpala.eigen.spectrum import Spectrum, decompose
 from bimpala.envs.base import Frame
 from bimpala.errors import InputError, check_range, choice
+from bimpala.geometry import WHOLE_FRAME, Geometry
 from bimpala.nn import Agent
 
 Position = tuple[int, int]
@@ -39,6 +40,7 @@ class Split:
         terms: What each eigenfilter gave.
         peaks: The (row, column) in the gate's map at which each gave most.
         grid: That map's height and width; (1, 1) for fc.
+        geometry: Where the map lies in the frame.
     """
 
     site: str
@@ -50,6 +52,7 @@ class Split:
     terms: Float[Tensor, "direction term"]
     peaks: Int[Tensor, "direction term 2"]
     grid: tuple[int, int]
+    geometry: Geometry = WHOLE_FRAME
 
     @property
     def residual(self) -> float:
@@ -111,7 +114,7 @@ def split(
     spectra = decompose(agent, earlier, directions)
     maps = spectra.contributions(x)[0] * torch.einsum("dc,chw->dhw", directions, reader)[:, None]
     total, skip = float(activations[row, column]), float((reader * as_float64(x)[0]).sum())
-    return _summed(earlier, total, float(one.offsets[0]), skip, directions, spectra, maps)
+    return _summed(agent, earlier, total, float(one.offsets[0]), skip, directions, spectra, maps)
 
 
 def trace(
@@ -133,7 +136,7 @@ def trace(
     here = torch.zeros_like(output)
     here[row, column] = 1
     maps = _as_maps(spectra.contributions(x)[0], 2) * here
-    splits = [_summed(site, float(output[row, column]), 0.0, 0.0, directions, spectra, maps)]
+    splits = [_summed(agent, site, float(output[row, column]), 0.0, 0.0, directions, spectra, maps)]
     while (last := splits[-1]).site != sites[0]:
         ((j, i),) = last.strongest(1)
         row, column = last.peaks[j, i].tolist()
@@ -168,6 +171,7 @@ def _singular_directions(reader: Float[Tensor, "channel h w"]) -> Float[Tensor, 
 
 
 def _summed(
+    agent: Agent,
     site: str,
     total: float,
     offset: float,
@@ -178,4 +182,6 @@ def _summed(
 ) -> Split:
     height, width = maps.shape[2:]
     peaks = torch.stack(torch.unravel_index(maps.abs().flatten(2).argmax(dim=2), (height, width)), dim=2)
-    return Split(site, total, offset, skip, directions, spectra, maps.sum(dim=(2, 3)), peaks, (height, width))
+    return Split(
+        site, total, offset, skip, directions, spectra, maps.sum(dim=(2, 3)), peaks, (height, width), agent.geometry
+    )

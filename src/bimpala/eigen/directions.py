@@ -11,7 +11,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from bimpala.eigen.layers import as_float64, find_gate
-from bimpala.envs.procgen import ACTION_NAMES, MOVES
+from bimpala.envs.actions import action_names, effects
 from bimpala.errors import InputError, check_range, choice, first_line
 
 Direction = int | str | Path | Tensor | np.ndarray | Sequence[str] | Sequence[float] | Sequence[Sequence[float]]
@@ -56,15 +56,14 @@ def as_direction(
 def action_weights(agent: nn.Module, action: str | int, *, centred: bool = False) -> Float[Tensor, " actions"]:
     """The weights w on the policy head's rows for which `w @ logits` is what `action` stands for, as float64.
 
-    An action is a row's number or its ProcGen name. In the maze, left is the mean of rows 0-2, and right of 6-8.
-    `centred` subtracts the mean of all rows.
+    An action is a row's number or its ProcGen name. In a maze with 15 actions, left is the mean of rows 0-2, and
+    right of 6-8. `centred` subtracts the mean of all rows.
     """
     count = len(_head(agent, "logits"))
-    names: dict[str, tuple[int, ...]] = {}
-    if count == len(ACTION_NAMES):
-        names = {name: (row,) for row, name in enumerate(ACTION_NAMES)}
-        if getattr(getattr(agent, "origin", None), "game", None) == "maze":
-            names |= MOVES
+    origin = getattr(agent, "origin", None)
+    names: dict[str, tuple[int, ...]] = {name: (row,) for row, name in enumerate(action_names(count, origin))}
+    shared = effects(count, origin)
+    names |= {name: tuple(row for row in range(count) if shared[row] == name) for name in shared}
     names |= {str(row): (row,) for row in range(count)}
     rows = list(names[choice("action", str(action), names)])
     weights = torch.zeros(count, dtype=torch.float64)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from bimpala.eigen.directions import as_direction
 from bimpala.eigen.layers import bilinear_sites, factors, find_gate
 from bimpala.eigen.spectrum import eigenvalues
-from bimpala.envs.procgen import ACTION_NAMES, MOVES
+from bimpala.envs.actions import MOVES, action_names
 from bimpala.nn import Agent
 
 
@@ -33,7 +33,8 @@ def survey(model: nn.Module) -> dict[str, Float[Tensor, " term"]]:
     for site in bilinear_sites(model):
         directions = {"principal": principal_direction(model, site)}
         if site == "fc" and isinstance(model, Agent):
-            directions |= moves_and_value(model, MOVES if model.options["actions"] == len(ACTION_NAMES) else ())
+            names = action_names(model.options["actions"], model.origin)
+            directions |= moves_and_value(model, [move for move in MOVES if move in names])
         values = eigenvalues(model, site, torch.stack(list(directions.values())))
         spectra |= {f"{site}/{name}": row for name, row in zip(directions, values, strict=True)}
     return spectra

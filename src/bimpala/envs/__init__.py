@@ -1,7 +1,19 @@
 """ProcGen and other environments, and playing episodes in them. Importing this loads neither torch nor ProcGen."""
 
+from bimpala.envs.actions import MOVES
 from bimpala.envs.base import Environment, Game
-from bimpala.envs.play import Episode, Evaluation, evaluate, play
-from bimpala.envs.procgen import GAMES, MOVES, ProcGen
+from bimpala.envs.play import Episode, Evaluation, evaluate, play, random_policy
+from bimpala.envs.procgen import GAMES, ProcGen
 
-__all__ = ["GAMES", "MOVES", "Environment", "Episode", "Evaluation", "Game", "ProcGen", "evaluate", "play"]
+__all__ = [
+    "GAMES",
+    "MOVES",
+    "Environment",
+    "Episode",
+    "Evaluation",
+    "Game",
+    "ProcGen",
+    "evaluate",
+    "play",
+    "random_policy",
+]

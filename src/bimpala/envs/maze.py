@@ -15,14 +15,16 @@ import numpy as np
 from jaxtyping import UInt8
 
 from bimpala.envs import maze_state
+from bimpala.envs.actions import FOUR_MOVES, MOVES
 from bimpala.envs.base import Game
-from bimpala.envs.procgen import MAX_SEED, MOVES, ProcGen, ProcGenGame
+from bimpala.envs.procgen import MAX_SEED, WORLD_SIZES, ProcGen, ProcGenGame
 from bimpala.errors import InputError, check_range, choice
+from bimpala.geometry import WHOLE_FRAME, Geometry
 
 __all__ = ["Maze", "render"]
 
 Cell = tuple[int, int]
-SIZES = {"easy": 15, "hard": 25}
+SIZES = WORLD_SIZES
 STEPS = {"left": (-1, 0), "down": (0, -1), "up": (0, 1), "right": (1, 0)}
 _ACTION_STEPS = {action: STEPS[move] for move, actions in MOVES.items() for action in actions}
 _WORLDS = {mode: frozenset(product(range(size), repeat=2)) for mode, size in SIZES.items()}
@@ -39,7 +41,7 @@ class Maze:
     Attributes:
         floor: The open cells; all others are walls.
         mode: easy (a world of 15×15) or hard (25×25).
-        level: The level whose background picture is drawn.
+        level: The level of plain ProcGen whose background picture is drawn.
         facing: left or right. The mouse's picture turns with its last sideways move.
     """
 
@@ -76,7 +78,8 @@ class Maze:
     @classmethod
     def of(cls, game: Game) -> "Maze":
         """The maze that a running game shows now."""
-        found = maze_state.fields(_state(game))
+        game = _checked(game)
+        found = maze_state.fields(game.raw_state())
 
         def cells(where: np.ndarray) -> list[Cell]:
             return list(zip(*(axis.tolist() for axis in where.T.nonzero()), strict=True))
@@ -86,7 +89,7 @@ class Maze:
             (int(found.position[0]), int(found.position[1])),
             next(iter(cells(found.grid == maze_state.CHEESE)), None),
             mode="easy" if len(found.grid) == SIZES["easy"] else "hard",
-            level=game.level,
+            level=game.source,
             backgrounds=found.backgrounds,
             facing="right" if found.reflected[0] else "left",
         )
@@ -164,46 +167,52 @@ class Maze:
             return None
         return next(move for move, (dx, dy) in STEPS.items() if (path[0][0] + dx, path[0][1] + dy) == path[1])
 
-    def walk(self, actions: Iterable[int]) -> list[Cell]:
+    def walk(self, actions: Iterable[int], *, four_moves: bool = False) -> list[Cell]:
         """The mouse's cell at the start and after each action, until it reaches the cheese."""
         trail = [self.mouse]
-        for action in actions:
+        for action in (FOUR_MOVES[move] for move in actions) if four_moves else actions:
             if trail[-1] == self.cheese:
                 break
             (x, y), (dx, dy) = trail[-1], _ACTION_STEPS.get(int(action), (0, 0))
             trail.append((x + dx, y + dy) if (x + dx, y + dy) in self.floor else (x, y))
         return trail
 
-    def pixels(self, cell: Cell, *, side: int = 64) -> tuple[slice, slice]:
+    def pixels(self, cell: Cell, *, side: int = 64, geometry: Geometry = WHOLE_FRAME) -> tuple[slice, slice]:
         """The rows and columns that a cell touches in a frame, or in a feature map of `side` × `side`.
 
-        The agent's pools are padded, so a map's row or column i is centred on pixel i · 64 / side.
+        For the map of an agent with a crop or a stride, pass its `geometry`. A cell that it cannot see touches none.
         """
         x, y = check_cell(cell, self.mode)
         check_range("side", side, 1, 64)
+        first, step = geometry.centres(side)
 
         def span(index: int) -> slice:
-            start, stop = ((edge * 64 / self.size - 0.5) * side / 64 + 0.5 for edge in (index, index + 1))
-            return slice(min(int(start), side - 1), min(math.ceil(stop), side))
+            left, right = (edge * 64 / self.size for edge in (index, index + 1))
+            if right <= geometry.margin or left >= 64 - geometry.margin:
+                return slice(0, 0)
+            start, stop = ((edge - 0.5 - first) / step + 0.5 for edge in (left, right))
+            return slice(min(max(int(start), 0), side - 1), min(math.ceil(stop), side))
 
         return span(self.size - 1 - y), span(x)
 
-    def cell_at(self, row: int, column: int, *, side: int = 64) -> Cell:
+    def cell_at(self, row: int, column: int, *, side: int = 64, geometry: Geometry = WHOLE_FRAME) -> Cell:
         """The cell under the centre of a pixel, or of a feature map's entry."""
         check_range("row", row, 0, side - 1)
         check_range("column", column, 0, side - 1)
-        across, down = (int((index * 64 / side + 0.5) * self.size / 64) for index in (column, row))
+        first, step = geometry.centres(side)
+        across, down = (int((first + index * step + 0.5) * self.size / 64) for index in (column, row))
         return across, self.size - 1 - down
 
-    def game(self) -> ProcGenGame:
+    def game(self, *, four_moves: bool = False) -> ProcGenGame:
         """A ProcGen game that begins in this maze. Its later episodes are the unedited level."""
-        game = ProcGen("maze", mode=self.mode, backgrounds=self.backgrounds).make_level(self.level)
+        env = ProcGen("maze", mode=self.mode, backgrounds=self.backgrounds, four_moves=four_moves)
+        game = env.make_level(self.level)
         self.write(game)
         return game
 
     def write(self, game: ProcGenGame) -> None:
         """Put the walls, the mouse and the cheese into a running game, which keeps its background and its clock."""
-        self._write(game, _state(game))
+        self._write(game, _checked(game).raw_state())
 
     def _write(self, game: ProcGenGame, state: bytearray) -> None:
         found = maze_state.fields(state)
@@ -215,8 +224,7 @@ class Maze:
             found.grid.T[self.cheese] = maze_state.CHEESE
         found.position[:] = np.add(self.mouse, 0.5)
         found.reflected[0] = self.facing == "right"
-        game.raw.set_state([bytes(state)])
-        game.observe()
+        game.set_raw_state(maze_state.without_generators(state))
 
 
 def render(mazes: Sequence[Maze]) -> UInt8[np.ndarray, "maze 64 64 3"]:
@@ -225,7 +233,7 @@ def render(mazes: Sequence[Maze]) -> UInt8[np.ndarray, "maze 64 64 3"]:
     scenes = groupby(enumerate(mazes), lambda item: (item[1].level, item[1].mode, item[1].backgrounds))
     for (level, mode, backgrounds), group in scenes:  # starting a game costs more than drawing one
         game = ProcGen("maze", mode=mode, backgrounds=backgrounds).make_level(level)
-        state = _state(game)
+        state = game.raw_state()
         for i, maze in group:
             maze._write(game, state)
             frames[i] = game.frame
@@ -245,10 +253,10 @@ def check_cell(cell: Any, mode: str | None) -> Cell:
     return x, y
 
 
-def _state(game: Game) -> bytearray:
+def _checked(game: Game) -> ProcGenGame:
     if not isinstance(game, ProcGenGame):
         raise InputError(f"the maze editor needs a ProcGen game, not a {type(game).__name__}")
-    return bytearray(game.raw.get_state()[0])
+    return game
 
 
 def _rows(text: str) -> list[str]:

@@ -15,7 +15,7 @@ from bimpala.errors import InputError
 
 OPEN, WALL, CHEESE = 100, 51, 2
 _HEADER = struct.pack("<ii4s", 0, 4, b"maze")
-_BACKGROUNDS, _OPTIONS, _EPISODE, _REFLECTED, _TAIL = 4, 17, 15, 15, 3  # in words
+_BACKGROUNDS, _LEVEL_RANGE, _OPTIONS, _EPISODE, _REFLECTED, _TAIL = 4, 13, 17, 15, 15, 3  # in words
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Fields:
     grid: Int[np.ndarray, "y x"]
     position: np.ndarray  # the mouse's centre, (x, y)
     reflected: np.ndarray  # one word: whether the mouse faces right
+    level_range: np.ndarray  # later levels are drawn from the first of these two, up to the second
     backgrounds: bool
 
 
@@ -36,14 +37,25 @@ def fields(state: bytearray) -> Fields:
     def word(offset: int) -> int:
         return struct.unpack_from("<i", state, offset)[0]
 
-    offset = len(_HEADER) + 4 * _OPTIONS
-    for _ in range(2):  # a generator is a flag, a length and that many characters
-        offset += 8 + word(offset + 4)
-    offset += 4 * _EPISODE
+    offset = _generators(state).stop + 4 * _EPISODE
     cells, mouse = word(offset), offset + 8
     return Fields(
         np.frombuffer(state, "<i4", cells, len(state) - 4 * (cells + _TAIL)).reshape(math.isqrt(cells), -1),
         np.frombuffer(state, "<f4", 2, mouse),
         np.frombuffer(state, "<i4", 1, mouse + 4 * _REFLECTED),
+        np.frombuffer(state, "<i4", 2, len(_HEADER) + 4 * _LEVEL_RANGE),
         bool(word(len(_HEADER) + 4 * _BACKGROUNDS)),
     )
+
+
+def without_generators(state: bytearray) -> bytearray:
+    """A state that leaves a game's random generators as they are. Parsing them takes half the time of setting one."""
+    span = _generators(state)
+    return state[: span.start] + 2 * struct.pack("<ii", 1, 0) + state[span.stop :]
+
+
+def _generators(state: bytearray) -> slice:
+    start = stop = len(_HEADER) + 4 * _OPTIONS
+    for _ in range(2):  # a generator is a flag, a length and that many characters
+        stop += 8 + struct.unpack_from("<i", state, stop + 4)[0]
+    return slice(start, stop)

@@ -10,8 +10,9 @@ import numpy as np
 from jaxtyping import Float, Int, UInt8
 
 from bimpala import intervals
+from bimpala.envs.actions import FOUR_MOVES
 from bimpala.envs.base import Environment, Game
-from bimpala.envs.procgen import MAX_SEED, ProcGen
+from bimpala.envs.procgen import MAX_SEED, ProcGen, ProcGenGame
 from bimpala.errors import InputError, check_range
 from bimpala.intervals import Estimate
 from bimpala.progress import progress
@@ -43,6 +44,13 @@ class Evaluation:
     mean_return: Estimate
     solved: Estimate
     mean_steps: Estimate
+
+
+def random_policy(env: Environment) -> Policy:
+    """The baseline: it takes each of an environment's actions equally often."""
+    import torch
+
+    return lambda frames: (torch.zeros(len(frames), env.actions), torch.zeros(len(frames)))
 
 
 def evaluate(
@@ -146,6 +154,9 @@ class _Player:
 
     def move(self, greedy: bool, max_steps: int | None) -> Episode | None:
         logits = self.known[self.view]
+        offered = self.game.actions if isinstance(self.game, ProcGenGame) else len(logits)
+        if offered != len(logits) and len(FOUR_MOVES) in (offered, len(logits)):  # the numbers would mean other moves
+            raise InputError(f"this game has {offered} actions, but the agent has {len(logits)}: see `four_moves`")
         action = int((logits if greedy else logits + self.random.gumbel(size=len(logits))).argmax())
         if self.frames is not None:
             self.frames.append(self.game.frame.copy())

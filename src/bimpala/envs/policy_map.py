@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float, UInt8
 
+from bimpala.envs.actions import maze_moves
 from bimpala.envs.maze import Cell, Maze, render
 from bimpala.envs.play import Policy
-from bimpala.envs.procgen import ACTION_NAMES, MOVES
 from bimpala.errors import InputError
 
 __all__ = ["PolicyMap", "policy_map"]
@@ -41,10 +41,10 @@ def ask(
     with torch.no_grad():
         answers = [agent(batch) for batch in torch.from_numpy(frames).split(_BATCH)]
     logits, values = (torch.cat(part).double().cpu() for part in zip(*answers, strict=True))
-    if logits.shape[1] != len(ACTION_NAMES):
-        raise InputError(f"a maze has {len(ACTION_NAMES)} actions, but this agent has {logits.shape[1]} logits")
+    if not (groups := maze_moves(logits.shape[1])):
+        raise InputError(f"a maze has 15 actions, or the four moves, but this agent has {logits.shape[1]} logits")
     chances = logits.softmax(dim=1).numpy()
     if not np.isfinite(chances).all():
         raise InputError("the agent's logits are not finite, so it has no policy in this maze")
-    moves = np.stack([chances[:, actions].sum(axis=1) for actions in MOVES.values()], axis=1)
+    moves = np.stack([chances[:, actions].sum(axis=1) for actions in groups.values()], axis=1)
     return np.column_stack([moves, (1 - moves.sum(axis=1)).clip(0)]), values.numpy()

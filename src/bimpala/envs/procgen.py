@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from bimpala.envs.actions import ACTION_NAMES, FOUR_MOVES
 from bimpala.envs.base import Environment, Game
 from bimpala.errors import InputError, RunError, check_range, choice, first_line
 
@@ -22,12 +23,7 @@ GAMES = (
     *("bigfish", "bossfight", "caveflyer", "chaser", "climber", "coinrun", "dodgeball", "fruitbot"),
     *("heist", "jumper", "leaper", "maze", "miner", "ninja", "plunder", "starpilot"),
 )
-#: The actions that move the maze's mouse each way. In other games 0, 2, 6 and 8 are diagonals.
-MOVES = {"left": (0, 1, 2), "down": (3,), "up": (5,), "right": (6, 7, 8)}
-ACTION_NAMES = (
-    *("left-down", "left", "left-up", "down", "none", "up", "right-down", "right", "right-up"),
-    *("D", "A", "W", "S", "Q", "E"),
-)
+WORLD_SIZES = {"easy": 15, "hard": 25}  # of the maze, in cells
 MAX_SEED = 2**31 - 1
 
 
@@ -40,6 +36,9 @@ class ProcGen(Environment):
         start_level: The first level seed.
         num_levels: How many levels to draw from; 0 means all of them, from level 0.
         backgrounds: Whether to draw background pictures.
+        four_moves: Offer only left, down, up and right, as actions 0 to 3, in place of ProcGen's 15.
+        max_size: In the maze, the largest side, in cells; odd. A larger level stands for a smaller one.
+        random_start: In the maze, start in an open cell drawn with the level's number, not in the bottom left corner.
     """
 
     def __init__(
@@ -50,39 +49,79 @@ class ProcGen(Environment):
         start_level: int = 0,
         num_levels: int = 0,
         backgrounds: bool = True,
+        four_moves: bool = False,
+        max_size: int | None = None,
+        random_start: bool = False,
     ) -> None:
         self.game, self.mode = choice("game", game, GAMES), choice("mode", mode, ("easy", "hard"))
         check_range("start_level", start_level, 0, MAX_SEED - 1)
         check_range("num_levels", num_levels, 0, MAX_SEED - start_level)
         if start_level and not num_levels:
             raise InputError("start_level needs num_levels: with num_levels 0, ProcGen draws from every level")
+        if self.game != "maze" and (max_size is not None or random_start):
+            raise InputError(f"max_size and random_start are options of the maze, not of {self.game}")
+        if max_size is not None and max_size not in range(3, WORLD_SIZES[self.mode] + 1, 2):
+            raise InputError(f"max_size must be odd and between 3 and {WORLD_SIZES[self.mode]}, not {max_size}")
         self.start_level, self.num_levels, self.backgrounds = start_level, num_levels, backgrounds
+        self.four_moves, self.max_size, self.random_start = four_moves, max_size, random_start
+
+    @property
+    def actions(self) -> int:  # type: ignore[override]
+        return len(FOUR_MOVES if self.four_moves else ACTION_NAMES)
 
     @classmethod
-    def of(cls, agent: Any) -> "ProcGen":
-        """The game that an agent was trained on, with all its levels."""
+    def of(cls, agent: Any, *, game: str | None = None, mode: str | None = None) -> "ProcGen":
+        """The environment that an agent was trained in, with all its levels; or the like of it in another game."""
         origin = getattr(agent, "origin", None)
-        if origin is None or origin.game is None:
+        if origin is None or (game or origin.game) is None:
             raise InputError("this agent was not trained on a ProcGen game, so it needs an environment: pass `env`")
-        return cls(origin.game, mode=origin.mode, backgrounds=origin.backgrounds)
+        game = choice("game", game or origin.game, GAMES)
+        names = ["backgrounds", "four_moves", *(["max_size", "random_start"] if game == "maze" else [])]
+        # Only what differs from the default, which a subclass's constructor need not know of.
+        options = {name: getattr(origin, name) for name in names if name == "backgrounds" or getattr(origin, name)}
+        return cls(game, mode=mode or origin.mode, **options)
 
     def make(self, seed: int) -> "ProcGenGame":
         check_range("seed", seed, 0, MAX_SEED)
-        return ProcGenGame(self, seed, self.start_level, self.num_levels)
+        return self._game(seed, self.start_level, self.num_levels)
 
     def make_level(self, level: int) -> "ProcGenGame":
         check_range("level", level, 0, MAX_SEED - 1)
-        return ProcGenGame(self, 0, level, 1)
+        return self._game(0, level, 1)
+
+    def _game(self, seed: int, start_level: int, num_levels: int) -> "ProcGenGame":
+        from bimpala.envs.maze_levels import MazeGame
+
+        edited = self.max_size is not None or self.random_start
+        return (MazeGame if edited else ProcGenGame)(self, seed, start_level, num_levels)
+
+    @property
+    def title(self) -> str:
+        """The task in words."""
+        options = {
+            self.mode: True,
+            f"up to {self.max_size}×{self.max_size}": self.max_size,
+            "random start": self.random_start,
+            "four moves": self.four_moves,
+        }
+        return f"{self.game} ({', '.join(words for words, on in options.items() if on)})"
 
     def __repr__(self) -> str:
         return f"ProcGen({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
 
 
 class ProcGenGame(Game):
-    """One game. `raw` is ProcGen's own object; after changing it, call `observe`."""
+    """One game. `raw` is ProcGen's own object; after changing it, call `observe`.
+
+    Attributes:
+        source: The level of plain ProcGen that `frame` shows. It is `level`, unless the maze has a largest size.
+    """
+
+    _kind = b""  # tells a subclass's states from these
 
     def __init__(self, env: ProcGen, seed: int, start_level: int, num_levels: int) -> None:
-        self._name = env.game.encode()
+        self._name, self.actions = env.game.encode(), env.actions
+        self._keys = np.array(FOUR_MOVES if env.four_moves else range(self.actions))[:, None]
         self.raw = _library()[0].ProcgenGym3Env(
             1,
             env.game,
@@ -97,20 +136,29 @@ class ProcGenGame(Game):
         # for another, looking this one up then would deadlock.
         _ = self.raw._c_lib.libenv_close
         self.observe()
+        if env.game == "miner":
+            # Miner counts its diamonds only after a step, so a new game takes a first step onto the exit for a win.
+            state = self.raw_state()
+            state[-8:-4] = (1).to_bytes(4, "little")  # the count is the last word before the end mark
+            self.set_raw_state(state)
+
+    @property
+    def level(self) -> int:  # type: ignore[override]
+        return self.source
 
     def observe(self) -> tuple[float, bool, bool]:
         reward, observation, first = self.raw.observe()
         self.frame = observation["rgb"][0]
         if first[0]:
             info = self.raw.get_info()[0]
-            self.level = int(info["level_seed"])
+            self.source = int(info["level_seed"])
             return float(reward[0]), True, bool(info["prev_level_complete"])
         return float(reward[0]), False, False
 
     def step(self, action: int) -> tuple[float, bool, bool]:
-        if not 0 <= action < len(ACTION_NAMES):
-            raise InputError(f"an action must be between 0 and {len(ACTION_NAMES) - 1}, not {action}")
-        self.raw.act(np.array([action]))
+        if not 0 <= action < self.actions:
+            raise InputError(f"an action must be between 0 and {self.actions - 1}, not {action}")
+        self.raw.act(self._keys[action])
         return self.observe()
 
     def reset(self) -> None:
@@ -118,18 +166,32 @@ class ProcGenGame(Game):
         self.observe()
 
     def get_state(self) -> bytes:
-        state = self.raw.get_state()[0]
+        state = self._pack()
         return self._seal(state) + state
 
     def set_state(self, state: bytes) -> None:
         if state[:4] != self._seal(state[4:]):
             raise InputError(f"this is not a saved state of {self._name.decode()}, or it is damaged")
-        self.raw.set_state([state[4:]])
+        self._unpack(state[4:])
+
+    def raw_state(self) -> bytearray:
+        """The state as ProcGen writes it."""
+        return bytearray(self.raw.get_state()[0])
+
+    def set_raw_state(self, state: bytes | bytearray) -> None:
+        """Nothing is checked: bad bytes end the process."""
+        self.raw.set_state([bytes(state)])
         self.observe()
-        self.level = int(self.raw.get_info()[0]["level_seed"])
+
+    def _pack(self) -> bytes:
+        return self.raw.get_state()[0]
+
+    def _unpack(self, state: bytes) -> None:
+        self.set_raw_state(state)
+        self.source = int(self.raw.get_info()[0]["level_seed"])
 
     def _seal(self, state: bytes) -> bytes:
-        return zlib.crc32(self._name + state).to_bytes(4, "little")
+        return zlib.crc32(self._kind + self._name + state).to_bytes(4, "little")
 
 
 @functools.cache

@@ -12,7 +12,9 @@ from jaxtyping import Float, UInt8
 from torch import Tensor, nn
 
 from bimpala.errors import InputError, check_range, choice
+from bimpala.geometry import WHOLE_FRAME, Geometry
 from bimpala.nn.gates import ACTIVATIONS, GatedConv2d, GatedLinear
+from bimpala.nn.whitening import Whitening
 
 Frames = UInt8[Tensor, "batch 64 64 3"] | UInt8[np.ndarray, "batch 64 64 3"]
 Outputs = tuple[Float[Tensor, "batch actions"], Float[Tensor, " batch"]]
@@ -31,6 +33,9 @@ class Origin:
     mode: str = "easy"
     backgrounds: bool = True
     steps: int = 0
+    four_moves: bool = False
+    max_size: int | None = None
+    random_start: bool = False
 
 
 class Block(nn.Module):
@@ -58,6 +63,9 @@ class Agent(nn.Module):
         hidden: Width of `fc`.
         bias: Whether the gates and `fc` have biases. The stem and the heads always do.
         actions: Number of logits.
+        crop: Read only the central square of this side, in pixels.
+        stride: Above 1, the stem reads patches of this side that do not overlap, and stands in for the first pool.
+        whiten: Whiten the colours before the stem. Training fits the whitening to its game as it starts.
     """
 
     def __init__(
@@ -71,10 +79,15 @@ class Agent(nn.Module):
         hidden: int = 256,
         bias: bool = False,
         actions: int = 15,
+        crop: int = 64,
+        stride: int = 1,
+        whiten: bool = False,
     ) -> None:
         super().__init__()
         gate, pool = choice("gate", gate, ACTIVATIONS), choice("pool", pool, ("max", "average"))
-        _check_sizes(channels, kernel, pool_size, hidden, actions)
+        self.geometry = Geometry(crop, stride)
+        cells = self.geometry.sides[-1] ** 2
+        _check_sizes(channels, kernel, pool_size, hidden, actions, cells)
         self.options: dict[str, Any] = {
             "gate": gate,
             "channels": channels,
@@ -84,17 +97,25 @@ class Agent(nn.Module):
             "hidden": hidden,
             "bias": bias,
             "actions": actions,
+            "crop": crop,
+            "stride": stride,
+            "whiten": whiten,
         }
         self.origin = Origin()
 
-        def stage() -> nn.Sequential:
+        def stage(pooled: bool = True) -> nn.Sequential:
             pooling = (nn.MaxPool2d if pool == "max" else nn.AvgPool2d)(pool_size, stride=2, padding=pool_size // 2)
             first, second = (Block(GatedConv2d(channels, channels, kernel, gate=gate, bias=bias)) for _ in range(2))
-            return nn.Sequential(OrderedDict(pool=pooling, block0=first, block1=second))
+            return nn.Sequential(OrderedDict(pool=pooling if pooled else nn.Identity(), block0=first, block1=second))
 
-        self.stem = nn.Conv2d(3, channels, kernel, padding=kernel // 2)
-        self.stage0, self.stage1, self.stage2 = stage(), stage(), stage()
-        self.fc = GatedLinear(channels * 8 * 8, hidden, gate=gate, bias=bias)
+        self.whitening = Whitening() if whiten else None
+        self.stem = (
+            nn.Conv2d(3, channels, kernel, padding=kernel // 2)
+            if stride == 1
+            else nn.Conv2d(3, channels, stride, stride)
+        )
+        self.stage0, self.stage1, self.stage2 = stage(pooled=stride == 1), stage(), stage()
+        self.fc = GatedLinear(channels * cells, hidden, gate=gate, bias=bias)
         self.logits, self.value = nn.Linear(hidden, actions), nn.Linear(hidden, 1)
         nn.init.orthogonal_(self.logits.weight, gain=0.01)  # so that the first policy is near uniform
         nn.init.zeros_(self.logits.bias)
@@ -104,12 +125,31 @@ class Agent(nn.Module):
         pixels = torch.from_numpy(frames.copy()) if isinstance(frames, np.ndarray) else frames
         if pixels.dtype != torch.uint8 or pixels.shape[1:] != (64, 64, 3):
             raise InputError(f"frames must be uint8 [batch, 64, 64, 3], not {pixels.dtype} {list(pixels.shape)}")
-        # The permuted view is already channels-last, the layout in which convolutions and pools run fastest.
-        x = pixels.to(weight.device).permute(0, 3, 1, 2).to(weight.dtype).div_(255).sub_(0.5)
+        pixels = self._cropped(pixels).to(weight.device)
+        # A permuted view is already channels-last, the layout in which convolutions and pools run fastest.
+        if self.whitening is None:
+            x = pixels.permute(0, 3, 1, 2).to(weight.dtype).div_(255).sub_(0.5)
+        else:
+            x = self.whitening(pixels).permute(0, 3, 1, 2)
         hidden = self.fc(self.stage2(self.stage1(self.stage0(self.stem(x)))).flatten(1))
         with torch.autocast(weight.device.type, enabled=False):  # bfloat16 is too coarse for probability ratios
             hidden = hidden.to(weight.dtype)
             return self.logits(hidden), self.value(hidden)[:, 0]
+
+    @property
+    def fc_input_shape(self) -> tuple[int, int, int]:
+        """The [channel, h, w] that is flattened into `fc`."""
+        return self.options["channels"], self.geometry.sides[-1], self.geometry.sides[-1]
+
+    def fit_whitening(self, frames: Frames) -> None:
+        """Whiten the colours that the agent sees in these frames."""
+        if self.whitening is None:
+            raise InputError("this agent does not whiten its colours: make it with whiten=True")
+        self.whitening.fit(self._cropped(torch.as_tensor(frames)))
+
+    def _cropped(self, frames: UInt8[Tensor, "batch 64 64 3"]) -> UInt8[Tensor, "batch crop crop 3"]:
+        seen = slice(self.geometry.margin, 64 - self.geometry.margin)
+        return frames[:, seen, seen]
 
     @contextmanager
     def hooks(self, hooks: Mapping[str, Callable[[Tensor], Tensor | None]]) -> Iterator["Agent"]:
@@ -137,18 +177,23 @@ class Agent(nn.Module):
             return self(frames), cache
 
 
+def geometry_of(model: nn.Module) -> Geometry:
+    """Where a model's maps lie in a frame. Unless it says otherwise, they cover all of it."""
+    return getattr(model, "geometry", WHOLE_FRAME)
+
+
 def is_hooked(model: nn.Module) -> bool:
     """Whether this is inside a `with model.hooks(...)` block."""
     return model in _hooked
 
 
-def _check_sizes(channels: int, kernel: int, pool_size: int, hidden: int, actions: int) -> None:
+def _check_sizes(channels: int, kernel: int, pool_size: int, hidden: int, actions: int, cells: int) -> None:
     check_range("channels", channels, 1, 1024)
     check_range("hidden", hidden, 1, 65_536)
     check_range("actions", actions, 1, 256)
     for name, side in (("kernel", kernel), ("pool_size", pool_size)):
         if side not in range(1, 16, 2):
             raise InputError(f"{name} must be odd and between 1 and 15, not {side}")
-    parameters = 12 * (channels * kernel) ** 2 + 128 * channels * hidden
+    parameters = 12 * (channels * kernel) ** 2 + 2 * cells * channels * hidden
     if parameters > MAX_PARAMETERS:
         raise InputError(f"this network would have about {parameters:,} parameters; the limit is {MAX_PARAMETERS:,}")

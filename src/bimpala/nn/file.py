@@ -13,7 +13,7 @@ from bimpala.errors import InputError, first_line
 from bimpala.files import check_format, read_tensors, write_tensors
 from bimpala.nn.agent import Agent, Origin
 
-FORMAT = 1
+FORMAT = 2
 BUNDLED = Path(__file__).parent.parent / "agents"
 Network = TypeVar("Network", bound=nn.Module)
 
@@ -37,8 +37,8 @@ def load(source: str | Path, *, step: int | None = None, into: Network) -> Netwo
 def load(source: str | Path, *, step: int | None = None, into: nn.Module | None = None) -> nn.Module:
     """Load an agent onto the CPU, in evaluation mode.
 
-    >>> load("maze").origin
-    Origin(game='maze', mode='easy', backgrounds=True, steps=21331968)
+    >>> load("maze").origin.steps
+    21331968
 
     Args:
         source: A bundled name, a run folder, a checkpoint or an agent file.

@@ -4,8 +4,10 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
+from dataclasses import fields
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from lightning import LightningModule
@@ -13,7 +15,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from bimpala.devices import check_compiler, compile_exactly
-from bimpala.envs import ProcGen
+from bimpala.envs import Environment, ProcGen
+from bimpala.envs.procgen import WORLD_SIZES
 from bimpala.errors import InputError, RunError, check_range
 from bimpala.nn import Agent, Origin
 from bimpala.nn.file import describe
@@ -21,7 +24,7 @@ from bimpala.ppo.data import Rollouts
 from bimpala.ppo.loss import STATISTICS, ppo_loss
 
 TOTAL_STEPS = 25_000_000
-_RECENT_EPISODES = 500
+_RECENT_EPISODES, _WHITENING_LEVELS = 500, 256
 Losses = tuple[Float[Tensor, " batch"], Float[Tensor, " statistic"]]
 
 
@@ -88,6 +91,8 @@ class PPO(LightningModule):
         self.iterations = math.ceil(self.total_steps / (self.rollouts.size * self.trainer.world_size))
         limit = self.trainer.max_epochs
         self.trainer.fit_loop.max_epochs = self.iterations if limit in (None, -1) else min(self.iterations, limit or 0)
+        if isinstance(self.network, Agent):
+            _introduce(self.network, self.rollouts.env)
         channels_last(self.network)
 
     def on_fit_start(self) -> None:
@@ -191,7 +196,8 @@ class PPO(LightningModule):
     def stamped(self) -> nn.Module:
         """The network, with its `origin` brought up to date."""
         env, steps = self.rollouts.env, self.env_steps
-        origin = Origin(env.game, env.mode, env.backgrounds, steps) if type(env) is ProcGen else Origin(steps=steps)
+        names = [field.name for field in fields(Origin) if field.name != "steps"] if type(env) is ProcGen else []
+        origin = Origin(**{name: getattr(env, name) for name in names}, steps=steps)
         setattr(self.network, "origin", origin)  # noqa: B010 (a user's class declares no such attribute)
         return self.network
 
@@ -201,6 +207,23 @@ class PPO(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._recent = deque(checkpoint.get("recent_episodes", ()))
+
+
+def _introduce(agent: Agent, env: Environment) -> None:
+    """Refuse a crop that hides part of the maze, and fit a new agent's whitening to the first frames of some levels."""
+    if isinstance(env, ProcGen) and env.game == "maze":
+        size = env.max_size or WORLD_SIZES[env.mode]
+        if agent.geometry.crop < (needed := (size - 1) * 64 / WORLD_SIZES[env.mode]):  # the outer cells' centres
+            raise InputError(
+                f"a crop of {agent.geometry.crop} pixels hides part of a {size}×{size} maze: "
+                f"raise --model.network.crop to {math.ceil(needed)} or more, or lower --data.env.max_size"
+            )
+    if agent.whitening is not None and not agent.whitening.fitted:
+        game, frames = env.make(0), []
+        for _ in range(_WHITENING_LEVELS):
+            frames.append(game.frame.copy())
+            game.reset()
+        agent.fit_whitening(np.stack(frames))
 
 
 def network_loss(network: nn.Module, batch: Mapping[str, Tensor], mixed: bool, settings: Mapping[str, float]) -> Losses:

@@ -14,6 +14,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from bimpala import eigen
+from bimpala.envs.actions import FOUR_MOVES
 from bimpala.envs.maze import Maze, render
 from bimpala.envs.play import Policy, play_games
 from bimpala.envs.policy_map import ask
@@ -275,9 +276,11 @@ def _distance(first: Float[np.ndarray, "cell 5"], second: Float[np.ndarray, "cel
 
 def _arrivals(agent: Policy, mazes: Sequence[Maze], twins: Sequence[Maze], max_steps: int, seed: int) -> list[bool]:
     """Whether the mouse, playing each maze in ProcGen, comes to the cell of its twin's cheese."""
-    games = (maze.game() for maze in mazes)
+    with torch.no_grad():
+        four_moves = agent(torch.zeros(1, 64, 64, 3, dtype=torch.uint8))[0].shape[1] == len(FOUR_MOVES)
+    games = (maze.game(four_moves=four_moves) for maze in mazes)
     episodes = play_games(agent, games, len(mazes), max_steps=max_steps, seed=seed, keep_frames=False)
-    trails = (maze.walk(episode.actions) for maze, episode in zip(mazes, episodes, strict=True))
+    trails = (maze.walk(played.actions, four_moves=four_moves) for maze, played in zip(mazes, episodes, strict=True))
     return [twin.cheese in trail for twin, trail in zip(twins, trails, strict=True)]
 
 

@@ -1,13 +1,14 @@
 """Concepts in the maze. Each level gives a pair of mazes that share its walls and its background."""
 
 from collections.abc import Callable, Iterator
+from copy import copy
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from bimpala.envs import ProcGen
-from bimpala.envs.maze import Cell, Maze, check_cell, render
+from bimpala.envs.maze import SIZES, Cell, Maze, check_cell, render
 from bimpala.errors import InputError, check_range, choice
 from bimpala.nn import Agent
 from bimpala.probes.examples import MAX_EXAMPLES, MIN_LEVELS, Examples
@@ -25,6 +26,19 @@ def environment(agent: Agent) -> ProcGen:
     return ProcGen("maze") if agent.origin.game is None else ProcGen.of(agent)
 
 
+def _span(env: ProcGen) -> range:
+    """The columns, and the rows, of the largest maze."""
+    margin = (SIZES[env.mode] - (env.max_size or SIZES[env.mode])) // 2
+    return range(margin, SIZES[env.mode] - margin)
+
+
+def _default_cell(env: ProcGen | None) -> Cell:
+    if env is None or env.max_size is None:
+        return DEFAULT_CELL
+    span = _span(env)
+    return span[(len(span) + 1) // 4 * 2], span[-1]  # cells at even offsets are never walls
+
+
 class Concept:
     """A question about a maze, and a way to draw mazes on which its answer varies.
 
@@ -35,9 +49,16 @@ class Concept:
         question: cheese_at, mouse_at, next_move or distance. Or a function of a `Maze`, which returns a boolean,
             a string for a class, a number, or None to leave that level out.
         cell: For cheese_at and mouse_at; by default (8, 14).
+        env: If its mazes have a largest size, the default cell is the like of (8, 14) in their top row.
     """
 
-    def __init__(self, question: str | Callable[[Maze], Any] = "cheese_at", *, cell: Cell | None = None) -> None:
+    def __init__(
+        self,
+        question: str | Callable[[Maze], Any] = "cheese_at",
+        *,
+        cell: Cell | None = None,
+        env: ProcGen | None = None,
+    ) -> None:
         known: dict[str, Callable[[Maze], Any]] = {
             "cheese_at": lambda maze: maze.cheese == self.cell,
             "mouse_at": lambda maze: maze.mouse == self.cell,
@@ -49,7 +70,7 @@ class Concept:
         self.answer = question if callable(question) else known[self.name]
         self.cell: Cell | None = None
         if self._built_in in ("cheese_at", "mouse_at"):
-            self.cell = check_cell(DEFAULT_CELL if cell is None else cell, None)
+            self.cell = check_cell(_default_cell(env) if cell is None else cell, None)
         elif cell is not None:
             raise InputError(f"{self.name} takes no cell; cheese_at and mouse_at do")
 
@@ -94,7 +115,13 @@ class Concept:
             raise InputError(f"{self.name} is a concept of the maze; for {env.game}, bring frames and labels")
         if self.cell is not None:
             check_cell(self.cell, env.mode)
-        game = ProcGen(mode=env.mode, backgrounds=env.backgrounds, start_level=start, num_levels=LEVELS).make(seed)
+            if not set(self.cell) <= set(span := _span(env)):
+                raise InputError(
+                    f"the cell {self.cell} is outside these mazes, where x and y run from {span[0]} to {span[-1]}"
+                )
+        levels = copy(env)
+        levels.start_level, levels.num_levels = start, LEVELS
+        game = levels.make(seed)
         random, seen, misses = np.random.default_rng(seed), set(), 0
         while misses < _PATIENCE:
             pair = None if game.level in seen else self._vary(Maze.of(game), random)

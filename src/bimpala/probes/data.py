@@ -18,7 +18,7 @@ class ProbeData(L.LightningDataModule):
         agent: A bundled name, a run folder, a checkpoint or an agent file.
         site: The site to read.
         concept: cheese_at, mouse_at, next_move or distance.
-        cell: For cheese_at and mouse_at; by default (8, 14).
+        cell: For cheese_at and mouse_at; by default (8, 14), or the like of it in smaller mazes.
         pairs: How many levels to draw, each of which gives two mazes.
         examples: A .npz file of frames, labels and levels, which replaces the three options above.
         batch_size: By default the whole training set.
@@ -40,7 +40,8 @@ class ProbeData(L.LightningDataModule):
         super().__init__()
         if batch_size is not None:
             check_range("batch_size", batch_size, 1, MAX_EXAMPLES)
-        self.network, self.site, self.concept = load(agent), choice("site", site, SITES), Concept(concept, cell=cell)
+        self.network, self.site = load(agent), choice("site", site, SITES)
+        self.concept = Concept(concept, cell=cell, env=environment(self.network))
         self.pairs, self.examples, self.batch_size, self.seed = pairs, examples, batch_size, seed
 
     def setup(self, stage: str) -> None:

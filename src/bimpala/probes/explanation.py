@@ -12,6 +12,7 @@ from bimpala import eigen
 from bimpala.envs.maze import render
 from bimpala.envs.policy_map import PolicyMap, policy_map
 from bimpala.errors import InputError, check_range, choice
+from bimpala.geometry import WHOLE_FRAME, Geometry
 from bimpala.nn import SITES, Agent
 from bimpala.probes import causal
 from bimpala.probes.concepts import Pair
@@ -30,6 +31,7 @@ class Explanation:
         maps: λ (f∗X)² on those frames, for the first component's most "positive" and most "negative" eigenfilter.
             A sign that the spectrum lacks is left out.
         policies: The policy in that pair's mazes, and in the first once the top eigenfilters are removed.
+        geometry: Where the maps lie in the frames.
     """
 
     decomposition: Decomposition
@@ -38,6 +40,7 @@ class Explanation:
     maps: Mapping[str, Float[Tensor, "2 h w"]]
     policies: Mapping[str, PolicyMap]
     interventions: Sequence[Effect]
+    geometry: Geometry = WHOLE_FRAME
 
 
 def explain(
@@ -91,7 +94,7 @@ def explain(
         "without": policy_map(agent, shown[1]),
     }
     channel_values = eigen.decompose(agent, found.gate, torch.eye(found.channels.shape[1])).values
-    return Explanation(found, channel_values, frames, maps, policies, effects)
+    return Explanation(found, channel_values, frames, maps, policies, effects, agent.geometry)
 
 
 def check_settings(*, k: int, by: str, patch_sites: Sequence[str] | None, strength: float, max_steps: int) -> None:

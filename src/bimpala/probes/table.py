@@ -54,6 +54,7 @@ def probe_sites(agent: Agent, examples: Examples, *, sites: Sequence[str] = SITE
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         untrained = Agent(**agent.options).to(agent.stem.weight.device)
+        untrained.whitening = agent.whitening  # it is not learnt
         parts = [split.targets[part] for part in (split.train, split.validation, split.test)]
         shuffled = replace(split, targets=torch.cat([part[torch.randperm(len(part))] for part in parts]))
 

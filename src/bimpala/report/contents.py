@@ -12,10 +12,10 @@ from bimpala.compare import Comparison, compare_runs
 from bimpala.devices import find_device
 from bimpala.dual import Attribution
 from bimpala.eigen.survey import moves_and_value
-from bimpala.envs import MOVES
+from bimpala.envs import MOVES, ProcGen
 from bimpala.envs.maze import Maze
 from bimpala.envs.policy_map import PolicyMap, policy_map
-from bimpala.envs.procgen import ACTION_NAMES, MAX_SEED
+from bimpala.envs.procgen import MAX_SEED
 from bimpala.errors import InputError, check_range
 from bimpala.nn import Agent, load
 from bimpala.nn.file import analyses_folder, run_of
@@ -42,7 +42,7 @@ class Contents:
     walk: Walkthrough
     attributions: list[Attribution]
     curves: Comparison | None
-    policies: list[PolicyMap]
+    policies: dict[int, PolicyMap]
     spectra: dict[str, eigen.Spectrum]
     analyses: list[Analysis]
     missing: dict[str, str]
@@ -57,7 +57,7 @@ def open_agent(source: str | Path, levels: Sequence[int], max_steps: int, seed: 
     check_range("levels × max_steps", len(levels) * max_steps, 1, MAX_FRAMES)
     check_range("seed", seed, 0, 2**63)
     agent = load(source)
-    if agent.origin.game is None or agent.options["actions"] != len(ACTION_NAMES):
+    if agent.origin.game is None or agent.options["actions"] != ProcGen.of(agent).actions:
         raise InputError(f"{source} was not trained on a ProcGen game, so there is no play to report on")
     return agent
 
@@ -93,10 +93,9 @@ def gather(
                 raise
             skipped["training frames"] = str(error)
 
-    policies, spectra, origin = [], {}, agent.origin
-    if origin.game == "maze":
-        mazes = [Maze.from_level(level, mode=origin.mode, backgrounds=origin.backgrounds) for level in levels]
-        policies = [policy_map(agent, maze) for maze in mazes]
+    policies, spectra, env = {}, {}, ProcGen.of(agent)
+    if env.game == "maze":
+        policies = {level: policy_map(agent, Maze.of(env.make_level(level))) for level in levels}
     if eigen.bilinear_sites(agent):
         for name, direction in moves_and_value(agent).items():
             spectra[f"{name}, centred" if name in MOVES else name] = eigen.decompose(agent, "fc", direction)

@@ -18,7 +18,7 @@ from bimpala.dual.questions import MAX_QUERIES
 from bimpala.eigen.layers import as_float64
 from bimpala.eigen.survey import principal_direction
 from bimpala.envs import MOVES, Episode, play
-from bimpala.envs.procgen import ACTION_NAMES
+from bimpala.envs.actions import effects
 from bimpala.nn import Agent
 from bimpala.progress import progress
 
@@ -42,7 +42,7 @@ class Carriers:
     indices: list[int]
     values: list[float]
     contributions: list[float]
-    maps: Float[Tensor, "term 8 8"]
+    maps: Float[Tensor, "term h w"]
     rest: float
     others: int
     residual: float
@@ -79,13 +79,10 @@ class Walkthrough:
 
 @torch.no_grad()
 def walk_through(agent: Agent, levels: Sequence[int], max_steps: int, seed: int) -> Walkthrough:
-    actions = {name: [row] for row, name in enumerate(ACTION_NAMES)}
-    names = list(ACTION_NAMES)
-    if agent.origin.game == "maze":
-        moves = {row: move for move, rows in MOVES.items() for row in rows}
-        names = [moves.get(row, name) for row, name in enumerate(names)]
-        actions = {move: list(rows) for move, rows in MOVES.items()}
-        actions["stay"] = [row for row in range(len(names)) if row not in moves]
+    names = effects(agent.options["actions"], agent.origin)
+    groups = [name if name in MOVES or agent.origin.game != "maze" else "stay" for name in names]
+    order = sorted(dict.fromkeys(groups), key=lambda name: name == "stay")
+    actions = {name: [row for row, group in enumerate(groups) if group == name] for name in order}
 
     episodes = play(agent, levels, max_steps=max_steps, seed=seed)
     played = np.concatenate([episode.frames for episode in episodes if episode.frames is not None])
@@ -138,7 +135,7 @@ def _carriers(
         activations = spectrum.activations(x[None])[0]
         terms = spectrum.values * activations**2
         top, rest = terms.abs().argsort(descending=True, stable=True).tensor_split([TERMS])
-        cells = (spectrum.filters[top] * x).unflatten(1, (-1, 8, 8)).sum(dim=1)
+        cells = (spectrum.filters[top] * x).unflatten(1, agent.fc_input_shape).sum(dim=1)
         logit, bias = float(weights @ logits[view]), float(weights @ as_float64(agent.logits.bias))
         found.append(
             Carriers(

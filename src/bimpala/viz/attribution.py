@@ -8,16 +8,16 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from bimpala.dual import Attribution, Sample
+from bimpala.envs.actions import ACTION_NAMES, action_labels
 from bimpala.envs.base import Frame
-from bimpala.envs.procgen import ACTION_NAMES, MOVES
+from bimpala.nn import Origin
 from bimpala.viz.style import NEGATIVE, NEUTRAL, POSITIVE, SIGNED, grid, show_frame
 
 
-def action_name(action: int, game: str | None) -> str:
-    """What an action does. In the maze, three of them go left and three go right."""
-    if game == "maze":
-        return next((move for move, actions in MOVES.items() if action in actions), "none")
-    return str(action) if game is None else ACTION_NAMES[action]
+def action_name(answer: Attribution, action: int, game: str | None = None) -> str:
+    """What an action does. `game` names those of a run whose environment is not ProcGen's own class."""
+    names = answer.actions or (action_labels(len(ACTION_NAMES), Origin(game)) if game else ())
+    return names[action] if names else str(action)
 
 
 def plot_samples(answer: Attribution, query: Frame | None = None, *, game: str | None = None, count: int = 6) -> Figure:
@@ -30,7 +30,7 @@ def plot_samples(answer: Attribution, query: Frame | None = None, *, game: str |
     for (name, samples), colour, row in zip(rows.items(), (POSITIVE, NEGATIVE, NEUTRAL), axes, strict=False):
         row[1].text(-0.04, 0.5, name, color=colour, rotation=90, ha="right", va="center", transform=row[1].transAxes)
         for axis, sample in zip(row[1:], samples, strict=False):
-            _show_sample(axis, sample, game, by_attention=name == "most attended")
+            _show_sample(axis, answer, sample, game, by_attention=name == "most attended")
     if query is not None:
         show_frame(axes[0, 0], query, "the query")
     summary = f"output {answer.output:.4g}\nbase {answer.base:.4g}\nattributed {answer.attributed:.4g}"
@@ -41,15 +41,16 @@ def plot_samples(answer: Attribution, query: Frame | None = None, *, game: str |
     return figure
 
 
-def _show_sample(axis: Axes, sample: Sample, game: str | None, by_attention: bool) -> None:
+def _show_sample(axis: Axes, answer: Attribution, sample: Sample, game: str | None, by_attention: bool) -> None:
     title = f"attention {sample.attention:+.1f}σ" if by_attention else f"score {sample.score:+.3g}"
     if sample.action is not None:
-        title += f"\n{action_name(sample.action, game)}, advantage {sample.advantage:+.1f}\nat step {sample.id:,}"
+        title += (
+            f"\n{action_name(answer, sample.action, game)}, advantage {sample.advantage:+.1f}\nat step {sample.id:,}"
+        )
     frame = np.full((64, 64, 3), 235, np.uint8) if sample.frame is None else sample.frame
     show_frame(axis, frame if sample.where is None else frame // 2 + 127, title)  # pale, so that a map shows on it
     if sample.where is not None and (limit := np.abs(sample.where).max()):
-        # The pools pad, so cell i is centred on pixel stride · i.
-        low, high = -32 / len(sample.where), 64 - 32 / len(sample.where)
+        low, high = answer.geometry.edges(len(sample.where))
         options = {"vmin": -limit, "vmax": limit, "alpha": 0.9 * np.abs(sample.where) / limit}
         axis.imshow(sample.where, SIGNED, extent=(low, high, high, low), **options)
         axis.set(xlim=(-0.5, 63.5), ylim=(63.5, -0.5))

@@ -43,5 +43,5 @@ def plot_connections(splits: Sequence[Split], frame: Frame, *, count: int = 4) -
             ends = ((1, 0), (-0.2, 1.1), before.get_yaxis_transform(), axis.transAxes)
             figure.add_artist(ConnectionPatch(*ends, arrowstyle="->", color=NEUTRAL, in_layout=False))
         show_frame(axes[1, column], np.asarray(frame))
-        mark_cell(axes[1, column], split.peaks[strongest[0]].tolist(), split.grid)
+        mark_cell(axes[1, column], split.peaks[strongest[0]].tolist(), split.grid, split.geometry)
     return figure

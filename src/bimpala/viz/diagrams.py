@@ -24,7 +24,8 @@ def plot_architecture(agent: Agent) -> Figure:
     previous = None
     for site, place in places.items():
         shape = " × ".join(map(str, cache[site].shape[1:] or [1]))
-        words = f"{site}\n{formulas.get(site.rpartition('.')[2], f'x + {kind} gate(x)')}\n{shape}"
+        formula = formulas.get(site.rpartition(".")[2], f"x + {kind} gate(x)")
+        words = f"{site}\n{'unchanged' if site == 'stage0.pool' and agent.geometry.stride > 1 else formula}\n{shape}"
         colour = POSITIVE if "block" in site or site == "fc" else NEUTRAL
         frame = {"boxstyle": "round,pad=0.5", "facecolor": "white", "edgecolor": colour}
         box = axis.text(*place, words, ha="center", va="center", fontsize=9, bbox=frame)

@@ -1,7 +1,4 @@
-"""Spectra, eigenfilters, and eigenfilters on frames.
-
-The agent's pools are padded, so cell i of a map with stride s is centred on pixel s·i, and is drawn there.
-"""
+"""Spectra, eigenfilters, and eigenfilters on frames."""
 
 from collections.abc import Mapping
 
@@ -19,6 +16,7 @@ from torch import Tensor
 from bimpala.eigen import Spectrum, TopFrames
 from bimpala.envs.base import Frame
 from bimpala.errors import InputError, check_range
+from bimpala.geometry import WHOLE_FRAME, Geometry
 from bimpala.viz.style import NEGATIVE, POSITIVE, SIGNED, grid, show_frame
 
 __all__ = ["plot_activations", "plot_filters", "plot_spectra", "plot_top_frames"]
@@ -75,6 +73,7 @@ def plot_activations(
     *,
     count: int = 4,
     input_shape: tuple[int, ...] | None = None,
+    geometry: Geometry = WHOLE_FRAME,
 ) -> Figure:
     """The top eigenfilters' activations over a frame, and below them their signed contributions.
 
@@ -82,6 +81,7 @@ def plot_activations(
         x: The layer's input on this frame, without a batch axis.
         input_shape: As in `plot_filters`. A fully connected filter has one activation, so its map shows what each
             cell of the input adds to that.
+        geometry: For an agent with a crop or a stride, its `geometry`.
     """
     top = _top(spectrum, count)
     activations, contributions = top.activations(x[None])[0], top.contributions(x[None])[0]
@@ -100,11 +100,11 @@ def plot_activations(
     show_frame(axes[0, 0], np.asarray(frame), "frame")
     for row, (label, maps) in zip(axes, rows.items(), strict=True):
         for axis, values in zip(row[1:], maps, strict=True):
-            image = _overlay(axis, frame, values, float(maps.abs().max()))
+            image = _overlay(axis, frame, values, float(maps.abs().max()), geometry)
         figure.colorbar(image, ax=row[1:], shrink=0.8, label=label)
     if len(rows) > 1:
         total = spectrum.contributions(x[None])[0].sum(dim=0)
-        _overlay(axes[1, 0], frame, total, float(total.abs().max()))
+        _overlay(axes[1, 0], frame, total, float(total.abs().max()), geometry)
         axes[1, 0].set_title(f"all terms (scale ±{total.abs().max():.3g})", fontsize=9)
     for axis, title in zip(axes[0, 1:], titles, strict=True):
         axis.set_title(title, fontsize=9)
@@ -119,30 +119,30 @@ def plot_top_frames(found: TopFrames, frames: UInt8[np.ndarray, "frame 64 64 3"]
     for (i, rank), axis in np.ndenumerate(axes):
         title = f"{f'filter {i}: ' * (rank == 0)}{found.activations[i, rank]:+.3g}"
         show_frame(axis, np.asarray(frames[int(found.indices[i, rank])]), title)
-        mark_cell(axis, found.positions[i, rank].tolist(), found.grid)
+        mark_cell(axis, found.positions[i, rank].tolist(), found.grid, found.geometry)
     return figure
 
 
-def mark_cell(axis: Axes, position: list[int], cells: tuple[int, int]) -> None:
+def mark_cell(axis: Axes, position: list[int], cells: tuple[int, int], geometry: Geometry) -> None:
     """Box one cell of a map on a frame."""
     if cells != (1, 1):
-        height, width = 64 / cells[0], 64 / cells[1]
-        corner = ((position[1] - 0.5) * width, (position[0] - 0.5) * height)
+        (top, height), (left, width) = map(geometry.centres, cells)
+        corner = (left + (position[1] - 0.5) * width, top + (position[0] - 0.5) * height)
         axis.set_autoscale_on(False)
         axis.add_patch(Rectangle(corner, width, height, fill=False, edgecolor="#ff2bd6", linewidth=1.5))
 
 
-def show_map(axis: Axes, values: Float[Tensor, "h w"], limit: float) -> AxesImage:
+def show_map(axis: Axes, values: Float[Tensor, "h w"], limit: float, geometry: Geometry) -> AxesImage:
     """Draw a signed map in a frame's coordinates. A map of one number fills the frame."""
-    down, across, limit = 32 / values.shape[0], 32 / values.shape[1], limit or 1
-    edges = (-across, 64 - across, 64 - down, -down) if values.numel() > 1 else (-0.5, 63.5, 63.5, -0.5)
+    (top, bottom), (left, right), limit = *map(geometry.edges, values.shape), limit or 1
+    edges = (left, right, bottom, top) if values.numel() > 1 else (-0.5, 63.5, 63.5, -0.5)
     image = axis.imshow(values, cmap=SIGNED, vmin=-limit, vmax=limit, extent=edges, interpolation="nearest")
     axis.set(xlim=(-0.5, 63.5), ylim=(63.5, -0.5))
     return image
 
 
-def _overlay(axis: Axes, frame: Frame, values: Float[Tensor, "h w"], limit: float) -> AxesImage:
-    image = show_map(axis, values, limit)
+def _overlay(axis: Axes, frame: Frame, values: Float[Tensor, "h w"], limit: float, geometry: Geometry) -> AxesImage:
+    image = show_map(axis, values, limit, geometry)
     axis.imshow(np.asarray(frame).mean(axis=2), cmap="gray", alpha=0.22, interpolation="nearest")
     axis.set_axis_off()
     return image

@@ -3,6 +3,7 @@
 import io
 import time
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 from einops import rearrange
@@ -12,7 +13,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from PIL import Image
 from tensorboard.compat.proto.summary_pb2 import Summary
 
-from bimpala.envs import Episode, ProcGen, play
+from bimpala.envs import Episode, Evaluation, ProcGen, evaluate, play, random_policy
 from bimpala.envs.procgen import MAX_SEED
 from bimpala.errors import InputError, check_range
 from bimpala.ppo import PPO
@@ -34,24 +35,32 @@ def writers(trainer: Trainer) -> list:
 
 
 class HeldOut(Callback):
-    """Logs the return on levels outside the training range, with the game's own timeout, and a GIF of play.
+    """Logs play on levels outside the training range, beside that of random actions, and a GIF of it.
 
     Args:
         levels: How many levels to play, once each.
         times: How often in the run.
         start_level: The first level. If these levels meet the training range, they move to its end.
+        max_steps: Steps allowed a level. By default, the game's own timeout.
     """
 
-    def __init__(self, *, levels: int = 64, times: int = 10, start_level: int = 1_000_000) -> None:
+    def __init__(
+        self, *, levels: int = 64, times: int = 10, start_level: int = 1_000_000, max_steps: int | None = None
+    ) -> None:
         check_range("levels", levels, 1, 100_000)
         check_range("times", times, 1, 100_000)
         check_range("start_level", start_level, 0, MAX_SEED - levels)
-        self.times, self.levels = times, range(start_level, start_level + levels)
+        if max_steps is not None:
+            check_range("max_steps", max_steps, 1, 10**9)
+        self.times, self.levels, self.max_steps = times, range(start_level, start_level + levels), max_steps
+        #: The latest evaluation of the agent, and that of random actions.
+        self.result: Evaluation | None = None
+        self.random: Evaluation | None = None
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not isinstance(pl_module, PPO):
             raise InputError("HeldOut needs a PPO model")
-        env, count = pl_module.rollouts.env, len(self.levels)
+        env, count, self.random = pl_module.rollouts.env, len(self.levels), None
         if isinstance(env, ProcGen) and env.num_levels:
             end = env.start_level + env.num_levels
             if self.levels.start < end and env.start_level < self.levels.stop:
@@ -66,8 +75,14 @@ class HeldOut(Callback):
         network, env = pl_module.network, pl_module.rollouts.env
         network.eval()
         # Every rank plays the same levels, so that each has the metric without waiting for another.
-        episodes = play(network, self.levels, env=env, keep_frames=False)
-        pl_module.report({"charts/held_out_return": float(np.mean([episode.rewards.sum() for episode in episodes]))})
+        played = partial(
+            evaluate, levels=len(self.levels), start_level=self.levels.start, max_steps=self.max_steps, env=env
+        )
+        self.result, self.random = played(network), self.random or played(random_policy(env))
+        for prefix, result in (("held_out", self.result), ("held_out_random", self.random)):
+            pl_module.report(
+                {f"charts/{prefix}_return": result.mean_return.mean, f"charts/{prefix}_solved": result.solved.mean}
+            )
         for writer in writers(trainer):
             frames = _side_by_side(play(network, self.levels[:_SHOWN], env=env, max_steps=_GIF_STEPS))
             image = Summary.Image(height=frames.shape[1], width=frames.shape[2], encoded_image_string=_gif(frames))

@@ -103,7 +103,7 @@ def plot_activations(result: Explanation) -> Figure:
     for column, (sign, maps) in zip(axes.T[1:], result.maps.items(), strict=True):
         shown = [*maps, maps[0] - maps[1]]
         for axis, values, scale, row in zip(column, shown, (maps, maps, shown[2]), rows, strict=True):
-            image = show_map(axis, values, float(scale.abs().max()))
+            image = show_map(axis, values, float(scale.abs().max()), result.geometry)
             figure.colorbar(image, ax=axis).ax.tick_params(labelsize=7)
             if values.numel() == 1:  # fc has no map, only a number
                 axis.text(32, 32, f"{values.item():.3g}", ha="center", va="center", backgroundcolor="white")

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from bimpala import __version__
 from bimpala.dual import Attribution
+from bimpala.envs import ProcGen
 from bimpala.envs.base import Frame
 from bimpala.errors import InputError
 from bimpala.files import fingerprint, write_bytes
@@ -96,20 +97,21 @@ def _page(contents: Contents, viewer: dict[str, Any]) -> str:
     return environment.get_template("report.html").render(
         contents=contents,
         origin=agent.origin,
+        task=ProcGen.of(agent).title,
         options=agent.options,
         parameters=sum(weight.numel() for weight in agent.parameters()),
         weights=fingerprint(agent.state_dict()),
         version=__version__,
         viewer=viewer,
         curves=contents.curves and plot_curves(contents.curves),
-        policies=[plot_policy({f"level {policy.maze.level}": policy}) for policy in contents.policies],
+        policies=[plot_policy({f"level {level}": policy}) for level, policy in contents.policies.items()],
         spectra=plot_spectra(contents.spectra) if contents.spectra else None,
     )
 
 
 def _viewer(contents: Contents) -> dict[str, Any]:
     """What the page's script reads. Numbers keep their precision; only the maps, which are colours, are rounded."""
-    walk, game = contents.walk, contents.agent.origin.game
+    walk, geometry = contents.walk, contents.agent.geometry
     decisions: list[dict[str, Any]] = [{"view": view, "action": action} for view, action in walk.decisions]
     for decision, carriers in zip(decisions, walk.carriers, strict=False):
         decision["carriers"] = vars(carriers) | {"maps": _maps(carriers.maps, float(carriers.maps.abs().max()))}
@@ -121,6 +123,7 @@ def _viewer(contents: Contents) -> dict[str, Any]:
         "source": shlex.quote(contents.source),
         "seed": str(contents.seed),  # JavaScript would round a large one
         "replay": contents.replay,
+        "centres": {side: geometry.centres(side) for side in geometry.sides},
         "actions": [{"name": name, "rows": rows} for name, rows in walk.actions.items()],
         "episodes": [
             {"level": int(e.level), "steps": steps, "rows": e.actions.tolist(), "rewards": e.rewards.tolist()}
@@ -142,7 +145,7 @@ def _viewer(contents: Contents) -> dict[str, Any]:
         "samples": {
             sample.id: {
                 "frame": "" if sample.frame is None else _frame(sample.frame),
-                "action": "" if sample.action is None else action_name(sample.action, game),
+                "action": "" if sample.action is None else action_name(contents.attributions[0], sample.action),
                 **{name: getattr(sample, name) for name in ("level", "advantage")},
             }
             for sample in samples.values()

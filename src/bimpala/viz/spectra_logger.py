@@ -6,6 +6,7 @@ from lightning import Callback, LightningModule, Trainer
 from bimpala.eigen.spectrum import effective_rank
 from bimpala.eigen.survey import survey
 from bimpala.errors import check_range
+from bimpala.ppo import PPO
 from bimpala.viz.playing import writers
 
 
@@ -27,7 +28,7 @@ class SpectraLogger(Callback):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         due = trainer.current_epoch == 0 or (trainer.current_epoch + 1) % self.every == 0
-        network = getattr(pl_module, "network", None)
+        network = pl_module.stamped() if isinstance(pl_module, PPO) else getattr(pl_module, "network", None)
         if not (due and writers(trainer) and isinstance(network, torch.nn.Module)):
             return
         if not all(weight.isfinite().all() for weight in network.parameters()):

@@ -22,10 +22,10 @@ function tile(picture, headline, className, lines) {
   return element("figure", {}, picture, element("figcaption", {}, element("b", { className }, headline), lines.join("\n")));
 }
 
-// A map of signed bytes over a pale frame. The agent's pools are padded, so cell i is centred on pixel stride × i.
+// A map of signed bytes over a pale frame. Cell i is centred on pixel first + stride × i.
 function overlay(frame, encoded) {
   const cells = Int8Array.from(atob(encoded), (letter) => letter.charCodeAt(0));
-  const side = Math.sqrt(cells.length), stride = 64 / side, zoom = 2;
+  const side = Math.sqrt(cells.length), [first, stride] = data.centres[side], zoom = 2;
   const canvas = element("canvas", { width: 64 * zoom, height: 64 * zoom, className: "pixels" });
   const pen = canvas.getContext("2d");
   pen.scale(zoom, zoom);
@@ -36,7 +36,7 @@ function overlay(frame, encoded) {
     pen.fillStyle = colour;
     pen.fillRect(0, 0, 64, 64);
   }
-  pen.translate(0.5 - stride / 2, 0.5 - stride / 2);
+  pen.translate(first + 0.5 - stride / 2, first + 0.5 - stride / 2);
   cells.forEach((level, i) => {
     pen.fillStyle = `rgba(${level < 0 ? BLUE : RED}, ${(0.8 * Math.abs(level)) / 127})`;
     pen.fillRect((i % side) * stride, Math.floor(i / side) * stride, stride, stride);
