@@ -5,6 +5,7 @@ import shutil
 import sysconfig
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +28,7 @@ def find_device(name: str | torch.device) -> torch.device:
 
 def background(name: str, device: torch.device) -> ThreadPoolExecutor:
     """One thread that works on `device`. A plain one starts on GPU 0, and would take memory there from every rank."""
-    start = torch.cuda.set_device if device.type == "cuda" else None
-    return ThreadPoolExecutor(1, name, start, (device,))
+    return ThreadPoolExecutor(1, name, partial(torch.cuda.set_device, device) if device.type == "cuda" else None)
 
 
 def compile_exactly(function: Callable[..., Any]) -> Callable[..., Any]:

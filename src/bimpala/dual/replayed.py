@@ -6,6 +6,7 @@ Those of the layers that the run recorded are caught on the way forward instead,
 """
 
 import copy
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import partial
@@ -85,8 +86,8 @@ class Replayed:
         """How long it will take, in words."""
         first, last = self.iterations[0], self.iterations[-1]
         pieces = [piece for piece in self.experience.pieces if first <= piece.first < last]
-        seconds = [self.experience.header(piece).get("seconds") for piece in pieces]
-        known = "" if None in seconds else f" ({duration(sum(seconds))})"
+        seconds = sum(self.experience.header(piece).get("seconds", math.nan) for piece in pieces)
+        known = "" if math.isnan(seconds) else f" ({duration(seconds)})"
         return f"one to two times as long as training took{known}"
 
     def initial(self) -> Weights:

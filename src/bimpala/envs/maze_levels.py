@@ -12,7 +12,7 @@ import numpy as np
 from bimpala.envs import maze_state
 from bimpala.envs.procgen import MAX_SEED, WORLD_SIZES, ProcGen, ProcGenGame
 
-_PLACE = struct.Struct("<4q")  # a game's seed, its range of levels, and how many it has begun
+_PLACE = struct.Struct("<5q")  # a game's seed, its range of levels, how many it has begun, and the steps since
 
 
 def _draw(purpose: bytes, *numbers: int) -> int:
@@ -22,7 +22,10 @@ def _draw(purpose: bytes, *numbers: int) -> int:
 
 
 class MazeGame(ProcGenGame):
-    """ProcGen makes, draws and plays each maze. At its start, one edit places the mouse and names the next maze."""
+    """ProcGen makes, draws and plays each maze. At its start, one edit places the mouse and names the next maze.
+
+    Its state is the last one written into ProcGen, and the actions since. So edit it by `set_raw_state`, not by `raw`.
+    """
 
     _kind = b"edited "
 
@@ -38,6 +41,7 @@ class MazeGame(ProcGenGame):
 
     def step(self, action: int) -> tuple[float, bool, bool]:
         reward, ended, solved = super().step(action)
+        self._taken.append(action)
         if ended:
             self._begin()
         return reward, ended, solved
@@ -73,11 +77,18 @@ class MazeGame(ProcGenGame):
             found.position[:] = x + 0.5, y + 0.5
         self.set_raw_state(maze_state.without_generators(state))
 
+    def set_raw_state(self, state: bytes | bytearray) -> None:
+        super().set_raw_state(state)
+        self._written, self._taken = bytes(state), bytearray()
+
     def _pack(self) -> bytes:
-        return _PLACE.pack(*self._levels, self._begun) + super()._pack()
+        # Asking ProcGen takes as long as two steps, and an overlapped run saves every game in every iteration.
+        return _PLACE.pack(*self._levels, self._begun, len(self._taken)) + self._taken + self._written
 
     def _unpack(self, state: bytes) -> None:
-        seed, first, count, self._begun = _PLACE.unpack_from(state)
-        super()._unpack(state[_PLACE.size :])
-        self._levels = seed, first, count
+        seed, first, count, self._begun, steps = _PLACE.unpack_from(state)
+        self._levels, state = (seed, first, count), state[_PLACE.size :]
         self._shown = self._level(self._begun - 1)
+        super()._unpack(state[steps:])
+        for action in state[:steps]:
+            self.step(action)
