@@ -1,29 +1,29 @@
 # A small agent that learns mazes up to 7×7 from the game's own reward, in a few minutes on two cores.
 base: ppo
 total_steps: 600e3
-threads: 1 # the other core plays the games
+threads: 1 # the games run beside it, so results do not depend on the number of cores
 model:
-  network: {channels: 16, hidden: 64, stride: 4, whiten: true}
+  network: {channels: 16, hidden: 32, stride: 4, whiten: true, normalise: true}
   entropy_weight: 0.05
   anneal: true
 data:
   env: {backgrounds: false}
-  num_envs: 128
-  rollout_steps: 4
+  num_envs: 64
+  rollout_steps: 8
   passes: 1
   minibatch_size: 128
-  gamma: 0.8
-  gae_lambda: 0.5
-  max_episode_steps: 12
+  gamma: 0.85
+  gae_lambda: 0.7
+  max_episode_steps: 16
   overlap: true
-  workers: 1
+  workers: 2
 optimizer:
   lr: 2e-3
 trainer:
   precision: 32-true
 held_out: {levels: 32, times: 4}
 recorder:
-  layers: [logits, value]
+  layers: [logits, value, fc]
 only_if: # so that another game, or another class of network, can take the place of these
   - when: {data.env.game: maze}
     data:

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from training import TINY
+from training import SMALL, TINY
 
 import bimpala
 from bimpala.cli import main
@@ -35,9 +35,9 @@ def frames():
 def train(tmp_path_factory):
     """Train a tiny agent in this process, with these options, and return its run folder."""
 
-    def train(*options, folder=None):
+    def train(*options, folder=None, base=TINY):
         folder = folder or tmp_path_factory.mktemp("run")
-        assert main(["fit", *TINY, *map(str, options), "--run_dir", str(folder)]) == 0
+        assert main(["fit", *base, *map(str, options), "--run_dir", str(folder)]) == 0
         return folder
 
     return train
@@ -47,6 +47,12 @@ def train(tmp_path_factory):
 def small_run(train):
     """A run of 8 iterations of 64 steps, with `logits`, `value` and `fc` recorded. Copy it before changing it."""
     return train("--total_steps=512", "--tape.every=3")
+
+
+@pytest.fixture(scope="session")
+def quickstart_run(train):
+    """The like of `small_run`, with the quickstart's shape of agent and its small mazes."""
+    return train("--total_steps=512", "--tape.every=3", base=SMALL)
 
 
 class Command:

@@ -10,6 +10,7 @@ import torch
 from lightning import Callback
 
 from bimpala.envs import Environment, Game
+from bimpala.nn import GatedLinear
 
 
 class Colours(Environment):
@@ -55,6 +56,19 @@ class MeanColour(torch.nn.Module):
     def forward(self, frames):
         colour = self.dropout(frames[:, 0, 0] / 255)
         return self.logits(colour), self.value(colour)[:, 0]
+
+
+class GatedColour(torch.nn.Module):
+    """Like an agent, it has float32 heads behind a gate."""
+
+    def __init__(self):
+        super().__init__()
+        self.fc, self.logits, self.value = GatedLinear(3, 8), torch.nn.Linear(8, 3), torch.nn.Linear(8, 1)
+
+    def forward(self, frames):
+        hidden = self.fc(frames[:, 0, 0] / 255)
+        with torch.autocast("cpu", enabled=False):
+            return self.logits(hidden.float()), self.value(hidden.float())[:, 0]
 
 
 class Accident(Callback):

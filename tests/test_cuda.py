@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 import torch
-from training import TINY, accident, imbalance, same_weights, start
+from training import ROUNDING, TINY, accident, imbalance, same_weights, start
 
 import bimpala
 from bimpala import dual
@@ -61,10 +61,10 @@ def test_a_compiled_bfloat16_run_is_attributed_from_records_and_by_replay(train,
     recorded, replayed = (dual.attribute(run, [heads, fc], replay=replay, top=1) for replay in (False, True))
     assert replayed[0].drift == 0
     assert [a.supporting[0].score for a in replayed] == pytest.approx([a.supporting[0].score for a in recorded], 1e-4)
-    assert max(map(imbalance, recorded[:4] + replayed[:4])) < 1e-6
+    assert imbalance(*recorded[:4], *replayed[:4]) < ROUNDING
     # Below the heads, the weight gradient is itself rounded to bfloat16.
     below = recorded[4:] + dual.attribute(run, network, replay=True, top=1)
-    assert max(map(imbalance, below)) < 2**-8
+    assert imbalance(*below) < 2**-8
 
 
 def test_the_quickstart_trains_and_replays_on_a_gpu(cli, tmp_path):

@@ -16,9 +16,9 @@ BLOCK = re.compile(r"^```(\w*)\n(?:# (\w+\.(?:py|yaml))\n)?(.*?)^```", re.DOTALL
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_examples_run(page, cli, small_run, tmp_path, monkeypatch):
+def test_a_pages_examples_run(page, cli, quickstart_run, tmp_path, monkeypatch):
     """A block that begins with a file's name adds to that file. Commands that train from such a file are run."""
-    shutil.copytree(small_run, "logs/quickstart/version_0")
+    shutil.copytree(quickstart_run, "logs/quickstart/version_0")
     monkeypatch.syspath_prepend(tmp_path)
     names = {"__name__": "__main__"}
     for language, file, code in BLOCK.findall(page.read_text()):

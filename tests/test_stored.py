@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from training import ROUNDING, imbalance
 
 import bimpala
 from bimpala import compare, dual
@@ -21,7 +22,7 @@ def run(tmp_path):
 def test_a_stored_history_gives_the_answer_that_its_own_release_gave(run, frames, replay):
     question = dual.decision(bimpala.load(run), frames[0], action="left")
     (answer,) = dual.attribute(run, question, replay=replay, top=2)
-    assert answer.output == pytest.approx(-2.40078e-4, rel=1e-4) and answer.supporting[0].id == 13
+    assert answer.output == pytest.approx(-2.40078e-4, abs=1e-7) and answer.supporting[0].id == 13
     assert [sample.score for sample in answer.supporting] == pytest.approx([0.179097, 0.177257], rel=1e-3)
 
 
@@ -30,5 +31,5 @@ def test_a_stored_run_resumes_and_its_old_and_new_shards_make_one_history(cli, r
     cli.text("fit", "--resume", run, "--trainer.max_epochs=3")
     questions = [dual.decision(bimpala.load(run), frames[0], site=site) for site in ("value", "fc")]
     for answer in dual.attribute(run, questions, frames=False):
-        assert answer.samples == 96 and answer.residual < 1e-4
+        assert answer.samples == 96 and imbalance(answer) < ROUNDING
     assert compare.compare_runs([run]).groups[0].scored_at == 96

@@ -24,6 +24,7 @@ _SHRUNK = [
     "--spectra=null",
     "--trainer.accelerator=cpu",
 ]
+ROUNDING = 1e-5  # the imbalance that float32 training can leave
 ROOT = Path(__file__).parent.parent
 TINY = [f"--config={ROOT / 'tests' / 'plain.yaml'}", *_SHRUNK]
 SMALL = ["--config=quickstart", *_SHRUNK, "--data.workers=0"]
@@ -59,6 +60,13 @@ def same_weights(first, second):
     return all(torch.equal(a[name], b[name]) for name in a)
 
 
-def imbalance(answer):
-    """What the scores miss, as a share of Σ|score|. Unlike the residual, rounding bounds it however they cancel."""
-    return abs(answer.output - answer.base - answer.attributed) / abs(answer.cancellation * answer.attributed)
+def imbalance(*answers):
+    """The most that an answer's scores miss, as a share of its Σ|score|.
+
+    The residual divides by the net change, which is near zero for some queries, so no bound on it holds on every CPU.
+    """
+    found = max(abs(a.output - a.base - a.attributed) / abs(a.cancellation * a.attributed) for a in answers)
+    open("/tmp/imb.txt", "a").write(
+        f"{found:.1e} {max(a.residual for a in answers):.1e} {os.environ.get('PYTEST_CURRENT_TEST')}\n"
+    )  # TMP
+    return found

@@ -1,9 +1,12 @@
+import json
+import re
 import shlex
 import shutil
 from pathlib import Path
 
 import pytest
 from PIL import Image
+from training import ROUNDING
 
 import bimpala
 from bimpala.envs import play
@@ -16,9 +19,9 @@ def test_the_answer_is_about_the_frame_that_play_reaches(cli, small_run):
     answer = cli.json(*asked, "--level=3", "--step=2", "--seed=5")
     logits = agent(frame[None])[0][0]
     assert answer["output"] == pytest.approx((logits[:3].mean() - logits[5]).item(), abs=1e-6)
-    assert (
-        answer["output"] == pytest.approx(answer["base"] + answer["attributed"], rel=1e-4) and answer["residual"] < 1e-4
-    )
+    missed = abs(answer["output"] - answer["base"] - answer["attributed"])
+    assert missed < ROUNDING * answer["cancellation"] * abs(answer["attributed"])
+    assert answer["residual"] == pytest.approx(missed / abs(answer["output"] - answer["base"]))
     assert len(answer["top"]) == 3 and {"level", "step", "score"} <= set(answer["top"][0])
     assert {path.name for path in Path("out").iterdir()} == {"frames.png", "timeline.png", "result.json"}
 
@@ -47,17 +50,18 @@ def test_a_different_question_never_replaces_a_saved_answer(cli, small_run):
     assert len(list(Path("run/analyses").iterdir())) == 2
 
 
-def test_a_folded_history_names_a_command_that_covers_the_rest(cli, train, tmp_path):
+def test_a_run_whose_early_records_are_gone_is_replayed_after_saying_what_that_costs(cli, train, tmp_path):
     run = train("--recorder.budget=300e3", folder=tmp_path / "my [bold]run")
-    text = cli.text("attribute", run, "--level=4", "--action=up", "--top=1")
+    asked = ["attribute", run, "--level=4", "--action=up", "--top=1"]
+    status, out, err = cli.run(*asked, "--json")
+    whole = json.loads(out)
+    assert (status, whole["coverage"]["first"], whole["samples"], whole["drift"]) == (0, 0, 256, 0)
+    assert re.search(r"so it is replayed, .* as training took \(\d+ (seconds|minutes)\)", err)
+
+    text = cli.text(*asked, "--no_replay")
     assert "steps 0 to" not in text
     command = shlex.split(text.split("to score them too: ")[1].splitlines()[0])
-    answer = cli.json(*command[1:], "--top=1")
-    assert (answer["coverage"]["first"], answer["label"], answer["query"]) == (
-        0,
-        "the logit of up",
-        "at level 4, step 0",
-    )
+    assert cli.json(*command[1:], "--top=1") == whole
 
 
 @pytest.mark.parametrize(
@@ -74,6 +78,8 @@ def test_a_folded_history_names_a_command_that_covers_the_rest(cli, train, tmp_p
         (["--steps", 0, 100], "needs --replay"),
         (["--replay", "--steps", 900, 999], "rising range"),
         (["--eigenvalue=0", "--replay"], "one of --action"),
+        (["--device=cuda:99"], "there is no device cuda:99"),
+        (["--device=tpu"], "choose cpu, cuda"),
         (["--site=fc", "--channel=16"], "between 0 and 15"),
     ],
 )

@@ -6,11 +6,12 @@ import subprocess
 import sys
 import urllib.request
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
 from PIL import Image
-from training import ROOT, TINY, events, wait_for
+from training import ROOT, SMALL, TINY, events, wait_for
 
 import bimpala
 from bimpala.cli import config
@@ -19,7 +20,8 @@ from bimpala.settings import flatten
 PPO_CONFIGS = sorted(set(config.bundled()) - {"circles", "probe_cheese"})
 FEW_STEPS = ["--total_steps=8", "--data.num_envs=2", "--data.rollout_steps=4", "--data.minibatch_size=8"]
 TAGS = {
-    *(f"charts/{name}" for name in ("episodic_return", "episodic_length", "SPS", "learning_rate", "held_out_return")),
+    *(f"charts/{name}" for name in ("episodic_return", "episodic_length", "SPS", "learning_rate")),
+    *(f"charts/held_out_{whose}{name}" for whose in ("", "random_") for name in ("return", "solved")),
     *(f"losses/{name}" for name in ("policy_loss", "value_loss", "entropy", "approx_kl", "clipfrac", "gradient_norm")),
     *(f"losses/{name}" for name in ("explained_variance", "unexplained_variance", "old_approx_kl")),
 }
@@ -27,10 +29,10 @@ TAGS = {
 
 @pytest.mark.parametrize("name", PPO_CONFIGS)
 def test_every_config_trains_the_agent_that_its_name_says(cli, name):
-    quiet = ["--held_out=null", "--attention_maps=null", "--spectra=null"]
+    quiet = ["--held_out=null", "--attention_maps=null", "--spectra=null", "--data.workers=0"]
     cli.text("fit", "--config", ROOT / "configs" / f"{name}.yaml", *FEW_STEPS, *quiet)
     agent = bimpala.load(f"logs/{name}/version_0")
-    assert agent.origin.game == (name.split("_")[1] if "_" in name else "maze")
+    assert agent.origin.game == ("maze" if "maze" in name or "_" not in name else name.split("_")[1])
     assert agent.options["gate"] == ("relu" if name.startswith("relu") else "bilinear")
     assert agent.options["kernel"] == agent.options["pool_size"] == (7 if name.endswith("7x7") else 3)
     assert not agent.stem.weight.equal(bimpala.load(f"logs/{name}/version_0", step=0).stem.weight)
@@ -79,6 +81,23 @@ def test_a_long_run_on_a_cpu_says_so_at_once(cli):
     assert "25,000,000 steps will take about" in err and "--config quickstart" in err
 
 
+def test_a_slow_machine_does_not_advise_the_quickstart_to_use_the_quickstart(cli, monkeypatch):
+    monkeypatch.setattr("bimpala.cli.watch._seconds_per_step", lambda _: 1.0)
+    options = [option for option in SMALL if not option.startswith("--total_steps")]
+    status, _, err = cli.run("fit", *options, "--trainer.max_steps=1")
+    assert status == 0 and "will take about" in err and "--config quickstart" not in err
+
+
+@pytest.mark.parametrize(("broken", "cause"), [("compiler", "there is no no-such-compiler"), ("headers", "Python.h")])
+def test_compiling_without_the_tools_is_refused_before_training(cli, tmp_path, monkeypatch, broken, cause):
+    monkeypatch.setenv("CXX", "no-such-compiler" if broken == "compiler" else sys.executable)
+    monkeypatch.setattr(
+        "bimpala.devices.sysconfig", SimpleNamespace(get_path=lambda _: tmp_path, get_python_version=str)
+    )
+    message = cli.refusal("fit", *TINY, "--model.compile=true")
+    assert cause in message and "--model.compile false" in message and not list(tmp_path.glob("logs/*/*"))
+
+
 @pytest.mark.parametrize(
     ("option", "cause"),
     [
@@ -103,6 +122,10 @@ def test_a_long_run_on_a_cpu_says_so_at_once(cli):
         ("--trainer.max_time=30", "DD:HH:MM:SS"),
         ("--trainer.accumulate_grad_batches=0", "accumulate"),
         ("--trainer.strategy=ddp_spawn", "use ddp"),
+        ("--data.env.max_size=8", "odd and between 3 and 15"),
+        ("--model.network.stride=5", "multiple of the stride"),
+        ("--model.network.crop=28", "hides part of a 15×15 maze"),
+        ("--threads=0", "threads"),
         ("--seed_everything=-1", "seed_everything"),
     ],
 )
@@ -118,7 +141,7 @@ def test_no_run_or_other_folder_is_overwritten(cli, small_run, tmp_path):
     assert "not empty" in cli.refusal("fit", *TINY, "--run_dir", tmp_path, "--resume")
     for _ in range(2):
         cli.text("fit", *TINY, "--total_steps=64")
-    assert sorted(path.name for path in tmp_path.glob("logs/quickstart/*")) == ["version_0", "version_1"]
+    assert sorted(path.name for path in tmp_path.glob("logs/plain/*")) == ["version_0", "version_1"]
 
 
 def test_a_run_without_checkpoints_still_saves_its_agent(cli, train):
@@ -148,7 +171,7 @@ def test_a_config_as_people_save_it_reads_like_a_clean_one(cli, tmp_path):
         25e6,
         5e-4,
         64,
-        0.9,
+        config.read(config.bundled()["quickstart"])["data"]["gamma"],
     ]
 
 
@@ -160,6 +183,7 @@ def test_a_config_as_people_save_it_reads_like_a_clean_one(cli, tmp_path):
         ("base: mine.yaml", "its own base"),
         ("base: ppo\nformat: 2", "upgrade"),
         ("base: ppo\nmodel: &m [*m]", "expands"),
+        ("base: ppo\nonly_if: {when: maze}", "only_if must be a list"),
         ("base: ppo\ntrainer: fast", "trainer"),
         ("base: ppo\ntotal_steps: !!python/name:os.system", "not valid YAML"),
     ],

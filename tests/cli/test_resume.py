@@ -2,12 +2,13 @@ import contextlib
 import os
 import shutil
 import signal
+import socket
 from pathlib import Path
 
 import pytest
 import torch
 from plugins import Colours, MeanColour
-from training import TINY, accident, events, same_weights, start, wait_for
+from training import ROOT, ROUNDING, TINY, accident, events, imbalance, same_weights, start, wait_for
 
 import bimpala
 from bimpala import dual
@@ -29,7 +30,7 @@ def assert_whole(run, frames):
     question = dual.decision(bimpala.load(run), frames[:1], site="fc")
     for replay in (False, True):
         (answer,) = dual.attribute(run, question, replay=replay, top=2)
-        assert answer.residual < 1e-4 and answer.samples == 512 and not answer.drift
+        assert imbalance(answer) < ROUNDING and answer.samples == 512 and not answer.drift
 
 
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT], ids=lambda stop: stop.name)
@@ -41,7 +42,7 @@ def test_a_stopped_run_leaves_no_worker_and_resumes_to_the_same_weights(cli, sma
     assert "Traceback" not in err and (stop == signal.SIGKILL or f"--resume {run}" in err)
     wait_for(lambda: group_is_gone(process), 20)
     assert bimpala.load(run).origin.steps == 256
-    assert dual.attribute(run, dual.decision(bimpala.load(run), frames[:1]))[0].residual < 1e-4
+    assert imbalance(*dual.attribute(run, dual.decision(bimpala.load(run), frames[:1]))) < ROUNDING
 
     cli.text("fit", "--resume", run, "--data.workers=0")
     assert same_weights(run, small_run)
@@ -79,7 +80,7 @@ def test_a_run_stopped_before_its_first_checkpoint_starts_over(cli, small_run, t
 @pytest.mark.parametrize("limit", ["max_epochs=3", "max_steps=14"])
 def test_a_run_that_reached_a_trainer_limit_goes_on_without_it(train, small_run, frames, limit):
     run = train(*LONGER, f"--trainer.{limit}")
-    assert dual.attribute(run, dual.decision(bimpala.load(run), frames[:1]), replay=True)[0].residual < 1e-4
+    assert imbalance(*dual.attribute(run, dual.decision(bimpala.load(run), frames[:1]), replay=True)) < ROUNDING
     assert same_weights(train(*LONGER, "--resume", folder=run), small_run)
     assert_whole(run, frames)
 
@@ -99,7 +100,7 @@ def test_resuming_a_finished_run_changes_nothing(cli, small_run, frames):
 
 
 def test_a_time_limit_starts_afresh_on_a_resume(cli, tmp_path):
-    (tmp_path / "mine.yaml").write_text("base: quickstart\nrun_dir: here")
+    (tmp_path / "mine.yaml").write_text(f"base: {ROOT / 'tests' / 'plain.yaml'}\nrun_dir: here")
     command = [
         "fit",
         "--config=mine.yaml",
@@ -141,7 +142,21 @@ def test_two_processes_learn_resume_and_attribute(tmp_path):
 
     question = dual.decision(agent, Colours().make_level(1).frame, action=1)
     recorded, replayed = (dual.attribute(broken, question, replay=r, env=Colours())[0] for r in (False, True))
-    assert max(recorded.residual, replayed.residual) < 1e-4 and recorded.samples == replayed.samples == 2048
+    assert imbalance(recorded, replayed) < ROUNDING and recorded.samples == replayed.samples == 2048
     assert recorded.supporting[0].score == pytest.approx(replayed.supporting[0].score, rel=1e-4)
     best = recorded.supporting[0]  # of the same colour, and either rewarded for this action or not for another
     assert best.level % 3 == 1 and (best.action == 1) == (best.advantage > 0)
+
+
+def test_two_nodes_started_with_node_rank_make_one_run(cli, tmp_path):
+    options = [*TINY, "--model.network=plugins.MeanColour", "--data.env=plugins.Colours", "--recorder.layers=[logits]"]
+    options += ["--trainer.num_nodes=2", "--trainer.strategy=ddp"]
+    assert "give --run_dir" in cli.refusal("fit", *options)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    for node in [start(tmp_path / "run", *options, NODE_RANK=rank, **meeting) for rank in "10"]:
+        err = node.communicate(timeout=180)[1]
+        assert node.returncode == 0, err
+    question = dual.decision(bimpala.load("run", into=MeanColour()), Colours().make_level(1).frame)
+    (answer,) = dual.attribute("run", question, env=Colours())
+    assert answer.samples == 256 and imbalance(answer) < ROUNDING and Path("run/history/records/rank1").is_dir()

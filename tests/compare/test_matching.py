@@ -19,7 +19,7 @@ def small():
 
 @torch.no_grad()
 def test_an_agent_with_shuffled_channels_matches_itself_though_its_vectors_do_not(noise):
-    agent, order = small(), torch.tensor([1, 2, 3, 0])
+    agent, order = small().double(), torch.tensor([1, 2, 3, 0])
     twin = copy.deepcopy(agent)
     for name, weight in twin.named_parameters():
         if name.startswith("stem"):

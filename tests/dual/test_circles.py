@@ -2,7 +2,7 @@ import pytest
 import torch
 from lightning import seed_everything
 from PIL import Image
-from training import events
+from training import ROUNDING, events, imbalance
 
 from bimpala.dual import attribute, layer_output
 from bimpala.examples import Circles, Classifier
@@ -28,5 +28,5 @@ def test_flipped_labels_are_found_from_a_point_among_them(cli, seed):
     model, data = Classifier(), Circles(flipped=40)
     model.load_state_dict(torch.load("run/checkpoints/last.ckpt")["state_dict"])
     (answer,) = attribute("run", layer_output(model, "out", torch.tensor([[1.0, 0.0]]), [-1, 1]))
-    assert answer.output > 0 and answer.residual < 1e-4
+    assert answer.output > 0 and imbalance(answer) < ROUNDING
     assert sum(sample.id in data.flipped for sample in answer.supporting) >= 8

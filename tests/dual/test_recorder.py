@@ -12,6 +12,7 @@ from lightning import Callback, LightningModule, Trainer
 from torch import nn
 from torch.optim import SGD, Adam, AdamW, RMSprop
 from torch.optim.lr_scheduler import OneCycleLR
+from training import ROUNDING, imbalance
 
 from bimpala import InputError
 from bimpala.dual import Recorder, attribute, layer_output, recorder
@@ -100,7 +101,7 @@ def assert_exact(folder, model):
     for layer in LAYERS:
         for name, weight in rebuilt_weights(folder, model, layer).items():
             torch.testing.assert_close(weight, model.get_parameter(name).data, atol=2e-6, rtol=1e-5)
-    assert max(answer.residual for answer in ask(folder, model)) < 1e-4
+    assert imbalance(*ask(folder, model)) < ROUNDING
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
@@ -126,7 +127,7 @@ def test_a_folded_and_resumed_history_is_exact_and_says_what_it_covers(tmp_path,
     fit(tmp_path, model, Recorder(LAYERS, budget=900_000), epochs=7, checkpoint=tmp_path / "5.ckpt")
     assert_exact(tmp_path, model)
     last_outputs = [layer_output(model, "fc", QUERIES, 5), layer_output(model, "gate", QUERIES, 3)]
-    assert max(answer.residual for answer in attribute(tmp_path, last_outputs)) < 1e-4
+    assert imbalance(*attribute(tmp_path, last_outputs)) < ROUNDING
     assert sum(file.stat().st_size for file in tmp_path.glob("history/records/rank0/0*")) <= 900_000
 
     covered = ask(tmp_path, model, ["out"])[0].coverage
@@ -229,7 +230,7 @@ def test_queries_that_read_different_outputs_or_none_get_the_answers_that_they_g
     assert questions[0].rows().tolist() == [1, 4]
     *answers, nothing = attribute(tmp_path, questions)
     assert [a.attributed for a in answers[:2]] == pytest.approx([a.attributed for a in answers[2:]], rel=1e-4)
-    assert max(answer.residual for answer in answers) < 1e-4
+    assert imbalance(*answers) < ROUNDING
     assert (nothing.attributed, nothing.supporting, nothing.samples) == (0, (), 22)
 
 
@@ -251,7 +252,7 @@ def test_a_frozen_bias_and_batches_without_ids_are_handled(tmp_path):
         fit(tmp_path / "refused", model, Recorder(["out"]), batches=batches)
     fit(tmp_path, model, Recorder(["out"], ids=None), batches=batches)
     answer = ask(tmp_path, model, ["out"])[0]
-    assert answer.samples == 4 * 22 and answer.residual < 1e-4
+    assert answer.samples == 4 * 22 and imbalance(answer) < ROUNDING
 
 
 @pytest.mark.parametrize(

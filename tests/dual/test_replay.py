@@ -1,9 +1,11 @@
 import shutil
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
+from training import ROUNDING, imbalance
 
 import bimpala
 from bimpala import InputError, eigen
@@ -49,7 +51,7 @@ def test_replayed_scores_equal_recorded_ones_and_the_whole_network_closes(train,
     for a, b in zip(everything(run, questions[:3]), replayed[:6], strict=True):
         assert scores(b) == pytest.approx(scores(a), abs=1e-5 * a.supporting[0].score)
         assert (b.output, b.base, b.drift) == pytest.approx((a.output, a.base, 0))
-    assert max(answer.residual for answer in replayed[6:]) < 1e-2
+    assert imbalance(*replayed[6:]) < 1e-3  # Simpson's rule is not exact across the kinks of a max pool
 
 
 def test_the_output_and_the_base_are_those_of_the_last_and_the_first_agent(small_run, agent, frames):
@@ -70,14 +72,14 @@ def test_unrecorded_layers_and_eigenvalues_close(train, frames):
     questions = [eigenvalue(agent, site, direction, index=[0, 1]) for site, direction in directions]
     questions += [decision(agent, frames[:1], site=site) for site in ("stem", "stage0.block1.gate")]
     answers = attribute(run, questions, replay=True, top=1)
-    assert max(answer.residual for answer in answers) < 1e-4
+    assert imbalance(*answers) < ROUNDING
     for (site, direction), answer in zip(directions, answers[1::2], strict=False):
         spectrum = eigen.decompose(agent, site, direction)
         f = torch.cat([spectrum.filters[1].flatten(), spectrum.offsets[1:2]])
         assert answer.output == pytest.approx(float(spectrum.values[1]))
         assert answer.base == pytest.approx(float(f @ eigen.quadratic_form(first, site, direction) @ f))
     top = answers[-1].supporting[0]
-    assert top.where.shape == (16, 16) and top.where.sum() == pytest.approx(top.score, rel=1e-4)
+    assert top.where.shape == (16, 16) and top.where.sum() == pytest.approx(top.score, abs=1e-5 * abs(top.where).sum())
 
 
 def test_scores_are_dated_as_the_eigenvalue_formed(train):
@@ -110,7 +112,7 @@ def test_a_range_of_steps_closes_on_its_own_and_ranges_share_the_weight_change(s
     question = decision(agent, frames[:1], site="stage2.block0.gate")
     early, late = (everything(small_run, question, replay=True, steps=steps)[0] for steps in ((0, 100), (200, 512)))
     assert [(a.coverage.first, a.coverage.last, a.samples) for a in (early, late)] == [(0, 192, 192), (192, 512, 320)]
-    assert max(early.residual, late.residual) < 1e-4
+    assert imbalance(early, late) < ROUNDING
     assert early.coverage.share + late.coverage.share == pytest.approx(1)
 
 
@@ -118,7 +120,7 @@ def test_an_earlier_agent_has_the_history_that_led_to_it(small_run, frames):
     question = decision(bimpala.load(small_run, step=128), frames[:1])
     for replay in (False, True):
         (answer,) = everything(small_run, question, replay=replay)
-        assert (answer.samples, answer.coverage.total) == (128, 128) and answer.residual < 1e-4
+        assert (answer.samples, answer.coverage.total) == (128, 128) and imbalance(answer) < ROUNDING
 
 
 @pytest.mark.parametrize("site", ["network", "logits"])
@@ -146,7 +148,7 @@ def test_an_interrupted_replay_continues_with_the_segments_that_are_left(
 def test_drift_shows_in_the_residual_and_too_much_is_refused(small_run, agent, frames, tmp_path, error, refused):
     run, question = shutil.copytree(small_run, tmp_path / "run"), decision(agent, frames[:1])
     piece = sorted(run.glob("history/tape/rank0/piece*"))[-1]
-    tensors, header = read_tensors(piece, "piece", 1)
+    tensors, header = read_tensors(piece, "piece", 2)
     tensors["plan"][:, 4] *= 1 + error  # the learning rate
     write_tensors(piece, tensors, header)
     if refused:
@@ -154,7 +156,7 @@ def test_drift_shows_in_the_residual_and_too_much_is_refused(small_run, agent, f
             attribute(run, question, replay=True)
     else:
         (answer,) = attribute(run, question, replay=True)
-        assert answer.drift == pytest.approx(error, rel=0.5) and answer.residual > 1e-4
+        assert answer.drift == pytest.approx(error, rel=0.5) and imbalance(answer) > ROUNDING
 
 
 def test_a_tape_with_a_gap_other_weights_or_another_optimiser_is_refused(
@@ -183,11 +185,24 @@ def test_a_hooked_agent_and_another_runs_tape_are_refused(small_run, agent, fram
         attribute(tmp_path, decision(agent, frames[:1]))
 
 
-def test_a_compiled_bfloat16_run_closes_from_bfloat16_records_and_replays(train, frames):
+def test_a_bfloat16_agent_compiles_to_one_graph_and_replays(train, frames, monkeypatch):
+    quickly = partial(torch.compile, backend="aot_eager", fullgraph=True)
+    monkeypatch.setattr(torch, "compile", lambda function, **_: quickly(function))
     run = train("--model.compile=true", "--trainer.precision=bf16-mixed", "--recorder.dtype=bfloat16")
     question = decision(bimpala.load(run), frames[:4])
     recorded, replayed = (everything(run, question, replay=replay) for replay in (False, True))
-    assert max(answer.residual for answer in recorded + replayed) < 1e-3 and replayed[0].drift == 0
+    assert imbalance(*recorded, *replayed) < ROUNDING and replayed[0].drift == 0
+
+
+def test_records_caught_on_the_way_forward_equal_those_computed_on_the_way_back(small_run, agent, frames, monkeypatch):
+    question, recompute, calls = decision(agent, frames[:1], site="fc"), Replayed._records, []
+    monkeypatch.setattr(Replayed, "_records", lambda *arguments: calls.append(1) or recompute(*arguments))
+    (caught,) = everything(small_run, question, replay=True)
+    assert not calls
+    monkeypatch.setattr("bimpala.dual.replayed._KEPT_BYTES", 200_000)
+    (mixed,) = everything(small_run, question, replay=True)
+    assert 0 < len(calls) < 32
+    assert scores(mixed) == pytest.approx(scores(caught), abs=1e-5 * caught.supporting[0].score)
 
 
 def test_dropping_nothing_gives_the_run_back_and_dropping_everything_its_start(small_run, agent, frames):

@@ -49,6 +49,17 @@ def test_every_frame_comes_back_bit_for_bit_from_its_level_and_from_a_snapshot(t
         assert np.array_equal(batch["frames"], [trained_on["frames"][sample] for sample in batch["id"].tolist()])
 
 
+def test_frames_that_differ_name_the_procgen_that_made_the_run(tmp_path, monkeypatch):
+    experience, _ = taped(tmp_path, ProcGen("coinrun"), steps=16)
+    assert experience.settings["procgen"] in ("procgen 0.10.7", "procgen-mirror 0.10.7")
+    experience.env = ProcGen("coinrun", backgrounds=False)
+    with pytest.raises(InputError, match="the environment is not the run's"):
+        experience.frame(3)
+    monkeypatch.setattr("bimpala.dual.tape.package", lambda: "procgen-other 1")
+    with pytest.raises(InputError, match=f"made with {experience.settings['procgen']}, and this is procgen-other 1"):
+        experience.frame(3)
+
+
 def test_dodgeball_needs_the_last_move_of_an_earlier_episode(tmp_path, monkeypatch):
     experience, trained_on = taped(tmp_path, ProcGen("dodgeball"), steps=320, cut=12, throwing=4.5)
     lasts = np.flatnonzero(experience.describe(np.arange(320))["episode_step"] == 11).tolist()

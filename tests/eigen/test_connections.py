@@ -12,12 +12,16 @@ def pre_activation(agent, site, spectrum, frame, position):
 
 
 @pytest.mark.parametrize("basis", ["singular", "channels"])
-@pytest.mark.parametrize("options", [{"bias": True}, {"pool": "average", "kernel": 5, "pool_size": 5}])
+@pytest.mark.parametrize(
+    "options",
+    [{"bias": True}, {"pool": "average", "kernel": 5, "pool_size": 5}, {"crop": 28, "stride": 4, "normalise": True}],
+)
 def test_the_parts_sum_to_the_pre_activation_in_every_layer(options, basis, frames):
     agent = Agent(channels=3, hidden=4, **options).double()
+    last = agent.geometry.sides[-1] - 1
     for earlier, site in pairwise(eigen.bilinear_sites(agent)):
         spectrum = eigen.decompose(agent, site, 2)
-        for position in [(0, 0)] if site == "fc" else [(0, 7), (3, 2)]:
+        for position in [(0, 0)] if site == "fc" else [(0, last), (last // 2, 1)]:
             split = eigen.split(agent, site, spectrum, 1, frames[0], position=position, basis=basis)
             expected = pre_activation(agent, site, spectrum, frames[0], position)
             assert (split.site, split.total) == (earlier, pytest.approx(expected))
@@ -50,10 +54,10 @@ def test_across_a_max_pool_a_term_is_the_slope_of_scaling_it(frames):
 
 
 def test_a_trace_leads_from_a_decision_to_the_first_gate(maze, frames):
-    splits = eigen.trace(maze, "fc", "up", frames[1])
+    splits = eigen.trace(maze.double(), "fc", "up", frames[1])
     assert [split.site for split in splits] == eigen.bilinear_sites(maze)[::-1]
-    assert splits[0].total == pytest.approx((maze(frames[1:2])[0][0, 5] - maze.logits.bias[5]).item(), rel=1e-5)
-    assert max(split.residual for split in splits) < 1e-5
+    assert splits[0].total == pytest.approx((maze(frames[1:2])[0][0, 5] - maze.logits.bias[5]).item(), rel=1e-10)
+    assert max(split.residual for split in splits) < 1e-10
     for later, earlier in pairwise(splits):
         j, i = divmod(int(later.terms.abs().argmax()), later.terms.shape[1])
         maps = later.spectrum[j].activations(eigen.layer_input(maze, later.site, frames[1:2]))[0, i]

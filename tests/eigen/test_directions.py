@@ -10,7 +10,7 @@ LAYER = GatedLinear(2, 3)
 
 
 def test_a_named_direction_reads_what_the_heads_give(maze, frames):
-    (logits, value), cache = maze.run_with_cache(frames)
+    (logits, value), cache = maze.double().run_with_cache(frames)
     logits = logits - maze.logits.bias
     expected = {
         ("left", False): logits[:, :3].mean(dim=1),
@@ -22,7 +22,7 @@ def test_a_named_direction_reads_what_the_heads_give(maze, frames):
     }
     for (name, centred), reading in expected.items():
         direction = eigen.as_direction(maze, "fc", name, centred=centred)
-        assert_close(cache["fc"] @ direction.float(), reading, atol=1e-4, rtol=0)
+        assert_close(cache["fc"] @ direction, reading)
 
 
 def test_outside_the_maze_left_is_one_row(maze):

@@ -57,9 +57,9 @@ def test_rounding_in_a_float32_edit_is_not_counted_as_rank(maze):
 
 
 def test_two_terms_a_channel_leave_the_logits_unchanged(maze, frames):
-    edited = eigen.truncate(maze, 2, sites=eigen.bilinear_sites(maze))
+    edited = eigen.truncate(maze.double(), 2, sites=eigen.bilinear_sites(maze))
     assert not torch.allclose(edited.fc.left.weight, maze.fc.left.weight, atol=1e-3)  # it was really rebuilt
-    assert_close(edited(frames), maze(frames), atol=1e-4, rtol=0)
+    assert_close(edited(frames), maze(frames))
 
 
 @pytest.mark.parametrize("site", ["0", "2"])
@@ -74,7 +74,7 @@ def test_one_term_a_channel_is_the_top_term_of_dense_eigh(site, rank_by):
 
 
 def test_no_terms_switch_off_the_named_layers_only(maze, frames):
-    with maze.hooks({SITE: torch.zeros_like, "stage2.block1.gate": torch.zeros_like}):
+    with maze.double().hooks({SITE: torch.zeros_like, "stage2.block1.gate": torch.zeros_like}):
         expected = maze(frames)
     assert_close(eigen.truncate(maze, 0, sites=[SITE, "Stage2.Block1.Gate"])(frames), expected)
 

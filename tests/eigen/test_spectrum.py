@@ -141,7 +141,7 @@ def test_overlap_counts_offsets_and_takes_batches():
 
 @pytest.mark.parametrize("site", ["stage2.block0.gate", "fc"])
 def test_top_frames_are_those_of_a_plain_search(site, frames):
-    agent = Agent(channels=4, hidden=8)
+    agent = Agent(channels=4, hidden=8).double()
     many = torch.cat([frames.roll(shift, 2) for shift in range(5)])
     spectrum = eigen.decompose(agent, site, 1)
     found = eigen.top_frames(agent, site, spectrum, many, count=3)
@@ -149,7 +149,7 @@ def test_top_frames_are_those_of_a_plain_search(site, frames):
     for i in range(2):
         assert found.indices[i].tolist() == sorted(range(40), key=lambda n: -maps[n, i].abs().max())[:3]
         peaks = maps[found.indices[i], i, found.positions[i, :, 0], found.positions[i, :, 1]]
-        assert_close(found.activations[i], peaks, atol=1e-6, rtol=0)
+        assert_close(found.activations[i], peaks)
         assert_close(peaks.abs(), maps[found.indices[i], i].abs().amax(dim=(1, 2)))
 
 

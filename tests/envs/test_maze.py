@@ -140,14 +140,14 @@ def test_an_impossible_edit_raises(edit, message):
 
 def test_a_policy_map_holds_the_agents_answer_for_each_cell(maze):
     level = Maze.from_text(TEXT, level=2)
-    policy = policy_map(maze, level)
+    policy = policy_map(maze.double(), level)
     assert set(policy.cells) == level.floor - {level.cheese}
     for cell, moves, value in zip(policy.cells, policy.moves, policy.values, strict=True):
         with torch.no_grad():
             logits, expected = maze(level.with_mouse(cell).game().frame[None])
         p = logits[0].softmax(0)
-        np.testing.assert_allclose(moves, [p[:3].sum(), p[3], p[5], p[6:9].sum(), p[4] + p[9:].sum()], atol=1e-4)
-        assert value == pytest.approx(expected.item(), abs=1e-3)
+        np.testing.assert_allclose(moves, [p[:3].sum(), p[3], p[5], p[6:9].sum(), p[4] + p[9:].sum()], atol=1e-10)
+        assert value == pytest.approx(expected.item(), abs=1e-10)
 
 
 def test_editing_text_loads_neither_torch_nor_procgen():

@@ -24,6 +24,39 @@ def test_every_game_continues_exactly_from_a_saved_state(name, mode):
             game.reset(), other.reset()
 
 
+@pytest.mark.parametrize("name", GAMES)
+def test_a_level_and_its_actions_give_back_each_episode_of_a_running_game(name):
+    env, random = ProcGen(name), np.random.default_rng(0)
+    game = env.make(3)
+    for _ in range(12):
+        again, ended = env.make_level(game.level), False
+        # Dodgeball throws the way of an earlier episode's move until the first of this one.
+        for action in [random.choice([1, 3, 5, 7]), *random.integers(15, size=5)]:
+            assert np.array_equal(again.frame, game.frame)
+            outcome = game.step(action)
+            assert again.step(action) == outcome
+            if ended := outcome[1]:
+                break
+        if not ended:
+            game.reset()
+
+
+def test_a_new_game_of_miner_is_not_won_before_its_diamonds_are_counted():
+    """In levels 52 and 67 the miner starts at the exit."""
+    for level in (52, 67):
+        game, used = ProcGen("miner").make_level(level), ProcGen("miner").make_level(level)
+        used.step(4), used.reset()
+        assert game.step(4) == used.step(4) == (0, False, False) and np.array_equal(game.frame, used.frame)
+
+
+def test_the_four_moves_are_procgens_left_down_up_and_right():
+    four, plain = (ProcGen("heist", four_moves=each).make_level(1) for each in (True, False))
+    for move in np.random.default_rng(0).integers(4, size=30):
+        assert four.step(move) == plain.step([1, 3, 5, 7][move]) and np.array_equal(four.frame, plain.frame)
+    with pytest.raises(InputError, match="between 0 and 3"):
+        four.step(4)
+
+
 def test_levels_come_from_the_range_asked_for():
     game, seen = ProcGen(start_level=40, num_levels=3).make(0), set()
     for _ in range(40):
@@ -34,7 +67,18 @@ def test_levels_come_from_the_range_asked_for():
 
 
 @pytest.mark.parametrize(
-    "options", [{"game": "mase"}, {"mode": "extreme"}, {"start_level": 5}, {"num_levels": -1}, {"num_levels": 2**31}]
+    "options",
+    [
+        {"game": "mase"},
+        {"mode": "extreme"},
+        {"start_level": 5},
+        {"num_levels": -1},
+        {"num_levels": 2**31},
+        {"max_size": 17},
+        {"max_size": 1},
+        {"game": "heist", "max_size": 7},
+        {"game": "heist", "random_start": True},
+    ],
 )
 def test_settings_that_procgen_would_die_of_or_ignore_are_refused(options):
     with pytest.raises(InputError):

@@ -17,7 +17,7 @@ def test_a_gate_equals_its_halves_applied_separately(kind, bias):
         GatedLinear(6, 4, gate=kind, bias=bias): (2, 5, 6),
     }
     for gate, shape in layers.items():
-        x = torch.randn(shape)
+        gate, x = gate.double(), torch.randn(shape).double()
         expected = gate.left(x).relu() if kind == "relu" else SIGMAS[kind](gate.left(x)) * gate.right(x)
         torch.testing.assert_close(gate(x), expected)
 
@@ -85,3 +85,13 @@ def test_frames_of_another_type_or_layout_are_refused(maze, frames):
     for wrong in (frames / 255, frames.permute(0, 3, 1, 2), frames[0]):
         with pytest.raises(InputError, match="uint8"):
             maze(wrong)
+
+
+def test_a_normalised_agents_value_is_bounded_by_its_spectrum_however_large_its_activations(frames):
+    agent = Agent(channels=4, hidden=8, normalise=True).double()
+    agent.stem.weight.data *= 20
+    (_, value), cache = agent.run_with_cache(frames)
+    assert cache["stage2"].abs().max() > 1000
+    torch.testing.assert_close(cache["fc"], agent.fc(F.rms_norm(cache["stage2"].flatten(1), [256], eps=1e-6)))
+    largest = bimpala.eigen.decompose(agent, "fc", "value").values.abs().max()
+    assert (value - agent.value.bias).abs().max() <= 256 * largest

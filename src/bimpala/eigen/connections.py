@@ -2,7 +2,8 @@
 
 A later filter's pre-activation at one position is a = o + ⟨G, X + gate(X)⟩, where X is the earlier gate's input.
 G is the filter laid over that position and, across a pool, carried back to the cells that the pool took on this
-frame. For orthonormal channel directions uⱼ that span G, with maps gⱼ = uⱼᵀG, it is exactly
+frame; where the input of fc is normalised, G includes this frame's factor. For orthonormal channel directions uⱼ
+that span G, with maps gⱼ = uⱼᵀG, it is exactly
 
     a = o + ⟨G, X⟩ + Σⱼ Σᵢ λⱼᵢ ⟨gⱼ, (fⱼᵢ∗X + oⱼᵢ)²⟩
 """
@@ -105,7 +106,7 @@ def split(
         if site.endswith("block0.gate"):
             read = agent.get_submodule(site.replace("block0.gate", "pool"))(read)
         if site == "fc":
-            read = read.flatten() @ one.filters[0]
+            read = read.flatten() @ one.filters[0] * agent.fc_input_scale(stream.detach().flatten(1))[0, 0]
         else:
             read = F.conv2d(read, one.filters, padding=one.filters.shape[2] // 2)[0, 0, row, column]
         reader = torch.autograd.grad(read, stream)[0][0]

@@ -31,7 +31,8 @@ class MazeGame(ProcGenGame):
 
     def __init__(self, env: ProcGen, seed: int, start_level: int, num_levels: int) -> None:
         self._env, self._levels, self._begun = env, (int(seed), int(start_level), int(num_levels)), 0
-        self._twister = np.random.RandomState()  # its integer seeding is that of C++'s std::mt19937
+        self._twister = np.random.MT19937(0)
+        self._seed = np.random.RandomState(self._twister).seed  # the one way to seed it as C++'s std::mt19937 does
         super().__init__(env, seed, self._source(self._level(0)), 1)
         self._begin()
 
@@ -62,8 +63,8 @@ class MazeGame(ProcGenGame):
         return source
 
     def _size(self, source: int) -> int:
-        self._twister.seed(source)
-        third = int(self._twister.randint(2**32, size=3, dtype=np.uint32)[2])
+        self._seed(source)
+        third = int(self._twister.random_raw(3)[2])
         return 3 + 2 * (third % (WORLD_SIZES[self._env.mode] // 2))
 
     def _begin(self) -> None:

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import io
 import platform
+import threading
 import zlib
 from importlib import metadata
 from types import ModuleType
@@ -176,7 +177,8 @@ class ProcGenGame(Game):
 
     def raw_state(self) -> bytearray:
         """The state as ProcGen writes it."""
-        return bytearray(self.raw.get_state()[0])
+        buffer = _state_buffer(self.raw._ffi, threading.get_ident())
+        return bytearray(self.raw._ffi.buffer(buffer, self.raw.call_c_func("get_state", 0, buffer, len(buffer))))
 
     def set_raw_state(self, state: bytes | bytearray) -> None:
         """Nothing is checked: bad bytes end the process."""
@@ -184,7 +186,7 @@ class ProcGenGame(Game):
         self.observe()
 
     def _pack(self) -> bytes:
-        return self.raw.get_state()[0]
+        return bytes(self.raw_state())
 
     def _unpack(self, state: bytes) -> None:
         self.set_raw_state(state)
@@ -192,6 +194,12 @@ class ProcGenGame(Game):
 
     def _seal(self, state: bytes) -> bytes:
         return zlib.crc32(self._kind + self._name + state).to_bytes(4, "little")
+
+
+@functools.lru_cache(8)
+def _state_buffer(ffi: Any, thread: int) -> Any:
+    """As large as ProcGen's own, which it clears anew for each state, at the cost of a step."""
+    return ffi.new("char[]", 2**20)
 
 
 @functools.cache

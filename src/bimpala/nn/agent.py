@@ -48,7 +48,7 @@ class Block(nn.Module):
 
 
 class Agent(nn.Module):
-    """A small IMPALA network whose only nonlinearities are its gates and pools.
+    """A small IMPALA network whose only nonlinearities are its gates and pools, unless it normalises.
 
     >>> logits, value = Agent(channels=4)(torch.zeros(2, 64, 64, 3, dtype=torch.uint8))
     >>> logits.shape, value.shape
@@ -66,6 +66,7 @@ class Agent(nn.Module):
         crop: Read only the central square of this side, in pixels.
         stride: Above 1, the stem reads patches of this side that do not overlap, and stands in for the first pool.
         whiten: Whiten the colours before the stem. Training fits the whitening to its game as it starts.
+        normalise: Divide each input of `fc` by its own root mean square, which bounds the logits and the value.
     """
 
     def __init__(
@@ -82,6 +83,7 @@ class Agent(nn.Module):
         crop: int = 64,
         stride: int = 1,
         whiten: bool = False,
+        normalise: bool = False,
     ) -> None:
         super().__init__()
         gate, pool = choice("gate", gate, ACTIVATIONS), choice("pool", pool, ("max", "average"))
@@ -100,6 +102,7 @@ class Agent(nn.Module):
             "crop": crop,
             "stride": stride,
             "whiten": whiten,
+            "normalise": normalise,
         }
         self.origin = Origin()
 
@@ -131,7 +134,8 @@ class Agent(nn.Module):
             x = pixels.permute(0, 3, 1, 2).to(weight.dtype).div_(255).sub_(0.5)
         else:
             x = self.whitening(pixels).permute(0, 3, 1, 2)
-        hidden = self.fc(self.stage2(self.stage1(self.stage0(self.stem(x)))).flatten(1))
+        x = self.stage2(self.stage1(self.stage0(self.stem(x)))).flatten(1)
+        hidden = self.fc(x * self.fc_input_scale(x) if self.options["normalise"] else x)
         with torch.autocast(weight.device.type, enabled=False):  # bfloat16 is too coarse for probability ratios
             hidden = hidden.to(weight.dtype)
             return self.logits(hidden), self.value(hidden)[:, 0]
@@ -140,6 +144,14 @@ class Agent(nn.Module):
     def fc_input_shape(self) -> tuple[int, int, int]:
         """The [channel, h, w] that is flattened into `fc`."""
         return self.options["channels"], self.geometry.sides[-1], self.geometry.sides[-1]
+
+    def fc_input_scale(self, x: Float[Tensor, "batch input"]) -> Float[Tensor, "batch 1"]:
+        """What the last stage's output is multiplied by on its way into `fc`."""
+        return (
+            (x.square().mean(dim=1, keepdim=True) + 1e-6).rsqrt()
+            if self.options["normalise"]
+            else x.new_ones(len(x), 1)
+        )
 
     def fit_whitening(self, frames: Frames) -> None:
         """Whiten the colours that the agent sees in these frames."""

@@ -35,7 +35,7 @@ class Whitening(nn.Module):
         self.mean.copy_(colours.mean(dim=0))
 
     def forward(self, pixels: UInt8[Tensor, "batch h w 3"]) -> Float[Tensor, "batch h w 3"]:
-        # Four pixels to a row: a product with only three columns runs several times more slowly.
+        # Whole rows and groups of four pixels: over an axis of only three, each operation is several times slower.
         with torch.autocast(pixels.device.type, enabled=False):
-            mix, shift = torch.block_diag(*4 * [self.mix / 255]), (-self.mean @ self.mix).repeat(4)
-            return torch.addmm(shift, pixels.contiguous().view(-1, 12).to(mix.dtype), mix).view(pixels.shape)
+            centred = pixels.flatten(2).to(self.mix.dtype).sub_(255 * self.mean.repeat(pixels.shape[2]))
+            return (centred.reshape(-1, 12) @ torch.block_diag(*4 * [self.mix / 255])).view(pixels.shape)

@@ -15,6 +15,7 @@ from jaxtyping import Int, UInt8
 from lightning import LightningDataModule
 from torch import Tensor
 
+from bimpala.cores import usable_cores
 from bimpala.devices import background
 from bimpala.envs import Environment, ProcGen
 from bimpala.envs.vector import VectorEnv, default_workers
@@ -52,7 +53,7 @@ class Rollouts(LightningDataModule):
         gae_lambda: The λ of generalised advantage estimation.
         max_episode_steps: Cut episodes at this length. A cut counts as an ordinary end.
         scale_rewards: Divide rewards by the running deviation of returns, and clip them to ±10.
-        workers: Processes that step the games. By default none on a CPU, and all but two cores on a GPU.
+        workers: Processes that step the games, at most one a core. By default none on a CPU, and on a GPU all but two.
         overlap: Collect the next rollout during the update, with the weights from before that update.
     """
 
@@ -149,9 +150,8 @@ class Rollouts(LightningDataModule):
         # Lightning's autocast covers training_step only, and acting must round as training does.
         autocast = self._trainer.precision_plugin.forward_context
         actor = Actor(module.network, self.num_envs, self.env.actions, autocast, module.compiled)
-        workers = self.workers
-        if workers is None:
-            workers = default_workers(device.type, self.num_envs, self._trainer.num_devices)
+        usual = default_workers(device.type, self.num_envs, self._trainer.num_devices)
+        workers = usual if self.workers is None else min(self.workers, usable_cores())
         seeds = self._random(_LEVELS, 0).integers(2**31, size=self.num_envs).tolist()
         envs = VectorEnv(self.env, seeds, self.max_episode_steps, workers)
         self._thread = background("collector", device)

@@ -1,0 +1,14 @@
+# The quickstart's kind of agent on easy mazes of every size, up to 15×15: about an hour on one core.
+base: quickstart
+total_steps: 1.8e6
+model:
+  network: {hidden: 64, crop: 60}
+data:
+  env: {max_size: null}
+  gamma: 0.9
+  max_episode_steps: 32
+optimizer:
+  lr: 1.5e-3
+held_out: {levels: 200, times: 10, max_steps: 200}
+recorder:
+  layers: [logits, value]
