@@ -1,4 +1,4 @@
-"""The time and memory of replay, against the training that it replays.
+"""The time and memory of replay, against the training that it replays, both in one process.
 
 python benchmarks/replay.py
 """
@@ -9,11 +9,13 @@ from pathlib import Path
 
 from measure import Job, fit, race
 
-ITERATIONS, STEPS = 24, 512
+ITERATIONS, STEPS = 48, 512
 TRAINING = [
     "--config=quickstart",
     f"--total_steps={ITERATIONS * STEPS}",
-    "--tape.every=4",
+    "--tape.every=8",
+    "--data.workers=0",
+    "--data.overlap=false",
     "--recorder=null",
     "--held_out=null",
 ]

@@ -1,16 +1,20 @@
 """Steps a second and peak memory of `bimpala fit`, beside Stable-Baselines3's PPO with the same network and settings.
 
     pip install ".[benchmarks]"
-    python benchmarks/training.py                                      # two cores
-    python benchmarks/training.py --config bimpala_maze --iterations 60  # a GPU
+    python benchmarks/training.py                                        # two cores
+    python benchmarks/training.py --busy                                 # beside one busy process, against one thread
+    python benchmarks/training.py --config bimpala_maze --iterations 40  # a GPU
 
 Both step the same games. Stable-Baselines3 runs as it comes: one process, float32, and frames as [B, 3, 64, 64].
 """
 
 import argparse
 import math
+import subprocess
+import sys
 import tempfile
 import time
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -29,18 +33,18 @@ def stable_baselines3(run, iterations):
     from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
     from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-    from bimpala import Agent
+    from bimpala import load
     from bimpala.envs import ProcGen
     from bimpala.envs.vector import VectorEnv
 
     config = yaml.safe_load((run / "config.yaml").read_bytes())
     model, data = config["model"]["init_args"], config["data"]["init_args"]
-    network, count = model["network"]["init_args"], data["num_envs"]
+    agent, env, count = load(run, step=0), ProcGen(**data["env"]["init_args"]), data["num_envs"]
 
     class Games(VecEnv):
         def __init__(self):
-            self.games = VectorEnv(ProcGen(**data["env"]["init_args"]), range(count), data["max_episode_steps"])
-            super().__init__(count, spaces.Box(0, 255, (64, 64, 3), np.uint8), spaces.Discrete(15))
+            self.games = VectorEnv(env, range(count), data["max_episode_steps"])
+            super().__init__(count, spaces.Box(0, 255, (64, 64, 3), np.uint8), spaces.Discrete(env.actions))
 
         def reset(self):
             return self.games.frames.copy()
@@ -59,14 +63,15 @@ def stable_baselines3(run, iterations):
 
     class Trunk(BaseFeaturesExtractor):
         def __init__(self, space):
-            super().__init__(space, network["hidden"])
-            agent = Agent(**network)
-            self.layers = torch.nn.Sequential(
-                agent.stem, agent.stage0, agent.stage1, agent.stage2, torch.nn.Flatten(), agent.fc
-            )
+            super().__init__(space, agent.options["hidden"])
+            self.agent = agent
 
         def forward(self, pixels):
-            return self.layers(pixels - 0.5)
+            seen, whitening = slice(agent.geometry.margin, 64 - agent.geometry.margin), agent.whitening
+            x = pixels[..., seen, seen] - (0.5 if whitening is None else whitening.mean[:, None, None])
+            x = x if whitening is None else torch.nn.functional.conv2d(x, whitening.mix[..., None, None])
+            x = agent.stage2(agent.stage1(agent.stage0(agent.stem(x)))).flatten(1)
+            return agent.fc(x * agent.fc_input_scale(x) if agent.options["normalise"] else x)
 
     starts = []
 
@@ -104,28 +109,42 @@ def steps_per_second(run):
     return (events[-1].step - events[0].step) / (events[-1].wall_time - events[0].wall_time)
 
 
+@contextmanager
+def beside_a_busy_process():
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as process:
+        try:
+            yield
+        finally:
+            process.kill()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--config", default="quickstart")
-    parser.add_argument("--iterations", type=int, default=24)
+    parser.add_argument("--iterations", type=int, default=120)
+    parser.add_argument("--busy", action="store_true")
     parser.add_argument("--like", type=Path, help=argparse.SUPPRESS)
     args, overrides = parser.parse_known_args()
     if args.like:
         return stable_baselines3(args.like, args.iterations)
 
     variants = {"bimpala": []}
-    if torch.cuda.is_available():
+    if args.busy:
+        variants["one thread"] = ["--threads=1", "--data.overlap=false", "--data.workers=0"]
+    elif torch.cuda.is_available():
         variants["bimpala, overlapped"] = ["--data.overlap=true"]
     rows = {}
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, beside_a_busy_process() if args.busy else nullcontext():
         common = ["--config", args.config, "--trainer.max_epochs", args.iterations, *UNWATCHED, *overrides]
         for name, options in variants.items():
             (job,) = race(fit(Path(scratch, name), *common, *options))
             rows[name] = steps_per_second(Path(scratch, name)), job.peak_gb
-        (theirs,) = race(Job(__file__, "--like", Path(scratch, "bimpala"), "--iterations", args.iterations))
-    rows["Stable-Baselines3"] = float(theirs.stdout), theirs.peak_gb
+        if not args.busy:
+            (job,) = race(Job(__file__, "--like", Path(scratch, "bimpala"), "--iterations", args.iterations))
+            rows["Stable-Baselines3"] = float(job.stdout), job.peak_gb
+    baseline = list(rows.values())[-1][0]
     for name, (speed, peak) in rows.items():
-        print(f"{name:20} {speed:8,.0f} steps/s  {speed / float(theirs.stdout):5.2f}×  {peak:5.2f} GB of host memory")
+        print(f"{name:20} {speed:8,.0f} steps/s  {speed / baseline:5.2f}×  {peak:5.2f} GB in the main process")
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ data:
 optimizer:
   lr: 2e-3
 trainer:
+  accelerator: cpu
   precision: 32-true
 held_out: {levels: 32, times: 4}
 recorder:

@@ -68,7 +68,14 @@ def test_a_compiled_bfloat16_run_is_attributed_from_records_and_by_replay(train,
 
 
 def test_the_quickstart_trains_and_replays_on_a_gpu(cli, tmp_path):
-    cli.text("fit", "--config=quickstart", "--total_steps=4096", "--held_out.levels=4", "--run_dir=run")
+    cli.text(
+        "fit",
+        "--config=quickstart",
+        "--trainer.accelerator=cuda",
+        "--total_steps=4096",
+        "--held_out.levels=4",
+        "--run_dir=run",
+    )
     recorded, replayed = (cli.json("attribute", "run", "--top=1", *replay) for replay in ([], ["--replay"]))
     assert replayed["drift"] == 0 and replayed["attributed"] == pytest.approx(recorded["attributed"], rel=1e-4)
 

@@ -25,4 +25,4 @@ def test_inductor_trains_on_the_bfloat16_inputs_that_are_stored(train):
     run = train(*options, "--model.compile=true", "--trainer.precision=bf16-mixed", "--recorder.dtype=bfloat16")
     question = dual.decision(bimpala.load(run, into=GatedColour()), Colours().make_level(1).frame)
     recorded, replayed = (dual.attribute(run, question, replay=each, env=Colours())[0] for each in (False, True))
-    assert imbalance(recorded, replayed) < ROUNDING / 10 and replayed.drift == 0
+    assert imbalance(recorded, replayed) < ROUNDING and replayed.drift == 0

@@ -33,3 +33,12 @@ def test_a_stored_run_resumes_and_its_old_and_new_shards_make_one_history(cli, r
     for answer in dual.attribute(run, questions, frames=False):
         assert answer.samples == 96 and imbalance(answer) < ROUNDING
     assert compare.compare_runs([run]).groups[0].scored_at == 96
+
+
+def test_a_stored_config_has_the_values_of_its_release_for_later_options(cli, run):
+    assert "model.network.normalise = True: the run has False" in cli.refusal(
+        "fit", "--resume", run, "--model.network.normalise=true"
+    )
+    cli.text("fit", "--config", run / "config.yaml", "--seed_everything=2", "--trainer.max_epochs=2", "--run_dir=new")
+    (group,) = compare.compare_runs([run, "new"]).groups
+    assert (group.game, group.label, len(group.runs)) == ("maze", "bilinear", 2)

@@ -24,7 +24,7 @@ _SHRUNK = [
     "--spectra=null",
     "--trainer.accelerator=cpu",
 ]
-ROUNDING = 1e-5  # the imbalance that float32 training can leave
+ROUNDING = 1e-6  # the imbalance that float32 training can leave
 ROOT = Path(__file__).parent.parent
 TINY = [f"--config={ROOT / 'tests' / 'plain.yaml'}", *_SHRUNK]
 SMALL = ["--config=quickstart", *_SHRUNK, "--data.workers=0"]
@@ -37,6 +37,13 @@ def start(folder, *options, **variables):
     environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": path} | variables
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     return subprocess.Popen(command, env=environment, text=True, start_new_session=True, **pipes)
+
+
+def starting_from(agent, folder, base):
+    """The options of `base`, for a short run that starts from a saved agent."""
+    file = folder / "further.yaml"
+    file.write_text(f"model: {{network: {{class_path: bimpala.load, init_args: {{source: {agent}}}}}}}")
+    return [*(option for option in base if "network" not in option), f"--config={file}", "--total_steps=64"]
 
 
 def accident(folder, kind, step=22):
@@ -61,12 +68,11 @@ def same_weights(first, second):
 
 
 def imbalance(*answers):
-    """The most that an answer's scores miss, as a share of its Σ|score|.
+    """The most that an answer's terms miss its output by, as a share of their total size, |base| + Σ|score|.
 
-    The residual divides by the net change, which is near zero for some queries, so no bound on it holds on every CPU.
+    Each step rounds the weights to float32, which moves a quantity by about 1e-7 of its size. The residual divides
+    that by the net change, which can be a thousandth of the size, so no bound on the residual holds on every CPU.
     """
-    found = max(abs(a.output - a.base - a.attributed) / abs(a.cancellation * a.attributed) for a in answers)
-    open("/tmp/imb.txt", "a").write(
-        f"{found:.1e} {max(a.residual for a in answers):.1e} {os.environ.get('PYTEST_CURRENT_TEST')}\n"
-    )  # TMP
-    return found
+    return max(
+        abs(a.output - a.base - a.attributed) / (abs(a.base) + abs(a.cancellation * a.attributed)) for a in answers
+    )

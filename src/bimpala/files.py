@@ -81,14 +81,19 @@ def check_format(path: Path, kind: str, found: object, newest: int) -> None:
 
 
 def read_tensors(
-    path: Path, kind: str, newest: int, names: Iterable[str] | None = None
+    path: Path, kind: str, newest: int, names: Iterable[str] | None = None, mark: str = "format"
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """Map the named tensors (by default all) of a `write_tensors` file, and check them and its version."""
+    """Map the named tensors (by default all) of a `write_tensors` file, and check them and its version.
+
+    `mark` is a key of the metadata that other kinds of file lack, since their versions mean something else.
+    """
     if not path.is_file():
         raise InputError(f"the {kind} {path} is missing")
     try:
         with safe_open(path, "pt") as file:
             metadata = dict(json.loads((file.metadata() or {}).get(_KEY, "{}")))
+            if "format" in metadata and mark not in metadata:
+                raise InputError(f"{path} is not a {kind}, but another of bimpala's files")
             check_format(path, kind, metadata.get("format"), newest)
             tensors = {name: file.get_tensor(name) for name in (file.keys() if names is None else names)}
     except InputError:

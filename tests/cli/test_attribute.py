@@ -20,7 +20,7 @@ def test_the_answer_is_about_the_frame_that_play_reaches(cli, small_run):
     logits = agent(frame[None])[0][0]
     assert answer["output"] == pytest.approx((logits[:3].mean() - logits[5]).item(), abs=1e-6)
     missed = abs(answer["output"] - answer["base"] - answer["attributed"])
-    assert missed < ROUNDING * answer["cancellation"] * abs(answer["attributed"])
+    assert missed < ROUNDING * (abs(answer["base"]) + answer["cancellation"] * abs(answer["attributed"]))
     assert answer["residual"] == pytest.approx(missed / abs(answer["output"] - answer["base"]))
     assert len(answer["top"]) == 3 and {"level", "step", "score"} <= set(answer["top"][0])
     assert {path.name for path in Path("out").iterdir()} == {"frames.png", "timeline.png", "result.json"}

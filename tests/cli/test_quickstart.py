@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from training import ROUNDING, SMALL, events, imbalance, same_weights
+from training import ROUNDING, SMALL, events, imbalance, same_weights, starting_from
 
 import bimpala
 from bimpala import dual
@@ -61,11 +61,10 @@ def test_a_worker_and_a_resume_change_no_weight(train, quickstart_run):
     assert same_weights(train(*options, "--resume", folder=run, base=SMALL), quickstart_run)
 
 
-def test_another_game_or_network_takes_the_place_of_what_suits_only_these(train):
+def test_another_game_or_network_takes_the_place_of_what_suits_only_these(train, tmp_path):
     agent = bimpala.load(train("--data.env.game=Heist", "--total_steps=64", base=SMALL))
     assert (agent.options["actions"], agent.options["crop"], agent.origin.game) == (15, 64, "heist")
-    bundled = ["--model.network=bimpala.load", "--model.network.source=maze", "--total_steps=64"]
-    origin = bimpala.load(train(*bundled, base=SMALL)).origin
+    origin = bimpala.load(train(base=starting_from("maze", tmp_path, SMALL))).origin
     assert (origin.four_moves, origin.max_size) == (False, 7)
 
 
@@ -76,7 +75,7 @@ def test_every_site_has_its_shape_and_every_layer_is_attributed(run):
     assert [cache[site].shape[-1] for site in ("stem", "stage0", "stage1", "stage2")] == [7, 7, 4, 2]
     questions = [dual.decision(agent, frame, site=site) for site in ("stem", "stage1.block0.gate", "fc", "network")]
     *layers, network = dual.attribute(run, [dual.eigenvalue(agent, "fc", "left"), *questions], replay=True)
-    assert imbalance(*layers) < ROUNDING and imbalance(network) < 1e-3 and network.drift == 0
+    assert imbalance(*layers) < ROUNDING and imbalance(network) < 1e-4 and network.drift == 0
     best = layers[1].supporting[0]
     assert best.where.shape == (7, 7) and (best.step or np.array_equal(best.frame, ENV.make_level(best.level).frame))
 
@@ -115,3 +114,8 @@ def test_the_other_analyses_run_and_go_into_the_report(cli, run):
     report = cli.json("report", run, "--level=1000003", "--max_steps=3")
     assert len(report["analyses"]) == 3 and report["training_frames"] and not report["skipped"]
     assert "up to 7×7" in Path("report.html").read_text()
+
+
+def test_small_mazes_are_not_scored_on_the_scale_of_all_mazes(run):
+    (group,) = bimpala.compare.compare_runs([run]).groups
+    assert (group.game, group.normalised) == ("maze (up to 7×7, random start)", None)

@@ -51,7 +51,7 @@ def test_replayed_scores_equal_recorded_ones_and_the_whole_network_closes(train,
     for a, b in zip(everything(run, questions[:3]), replayed[:6], strict=True):
         assert scores(b) == pytest.approx(scores(a), abs=1e-5 * a.supporting[0].score)
         assert (b.output, b.base, b.drift) == pytest.approx((a.output, a.base, 0))
-    assert imbalance(*replayed[6:]) < 1e-3  # Simpson's rule is not exact across the kinks of a max pool
+    assert imbalance(*replayed[6:]) < 1e-4  # Simpson's rule is not exact across the kinks of a max pool
 
 
 def test_the_output_and_the_base_are_those_of_the_last_and_the_first_agent(small_run, agent, frames):

@@ -1,5 +1,6 @@
 import numpy as np
 import torch
+from training import SMALL, starting_from
 
 import bimpala
 from bimpala import Agent
@@ -27,9 +28,10 @@ def test_before_it_is_fitted_whitening_changes_nothing(frames):
     torch.testing.assert_close(whitened(frames), plain(frames))
 
 
-def test_training_fits_it_once_and_a_run_started_from_the_agent_keeps_it(train, quickstart_run):
+def test_training_fits_it_once_and_a_run_started_from_the_agent_keeps_it(train, quickstart_run, tmp_path):
     first, last = (bimpala.load(quickstart_run, step=step).whitening for step in (0, None))
     assert first.fitted and first.mix.equal(last.mix)
-    started = ["--model.network=bimpala.load", f"--model.network.source={quickstart_run}", "--total_steps=64"]
-    run = train(*started, "--data.env.four_moves=true", "--data.env.max_size=3")
+    run = train(
+        "--data.env.four_moves=true", "--data.env.max_size=3", base=starting_from(quickstart_run, tmp_path, SMALL)
+    )
     assert bimpala.load(run).whitening.mix.equal(last.mix)

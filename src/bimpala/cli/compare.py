@@ -20,7 +20,7 @@ from bimpala.nn import load
 from bimpala.viz.comparison import plot_curves, plot_matches, plot_scores
 
 _SOURCES = {
-    "held_out": "A score is the mean return on held-out levels, under the game's own timeout.",
+    "held_out": "A score is the mean return on held-out levels, under the game's own timeout unless a limit is named.",
     "training": "A score is the training return, averaged over the iterations in the last tenth of the steps.",
 }
 

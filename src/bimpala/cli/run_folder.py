@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from bimpala.errors import InputError
-from bimpala.settings import flatten
+from bimpala.settings import completed
 
 #: Settings that may differ when a run is resumed, because the checkpoint does not depend on them.
 _FREE_ON_RESUME = re.compile(
@@ -84,7 +84,7 @@ def start_over(folder: Path) -> None:
 
 def check_same_run(folder: Path, saved: dict[str, Any], given: dict[str, Any]) -> None:
     """Refuse to resume under other settings: the checkpoint would silently win over some, and break on others."""
-    before, now = dict(flatten(saved)), dict(flatten(given))
+    before, now = completed(saved), completed(given)
     # A setting that only one side names is an option that another release of a library added or dropped.
     changed = [key for key in before if key in now and before[key] != now[key] and not _FREE_ON_RESUME.match(key)]
     switched = [key for a, b in ((before, now), (now, before)) for key in a if a[key] is None and key not in b]

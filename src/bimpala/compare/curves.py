@@ -87,8 +87,8 @@ def compare_runs(
     """Compare run folders, game by game.
 
     Args:
-        score: "held_out" is the last return that all of a game's runs logged on held-out levels, under the game's own
-            timeout. "training" is the mean training return in the last tenth of the steps. By default the first,
+        score: "held_out" is the last return that all of a game's runs logged on held-out levels.
+            "training" is the mean training return in the last tenth of the steps. By default the first,
             if the runs have it.
         steps: Compare at this environment step, without the runs that are shorter. By default, each game's curves
             end where its shortest run does.

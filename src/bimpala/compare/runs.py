@@ -13,7 +13,7 @@ from jaxtyping import Float
 
 from bimpala.errors import InputError, first_line
 from bimpala.files import check_format
-from bimpala.settings import FORMAT, flatten
+from bimpala.settings import FORMAT, completed
 
 TAGS = {
     "return": "charts/episodic_return",
@@ -57,7 +57,7 @@ def read_run(folder: str | Path) -> Run:
     if not config.is_file():
         raise InputError(f"{folder} is not a run folder: it has no config.yaml (an agent alone has no curves)")
     try:
-        settings = dict(flatten(yaml.safe_load(config.read_bytes())))
+        settings = completed(yaml.safe_load(config.read_bytes()))
     except (yaml.YAMLError, RecursionError) as error:
         raise InputError(f"{config} is damaged: {first_line(error)}") from error
     check_format(config, "config", settings.get("format"), FORMAT)
@@ -65,7 +65,15 @@ def read_run(folder: str | Path) -> Run:
         raise InputError(f"{folder} is not a run of PPO on a ProcGen game")
     game, mode = (str(settings.get(f"data.env.{key}", "easy")).strip().lower() for key in ("game", "mode"))
     gate = settings.get("model.network.gate") or settings.get("model.network.class_path") or "bilinear"
-    name = game if mode == "easy" else f"{game} ({mode})"
+    # Returns in another variant of a game, or under another limit, are on another scale.
+    size, limit = settings["data.env.max_size"], settings.get("held_out.max_steps")
+    variant = {
+        mode: mode != "easy",
+        f"up to {size}×{size}": size,
+        "random start": settings["data.env.random_start"],
+        f"{limit} steps": limit,
+    }
+    name = f"{game} ({', '.join(words for words, on in variant.items() if on)})".removesuffix(" ()")
     return Run(folder, name, str(gate).strip().lower(), settings.get("seed_everything"), settings, _curves(folder))
 
 

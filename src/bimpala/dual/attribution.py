@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from bimpala.devices import find_device
 from bimpala.dual.answers import RESIDUAL_FLOOR, Attribution, Coverage, Sample, Timeline
 from bimpala.dual.history import History, Settled
 from bimpala.dual.layers import Weights
@@ -108,7 +107,7 @@ def open_history(
         return Replayed(experience, questions, steps, device), experience
     if steps is not None:
         raise InputError("a range of steps needs --replay")
-    recorded = Recorded(run / "history", questions, find_device(device or "cpu"))
+    recorded = Recorded(run / "history", questions, device or "cpu")
     if experience is not None:
         experience.end(questions[0].state)  # the tape that describes the samples must be of the same run
         if replay is None and recorded.edges[0] > experience.settings["step"] and _replays_here(experience, device):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from bimpala.devices import find_device
 from bimpala.dual.history import Settled
 from bimpala.dual.layers import Layer, Weights
 from bimpala.dual.questions import LayerOutput, Question
@@ -20,8 +21,8 @@ class Recorded:
 
     drift: float | None = None
 
-    def __init__(self, history: Path, questions: Sequence[Question], device: torch.device) -> None:
-        self.device = device
+    def __init__(self, history: Path, questions: Sequence[Question], device: str | torch.device = "cpu") -> None:
+        self.device = find_device(device)
         if not all(isinstance(question, LayerOutput) for question in questions):
             raise InputError("an eigenvalue or the whole network needs the weights of every step: use --replay")
         if not (history / "records").is_dir():

@@ -100,7 +100,7 @@ class Probe(L.LightningModule):
     @classmethod
     def load(cls, path: str | Path) -> "Probe":
         """Read a probe file."""
-        tensors, metadata = read_tensors(Path(path).expanduser(), "probe file", FORMAT)
+        tensors, metadata = read_tensors(Path(path).expanduser(), "probe file", FORMAT, mark="probe")
         try:
             about = metadata["probe"]
             probe = cls(ridge=about["ridge"])

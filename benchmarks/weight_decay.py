@@ -1,0 +1,66 @@
+"""Whether weight decay gives the quickstart's agent a policy of low rank; and that agent beside a ReLU one.
+
+    python benchmarks/weight_decay.py        # run it again to continue
+    bimpala compare logs/weight_decay/*-0-*  # Figure 4
+
+Every figure is a mean over seeds, with Student's 95% interval, and then each seed's own.
+"""
+
+import argparse
+import contextlib
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+import torch
+
+import bimpala
+from bimpala import eigen, intervals
+from bimpala.cli import main
+from bimpala.envs import MOVES, ProcGen, evaluate, random_policy
+
+AGENTS = [("bilinear", 0), ("bilinear", 0.3), ("bilinear", 1.5), ("relu", 0)]
+TRAINING = ["--config=quickstart", "--total_steps=300e3", "--data.workers=0", "--recorder=null", "--tape=null"]
+PLAY = {"levels": 1000, "max_steps": 40}
+
+
+def trained(folder, gate, decay, seed):
+    options = [f"--model.network.gate={gate}", "--optimizer=AdamW", f"--optimizer.weight_decay={decay}"]
+    with contextlib.redirect_stdout(sys.stderr):
+        if status := main(["fit", *TRAINING, *options, f"--seed_everything={seed}", f"--run_dir={folder}", "--resume"]):
+            raise SystemExit(status)
+    return bimpala.load(folder)
+
+
+def measures(agent):
+    if not eigen.bilinear_sites(agent):
+        return {"solved": evaluate(agent, **PLAY).solved.mean}
+    study = eigen.ablate(agent, basis="actions", keep=[1], **PLAY)
+    centred, four = eigen.truncate(agent, 1, basis="actions", centred=True), eigen.truncate(agent, 4, basis="actions")
+    return {
+        "solved": study.intact.solved.mean,
+        "effective rank": float(eigen.decompose(agent, "fc", list(MOVES)).effective_rank.mean()),
+        "solved, k = 1": study.top[0].solved.mean,
+        "solved, k = 1, centred": evaluate(centred, **PLAY).solved.mean,
+        "solved, k = 1, random": study.control[0].solved.mean,
+        "solved, k = 4": evaluate(four, **PLAY).solved.mean,
+    }
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--out", type=Path, default=Path("logs/weight_decay"))
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    for gate, decay in AGENTS:
+        found = defaultdict(list)
+        for seed in args.seeds:
+            agent = trained(args.out / f"{gate}-{decay}-{seed}", gate, decay, seed)
+            for name, value in measures(agent).items():
+                found[name].append(value)
+        print(f"{gate}, weight decay {decay}")
+        for name, values in found.items():
+            print(f"  {name:24} {intervals.mean(values):.3f}  ", *(f"{value:.3f}" for value in values), flush=True)
+    env = ProcGen.of(agent)
+    print(f"random actions solve {evaluate(random_policy(env), env=env, **PLAY).solved:.3f}")
