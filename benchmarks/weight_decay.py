@@ -20,7 +20,7 @@ from bimpala.cli import main
 from bimpala.envs import MOVES, ProcGen, evaluate, random_policy
 
 AGENTS = [("bilinear", 0), ("bilinear", 0.3), ("bilinear", 1.5), ("relu", 0)]
-TRAINING = ["--config=quickstart", "--total_steps=300e3", "--data.workers=0", "--recorder=null", "--tape=null"]
+TRAINING = ["--config=quickstart", "--total_steps=200e3", "--data.workers=0", "--recorder=null", "--tape=null"]
 PLAY = {"levels": 1000, "max_steps": 40}
 
 
