@@ -1,6 +1,7 @@
 """What earlier releases wrote still opens. Never regenerate the folders in `stored/`: add one for a new format.
 
-format1 is a quickstart run with a tiny network, stopped at step 64 of 96. Its shards store no gains.
+Each is a quickstart run with a tiny network, stopped at step 64 of 96. format1 is in the plain maze, and its shards
+store no gains. format2 has agent files and a tape of format 2: a small agent, in small mazes with random starts.
 """
 
 import shutil
@@ -11,6 +12,7 @@ from training import ROUNDING, imbalance
 
 import bimpala
 from bimpala import compare, dual
+from bimpala.envs import ProcGen
 
 
 @pytest.fixture
@@ -42,3 +44,16 @@ def test_a_stored_config_has_the_values_of_its_release_for_later_options(cli, ru
     cli.text("fit", "--config", run / "config.yaml", "--seed_everything=2", "--trainer.max_epochs=2", "--run_dir=new")
     (group,) = compare.compare_runs([run, "new"]).groups
     assert (group.game, group.label, len(group.runs)) == ("maze", "bilinear", 2)
+
+
+def test_a_stored_run_in_small_mazes_keeps_its_levels_and_its_answer_and_resumes(cli):
+    run = shutil.copytree(Path(__file__).parent / "stored" / "format2", Path("run"))
+    frame = ProcGen.of(bimpala.load(run)).make_level(4).frame
+    for replay in (False, True):
+        (answer,) = dual.attribute(run, dual.decision(bimpala.load(run), frame, action="left"), replay=replay, top=2)
+        assert answer.output == pytest.approx(2.02979e-3, abs=1e-7)
+        assert [(sample.id, sample.level) for sample in answer.supporting] == [(8, 329502027), (52, 477659905)]
+        assert [sample.score for sample in answer.supporting] == pytest.approx([7.31366e-3, 1.75729e-3], rel=1e-3)
+    cli.text("fit", "--resume", run, "--trainer.max_epochs=3")
+    (answer,) = dual.attribute(run, dual.decision(bimpala.load(run), frame), replay=True)
+    assert answer.samples == 96 and imbalance(answer) < 100 * ROUNDING  # the first part was trained on another CPU

@@ -13,7 +13,7 @@ from bimpala.nn import Agent
 from bimpala.ppo import PPO
 from bimpala.viz.playing import HeldOut
 
-_LEVEL = 1_000_003
+_LEVEL = 1_000_009  # among the quickstart's mazes, one of the largest
 
 
 def ending(trainer: Trainer, folder: Path) -> str:
