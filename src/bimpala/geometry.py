@@ -1,5 +1,7 @@
 """Where the entries of an agent's feature maps lie in the frame."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from bimpala.errors import InputError, check_range
@@ -50,3 +52,19 @@ class Geometry:
 
 
 WHOLE_FRAME = Geometry()
+
+
+def geometry_of(model: object) -> Geometry:
+    """Where a model's maps lie in a frame. Unless it says otherwise, they cover all of it."""
+    found = getattr(model, "geometry", None)
+    return found if isinstance(found, Geometry) else WHOLE_FRAME
+
+
+def check_in_view(model: object, lines: Iterable[int], world: int) -> None:
+    """Refuse a model whose crop hides the middle of any of these rows or columns, in a maze's world of this size."""
+    needed, crop = max(abs(2 * line + 1 - world) for line in lines) * 64 / world, geometry_of(model).crop
+    if crop < needed:
+        raise InputError(
+            f"the agent's crop of {crop} pixels hides part of the maze, which needs {math.ceil(needed)} or more: "
+            "use smaller mazes (max_size), or an agent with a larger crop"
+        )

@@ -124,7 +124,7 @@ def test_compiling_without_the_tools_is_refused_before_training(cli, tmp_path, m
         ("--trainer.strategy=ddp_spawn", "use ddp"),
         ("--data.env.max_size=8", "odd and between 3 and 15"),
         ("--model.network.stride=5", "multiple of the stride"),
-        ("--model.network.crop=28", "hides part of a 15×15 maze"),
+        ("--model.network.crop=28", "hides part of the maze, which needs 60"),
         ("--threads=0", "threads"),
         ("--seed_everything=-1", "seed_everything"),
     ],

@@ -92,6 +92,14 @@ def test_actions_go_by_the_names_of_their_moves(cli, run):
     np.testing.assert_allclose(policy.moves[policy.cells.index(maze.mouse)], [*logits.softmax(0), 0], atol=1e-6)
 
 
+def test_mazes_that_the_crop_hides_are_refused(run):
+    agent = bimpala.load(run)
+    with pytest.raises(bimpala.InputError, match="hides part of the maze"):
+        policy_map(agent, Maze.from_level(1_000_001))
+    with pytest.raises(bimpala.InputError, match="hides part of the maze"):
+        evaluate(agent, env=ProcGen(four_moves=True, max_size=9))
+
+
 def test_causal_tests_play_the_four_moves():
     maze = Maze.from_text("C\n.\nM")
     for row, arrives in ((2, True), (3, False)):
@@ -102,6 +110,8 @@ def test_causal_tests_play_the_four_moves():
 def test_probes_draw_the_agents_own_mazes(cli, run):
     pairs = Concept("distance").contrasts(ENV, pairs=20)
     assert max(len(first.floor) for first, _ in pairs) == 31  # the open cells of a 7×7 maze
+    drawn = Concept("next_move").examples(ENV, pairs=150)
+    assert len({frame.tobytes() for frame in drawn.frames[::2]}) == 150
     assert cli.json("probe", run, "--pairs=20", "--sites", "stem", "fc")["cell"] == [8, 10]
     assert "run from 4 to 10" in cli.refusal("probe", run, "--cell", 8, 14)
 
@@ -118,4 +128,4 @@ def test_the_other_analyses_run_and_go_into_the_report(cli, run):
 
 def test_small_mazes_are_not_scored_on_the_scale_of_all_mazes(run):
     (group,) = bimpala.compare.compare_runs([run]).groups
-    assert (group.game, group.normalised) == ("maze (up to 7×7, random start)", None)
+    assert (group.game, group.normalised) == ("maze (up to 7×7, random start, four moves)", None)

@@ -92,3 +92,6 @@ def test_an_episode_is_followed_past_the_rollouts_of_another_rank(tmp_path):
     assert set(longest // 64 % 2) == {0, 1}
     for sample in longest.tolist():
         assert zlib.crc32(experience.frame(sample).tobytes()) == about["checksum"][sample] % 2**32
+    experience.settings["max_episode_steps"] = 10  # so that rank 0's frames go wrong in its second iteration
+    with pytest.raises(InputError, match="regenerated frame differs"):
+        list(Updates(experience, torch.device("cpu")).between(0, 3))

@@ -57,6 +57,15 @@ def test_the_four_moves_are_procgens_left_down_up_and_right():
         four.step(4)
 
 
+def test_a_subclass_may_offer_fewer_actions_over_procgens_own():
+    class Fewer(ProcGen):
+        def __init__(self):
+            super().__init__("heist")
+            self.actions = 4
+
+    assert Fewer().actions == 4 and Fewer().make(0).step(7) == ProcGen("heist").make(0).step(7)
+
+
 def test_levels_come_from_the_range_asked_for():
     game, seen = ProcGen(start_level=40, num_levels=3).make(0), set()
     for _ in range(40):

@@ -71,6 +71,7 @@ def read_run(folder: str | Path) -> Run:
         mode: mode != "easy",
         f"up to {size}×{size}": size,
         "random start": settings["data.env.random_start"],
+        "four moves": settings["data.env.four_moves"],
         f"{limit} steps": limit,
     }
     name = f"{game} ({', '.join(words for words, on in variant.items() if on)})".removesuffix(" ()")

@@ -26,7 +26,7 @@ from bimpala.envs import Environment, ProcGen
 from bimpala.envs.actions import action_labels
 from bimpala.errors import InputError, RunError, check_range
 from bimpala.files import fingerprint
-from bimpala.nn.agent import geometry_of
+from bimpala.geometry import geometry_of
 from bimpala.progress import progress
 
 MAX_TOP = 1_000_000

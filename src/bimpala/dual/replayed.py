@@ -67,6 +67,8 @@ class Replayed:
         names = dict.fromkeys(layer.name for question in questions for layer in question.layers)
         # Catching another layer would change how the compiler fuses, and so how the run rounds.
         recorded = names.keys() <= tapped_layers(model, experience.settings)
+        if experience.settings["compiled"]:
+            torch.compiler.reset()  # it would reuse a graph that was compiled with hooks on fewer layers
         self.learner = Learner(model, self.device, names if recorded else ())
         self._frozen = copy.deepcopy(model).to(self.device).train()
         channels_last(self._frozen)
@@ -111,11 +113,12 @@ class Replayed:
             for update in taped:
                 records = learner.backward(update)
                 room -= sum(record.keys.nbytes + record.errors.nbytes for record in records)
+                complete = len({record.layer for record in records}) == len(self._sites)
                 ledger.before_clipping()
                 learner.step(update)
                 rows, clips = ledger.after_step()
                 gains = {name: c.gain(ledger.state(name)[1]) for name, c in zip(self._parameters, rows, strict=True)}
-                taken.append((update, rows, clips, gains, records if room >= 0 else []))
+                taken.append((update, rows, clips, gains, records if complete and room >= 0 else []))
                 weights.append(learner.weights())
             self._check_drift(weights[0], weights[-1], segment)
 

@@ -166,7 +166,7 @@ def _settings(trainer: Trainer, module: PPO) -> dict[str, Any]:
     options = {key: value for key, value in optimizer.param_groups[0].items() if key in optimizer.defaults}
     return {
         "agent": describe(module.stamped()),
-        "env": vars(data.env) if type(data.env) is ProcGen else None,
+        "env": data.env.options if type(data.env) is ProcGen else None,
         "procgen": package() if isinstance(data.env, ProcGen) else None,
         "ranks": trainer.world_size,
         **{key: getattr(data, key) for key in ("num_envs", "rollout_steps", "max_episode_steps")},

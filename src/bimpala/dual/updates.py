@@ -52,7 +52,9 @@ class Updates:
         try:
             coming = [thread.submit(next, played) for _ in range(experience.ranks * (last - first))]
             for plan in (plan for plan in plans if first <= plan.iteration < last):
-                yield Update(plan, [rollout.result() for rollout in coming[plan.iteration - first :: last - first]])
+                # In order, so that the first failure is the one raised. The ranks are played one after another.
+                played_so_far = [rollout.result() for rollout in coming[: len(coming) - (last - 1 - plan.iteration)]]
+                yield Update(plan, played_so_far[plan.iteration - first :: last - first])
         finally:
             thread.shutdown(cancel_futures=True)
 

@@ -12,8 +12,7 @@ from bimpala.eigen.directions import Direction, as_direction
 from bimpala.eigen.layers import as_float64, find_gate
 from bimpala.eigen.spectrum import Spectrum, decompose
 from bimpala.errors import InputError, check_range
-from bimpala.geometry import WHOLE_FRAME, Geometry
-from bimpala.nn.agent import geometry_of
+from bimpala.geometry import WHOLE_FRAME, Geometry, geometry_of
 from bimpala.progress import progress
 
 _BATCH = 32

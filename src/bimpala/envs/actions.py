@@ -33,12 +33,16 @@ def effects(count: int, origin: Any) -> list[str]:
     >>> effects(15, Origin("maze"))[:5], effects(15, Origin("heist"))[:2]
     (['left', 'left', 'left', 'down', 'none'], ['left-down', 'left'])
     """
-    moves = maze_moves(count) if getattr(origin, "game", None) == "maze" else {}
+    moves = MOVES if _is_plain_maze(count, origin) else {}
     named = {action: move for move, actions in moves.items() for action in actions}
     return [named.get(action, name) for action, name in enumerate(action_names(count, origin))]
 
 
 def action_labels(count: int, origin: Any) -> list[str]:
     """`effects`, with the one name `none` for all the actions that do nothing in the maze."""
-    maze = getattr(origin, "game", None) == "maze"
+    maze = _is_plain_maze(count, origin)
     return [name if name in MOVES or not maze else "none" for name in effects(count, origin)]
+
+
+def _is_plain_maze(count: int, origin: Any) -> bool:
+    return getattr(origin, "game", None) == "maze" and count == len(ACTION_NAMES)

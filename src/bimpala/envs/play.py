@@ -88,6 +88,8 @@ def play(
 ) -> list[Episode]:
     """Play each level once. A level's random numbers depend only on `seed` and that level."""
     env = env or ProcGen.of(agent)
+    if isinstance(env, ProcGen):
+        env.check_in_view(agent)
     games = (env.make_level(level) for level in levels)
     return play_games(agent, games, len(levels), max_steps=max_steps, seed=seed, greedy=greedy, keep_frames=keep_frames)
 

@@ -10,6 +10,7 @@ from bimpala.envs.actions import maze_moves
 from bimpala.envs.maze import Cell, Maze, render
 from bimpala.envs.play import Policy
 from bimpala.errors import InputError
+from bimpala.geometry import check_in_view
 
 __all__ = ["PolicyMap", "policy_map"]
 
@@ -29,6 +30,7 @@ class PolicyMap:
 def policy_map(agent: Policy, maze: Maze) -> PolicyMap:
     """Ask the agent about every cell where the mouse can stand."""
     cells = maze.free
+    check_in_view(agent, {line for cell in maze.floor for line in cell}, maze.size)
     return PolicyMap(maze, cells, *ask(agent, render([maze.with_mouse(cell) for cell in cells])))
 
 

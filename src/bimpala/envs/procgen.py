@@ -17,8 +17,10 @@ from typing import Any
 import numpy as np
 
 from bimpala.envs.actions import ACTION_NAMES, FOUR_MOVES
+from bimpala.envs.actions import MOVES as MOVES
 from bimpala.envs.base import Environment, Game
 from bimpala.errors import InputError, RunError, check_range, choice, first_line
+from bimpala.geometry import check_in_view
 
 GAMES = (
     *("bigfish", "bossfight", "caveflyer", "chaser", "climber", "coinrun", "dodgeball", "fruitbot"),
@@ -65,10 +67,25 @@ class ProcGen(Environment):
             raise InputError(f"max_size must be odd and between 3 and {WORLD_SIZES[self.mode]}, not {max_size}")
         self.start_level, self.num_levels, self.backgrounds = start_level, num_levels, backgrounds
         self.four_moves, self.max_size, self.random_start = four_moves, max_size, random_start
+        if four_moves:
+            self.actions = len(FOUR_MOVES)
 
     @property
-    def actions(self) -> int:  # type: ignore[override]
-        return len(FOUR_MOVES if self.four_moves else ACTION_NAMES)
+    def options(self) -> dict[str, Any]:
+        """The constructor's arguments."""
+        return {name: value for name, value in vars(self).items() if name != "actions"}
+
+    @property
+    def maze_span(self) -> range:
+        """The columns, and the rows, of the largest maze."""
+        world = WORLD_SIZES[self.mode]
+        margin = (world - (self.max_size or world)) // 2
+        return range(margin, world - margin)
+
+    def check_in_view(self, agent: Any) -> None:
+        """Refuse an agent whose crop hides part of these mazes."""
+        if self.game == "maze":
+            check_in_view(agent, self.maze_span, WORLD_SIZES[self.mode])
 
     @classmethod
     def of(cls, agent: Any, *, game: str | None = None, mode: str | None = None) -> "ProcGen":
@@ -108,7 +125,7 @@ class ProcGen(Environment):
         return f"{self.game} ({', '.join(words for words, on in options.items() if on)})"
 
     def __repr__(self) -> str:
-        return f"ProcGen({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
+        return f"ProcGen({', '.join(f'{name}={value!r}' for name, value in self.options.items())})"
 
 
 class ProcGenGame(Game):
@@ -121,8 +138,8 @@ class ProcGenGame(Game):
     _kind = b""  # tells a subclass's states from these
 
     def __init__(self, env: ProcGen, seed: int, start_level: int, num_levels: int) -> None:
-        self._name, self.actions = env.game.encode(), env.actions
-        self._keys = np.array(FOUR_MOVES if env.four_moves else range(self.actions))[:, None]
+        self._keys = np.array(FOUR_MOVES if env.four_moves else range(len(ACTION_NAMES)))[:, None]
+        self._name, self.actions = env.game.encode(), len(self._keys)
         self.raw = _library()[0].ProcgenGym3Env(
             1,
             env.game,

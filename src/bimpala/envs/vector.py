@@ -105,7 +105,8 @@ class VectorEnv:
                 replies.append(pipe.recv())
             except (EOFError, ConnectionError):
                 process.join(1)
-                raise RunError(f"environment worker {i} died (exit code {process.exitcode})") from None
+                guard = "; a script that starts workers needs `if __name__ == '__main__':`" * (method == "observe")
+                raise RunError(f"environment worker {i} died (exit code {process.exitcode}){guard}") from None
             if isinstance(replies[-1], Exception):
                 raise replies[-1]
         return replies

@@ -12,7 +12,7 @@ from jaxtyping import Float, UInt8
 from torch import Tensor, nn
 
 from bimpala.errors import InputError, check_range, choice
-from bimpala.geometry import WHOLE_FRAME, Geometry
+from bimpala.geometry import Geometry
 from bimpala.nn.gates import ACTIVATIONS, GatedConv2d, GatedLinear
 from bimpala.nn.whitening import Whitening
 
@@ -187,11 +187,6 @@ class Agent(nn.Module):
 
         with self.hooks({site: keep(site) for site in ([sites] if isinstance(sites, str) else sites)}):
             return self(frames), cache
-
-
-def geometry_of(model: nn.Module) -> Geometry:
-    """Where a model's maps lie in a frame. Unless it says otherwise, they cover all of it."""
-    return getattr(model, "geometry", WHOLE_FRAME)
 
 
 def is_hooked(model: nn.Module) -> bool:

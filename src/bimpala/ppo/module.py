@@ -16,7 +16,6 @@ from torch.optim import Optimizer
 
 from bimpala.devices import check_compiler, compile_exactly
 from bimpala.envs import Environment, ProcGen
-from bimpala.envs.procgen import WORLD_SIZES
 from bimpala.errors import InputError, RunError, check_range
 from bimpala.nn import Agent, Origin
 from bimpala.nn.file import describe
@@ -211,13 +210,8 @@ class PPO(LightningModule):
 
 def _introduce(agent: Agent, env: Environment) -> None:
     """Refuse a crop that hides part of the maze, and fit a new agent's whitening to the first frames of some levels."""
-    if isinstance(env, ProcGen) and env.game == "maze":
-        size = env.max_size or WORLD_SIZES[env.mode]
-        if agent.geometry.crop < (needed := (size - 1) * 64 / WORLD_SIZES[env.mode]):  # the outer cells' centres
-            raise InputError(
-                f"a crop of {agent.geometry.crop} pixels hides part of a {size}×{size} maze: "
-                f"raise --model.network.crop to {math.ceil(needed)} or more, or lower --data.env.max_size"
-            )
+    if isinstance(env, ProcGen):
+        env.check_in_view(agent)
     if agent.whitening is not None and not agent.whitening.fitted:
         game, frames = env.make(0), []
         for _ in range(_WHITENING_LEVELS):

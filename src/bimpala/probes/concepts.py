@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from copy import copy
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from bimpala.envs import ProcGen
-from bimpala.envs.maze import SIZES, Cell, Maze, check_cell, render
+from bimpala.envs.maze import Cell, Maze, check_cell, render
 from bimpala.errors import InputError, check_range, choice
 from bimpala.nn import Agent
 from bimpala.probes.examples import MAX_EXAMPLES, MIN_LEVELS, Examples
@@ -23,19 +24,15 @@ _PATIENCE = 2_000  # levels in a row that give no pair
 
 def environment(agent: Agent) -> ProcGen:
     """The agent's own game; or, if it names none, the easy maze."""
-    return ProcGen("maze") if agent.origin.game is None else ProcGen.of(agent)
-
-
-def _span(env: ProcGen) -> range:
-    """The columns, and the rows, of the largest maze."""
-    margin = (SIZES[env.mode] - (env.max_size or SIZES[env.mode])) // 2
-    return range(margin, SIZES[env.mode] - margin)
+    env = ProcGen("maze") if agent.origin.game is None else ProcGen.of(agent)
+    env.check_in_view(agent)
+    return env
 
 
 def _default_cell(env: ProcGen | None) -> Cell:
     if env is None or env.max_size is None:
         return DEFAULT_CELL
-    span = _span(env)
+    span = env.maze_span
     return span[(len(span) + 1) // 4 * 2], span[-1]  # cells at even offsets are never walls
 
 
@@ -115,7 +112,7 @@ class Concept:
             raise InputError(f"{self.name} is a concept of the maze; for {env.game}, bring frames and labels")
         if self.cell is not None:
             check_cell(self.cell, env.mode)
-            if not set(self.cell) <= set(span := _span(env)):
+            if not set(self.cell) <= set(span := env.maze_span):
                 raise InputError(
                     f"the cell {self.cell} is outside these mazes, where x and y run from {span[0]} to {span[-1]}"
                 )
@@ -123,15 +120,20 @@ class Concept:
         levels.start_level, levels.num_levels = start, LEVELS
         game = levels.make(seed)
         random, seen, misses = np.random.default_rng(seed), set(), 0
+        shown: set[Maze] = set()
         while misses < _PATIENCE:
             pair = None if game.level in seen else self._vary(Maze.of(game), random)
             seen.add(game.level)
             game.reset()
             misses += 1
             if pair is not None and all(self.answer(maze) is not None for maze in pair) and wanted(*pair):
-                misses = 0
-                yield pair
-        raise InputError(f"none of {_PATIENCE:,} levels in a row gives a pair of mazes for {self}")
+                # Without backgrounds, small mazes recur under other numbers, and would be on both sides of a split.
+                looks = {maze if env.backgrounds else replace(maze, level=0) for maze in pair}
+                if looks.isdisjoint(shown):
+                    shown |= looks
+                    misses = 0
+                    yield pair
+        raise InputError(f"none of {_PATIENCE:,} levels in a row gives a new pair of mazes for {self}")
 
     def _vary(self, maze: Maze, random: np.random.Generator) -> Pair | None:
         def scattered() -> Maze:

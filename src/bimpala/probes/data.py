@@ -41,7 +41,7 @@ class ProbeData(L.LightningDataModule):
         if batch_size is not None:
             check_range("batch_size", batch_size, 1, MAX_EXAMPLES)
         self.network, self.site = load(agent), choice("site", site, SITES)
-        self.concept = Concept(concept, cell=cell, env=environment(self.network))
+        self.concept = Concept(concept, cell=cell, env=None if examples else environment(self.network))
         self.pairs, self.examples, self.batch_size, self.seed = pairs, examples, batch_size, seed
 
     def setup(self, stage: str) -> None:
