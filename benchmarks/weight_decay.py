@@ -19,9 +19,10 @@ from bimpala import eigen, intervals
 from bimpala.cli import main
 from bimpala.envs import MOVES, ProcGen, evaluate, random_policy
 
-AGENTS = [("bilinear", 0), ("bilinear", 0.3), ("bilinear", 1.5), ("relu", 0)]
-TRAINING = ["--config=quickstart", "--total_steps=200e3", "--data.workers=0", "--recorder=null", "--tape=null"]
-PLAY = {"levels": 1000, "max_steps": 40}
+AGENTS = [("bilinear", 0), ("bilinear", 0.5), ("bilinear", 2), ("relu", 0)]
+TRAINING = ["--config=quickstart", "--total_steps=150e3", "--data.workers=0", "--recorder=null", "--tape=null"]
+TRAINING += ["--held_out.times=1", "--spectra=null"]
+PLAY = {"levels": 500, "max_steps": 40}
 
 
 def trained(folder, gate, decay, seed):
@@ -36,14 +37,11 @@ def measures(agent):
     if not eigen.bilinear_sites(agent):
         return {"solved": evaluate(agent, **PLAY).solved.mean}
     study = eigen.ablate(agent, basis="actions", keep=[1], **PLAY)
-    centred, four = eigen.truncate(agent, 1, basis="actions", centred=True), eigen.truncate(agent, 4, basis="actions")
     return {
         "solved": study.intact.solved.mean,
         "effective rank": float(eigen.decompose(agent, "fc", list(MOVES)).effective_rank.mean()),
         "solved, k = 1": study.top[0].solved.mean,
-        "solved, k = 1, centred": evaluate(centred, **PLAY).solved.mean,
         "solved, k = 1, random": study.control[0].solved.mean,
-        "solved, k = 4": evaluate(four, **PLAY).solved.mean,
     }
 
 

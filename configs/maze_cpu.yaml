@@ -1,6 +1,6 @@
-# The quickstart's kind of agent on easy mazes of every size, up to 15×15: about an hour on one core.
+# The quickstart's kind of agent on easy mazes of every size, up to 15×15: under an hour on one core.
 base: quickstart
-total_steps: 3e6
+total_steps: 2e6
 model:
   network: {hidden: 64, crop: 60}
 data:

@@ -51,9 +51,9 @@ def test_a_stored_run_in_small_mazes_keeps_its_levels_and_its_answer_and_resumes
     frame = ProcGen.of(bimpala.load(run)).make_level(4).frame
     for replay in (False, True):
         (answer,) = dual.attribute(run, dual.decision(bimpala.load(run), frame, action="left"), replay=replay, top=2)
-        assert answer.output == pytest.approx(2.02979e-3, abs=1e-7)
+        assert answer.output == pytest.approx(0.00269674, abs=1e-7)
         assert [(sample.id, sample.level) for sample in answer.supporting] == [(8, 329502027), (52, 477659905)]
-        assert [sample.score for sample in answer.supporting] == pytest.approx([7.31366e-3, 1.75729e-3], rel=1e-3)
+        assert [sample.score for sample in answer.supporting] == pytest.approx([0.00459576, 0.00153939], rel=1e-3)
     cli.text("fit", "--resume", run, "--trainer.max_epochs=3")
     (answer,) = dual.attribute(run, dual.decision(bimpala.load(run), frame), replay=True)
     assert answer.samples == 96 and imbalance(answer) < 100 * ROUNDING  # the first part was trained on another CPU

@@ -91,7 +91,8 @@ def test_a_normalised_agents_value_is_bounded_by_its_spectrum_however_large_its_
     agent = Agent(channels=4, hidden=8, normalise=True).double()
     agent.stem.weight.data *= 20
     (_, value), cache = agent.run_with_cache(frames)
-    assert cache["stage2"].abs().max() > 1000
+    assert cache["stage0"].abs().max() > 50 > cache["stage2"].abs().max()
+    torch.testing.assert_close(cache["stage1.pool"], F.rms_norm(F.max_pool2d(cache["stage0"], 3, 2, 1), [4, 16, 16]))
     torch.testing.assert_close(cache["fc"], agent.fc(F.rms_norm(cache["stage2"].flatten(1), [256], eps=1e-6)))
     largest = bimpala.eigen.decompose(agent, "fc", "value").values.abs().max()
     assert (value - agent.value.bias).abs().max() <= 256 * largest

@@ -2,7 +2,7 @@
 
 A later filter's pre-activation at one position is a = o + ⟨G, X + gate(X)⟩, where X is the earlier gate's input.
 G is the filter laid over that position and, across a pool, carried back to the cells that the pool took on this
-frame; where the input of fc is normalised, G includes this frame's factor. For orthonormal channel directions uⱼ
+frame; across a normalisation, G includes this frame's factor. For orthonormal channel directions uⱼ
 that span G, with maps gⱼ = uⱼᵀG, it is exactly
 
     a = o + ⟨G, X⟩ + Σⱼ Σᵢ λⱼᵢ ⟨gⱼ, (fⱼᵢ∗X + oⱼᵢ)²⟩
@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float, Int
-from torch import Tensor
+from torch import Tensor, nn
 
 from bimpala.eigen.activations import layer_input
 from bimpala.eigen.directions import Direction, as_direction
@@ -23,6 +23,7 @@ from bimpala.envs.base import Frame
 from bimpala.errors import InputError, check_range, choice
 from bimpala.geometry import WHOLE_FRAME, Geometry
 from bimpala.nn import Agent
+from bimpala.nn.agent import Normalise
 
 Position = tuple[int, int]
 
@@ -104,9 +105,9 @@ def split(
     with torch.enable_grad():  # the way from here on is linear for this frame, so its gradient is the whole map
         read = stream.requires_grad_()
         if site.endswith("block0.gate"):
-            read = agent.get_submodule(site.replace("block0.gate", "pool"))(read)
+            read = _linear_here(agent.get_submodule(site.replace("block0.gate", "pool")), read)
         if site == "fc":
-            read = read.flatten() @ one.filters[0] * agent.fc_input_scale(stream.detach().flatten(1))[0, 0]
+            read = _linear_here(agent.flatten, read)[0] @ one.filters[0]
         else:
             read = F.conv2d(read, one.filters, padding=one.filters.shape[2] // 2)[0, 0, row, column]
         reader = torch.autograd.grad(read, stream)[0][0]
@@ -143,6 +144,13 @@ def trace(
         row, column = last.peaks[j, i].tolist()
         splits.append(split(agent, last.site, last.spectrum[j], i, frame, position=(row, column), basis=basis))
     return splits
+
+
+def _linear_here(between: nn.Module, x: Tensor) -> Tensor:
+    """What lies between two stages, with any normalisation's factor held at this frame's."""
+    for part in between if isinstance(between, nn.Sequential) else [between]:
+        x = x * part.scale(x).detach() if isinstance(part, Normalise) else part(x)
+    return x
 
 
 def _sites(agent: Agent) -> list[str]:

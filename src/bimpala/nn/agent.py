@@ -47,6 +47,16 @@ class Block(nn.Module):
         return x + self.gate(x)
 
 
+class Normalise(nn.Module):
+    """Divides each sample by its own root mean square. It has no weights, and keeps nothing between calls."""
+
+    def scale(self, x: Float[Tensor, "batch ..."]) -> Float[Tensor, "batch ..."]:
+        return (x.square().mean(dim=tuple(range(1, x.ndim)), keepdim=True) + 1e-6).rsqrt()
+
+    def forward(self, x: Float[Tensor, "batch ..."]) -> Float[Tensor, "batch ..."]:
+        return x * self.scale(x)
+
+
 class Agent(nn.Module):
     """A small IMPALA network whose only nonlinearities are its gates and pools, unless it normalises.
 
@@ -66,7 +76,7 @@ class Agent(nn.Module):
         crop: Read only the central square of this side, in pixels.
         stride: Above 1, the stem reads patches of this side that do not overlap, and stands in for the first pool.
         whiten: Whiten the colours before the stem. Training fits the whitening to its game as it starts.
-        normalise: Divide each input of `fc` by its own root mean square, which bounds the logits and the value.
+        normalise: Divide each stage's output, after any pool, by its root mean square, so that nothing can spike.
     """
 
     def __init__(
@@ -106,10 +116,12 @@ class Agent(nn.Module):
         }
         self.origin = Origin()
 
-        def stage(pooled: bool = True) -> nn.Sequential:
-            pooling = (nn.MaxPool2d if pool == "max" else nn.AvgPool2d)(pool_size, stride=2, padding=pool_size // 2)
+        def pooling() -> nn.Module:
+            return (nn.MaxPool2d if pool == "max" else nn.AvgPool2d)(pool_size, stride=2, padding=pool_size // 2)
+
+        def stage(entry: nn.Module) -> nn.Sequential:
             first, second = (Block(GatedConv2d(channels, channels, kernel, gate=gate, bias=bias)) for _ in range(2))
-            return nn.Sequential(OrderedDict(pool=pooling if pooled else nn.Identity(), block0=first, block1=second))
+            return nn.Sequential(OrderedDict(pool=entry, block0=first, block1=second))
 
         self.whitening = Whitening() if whiten else None
         self.stem = (
@@ -117,7 +129,11 @@ class Agent(nn.Module):
             if stride == 1
             else nn.Conv2d(3, channels, stride, stride)
         )
-        self.stage0, self.stage1, self.stage2 = stage(pooled=stride == 1), stage(), stage()
+        self.stage0 = stage(pooling() if stride == 1 else nn.Identity())
+        self.stage1, self.stage2 = (
+            stage(nn.Sequential(pooling(), Normalise()) if normalise else pooling()) for _ in range(2)
+        )
+        self.flatten = nn.Sequential(nn.Flatten(), *[Normalise()] * normalise)
         self.fc = GatedLinear(channels * cells, hidden, gate=gate, bias=bias)
         self.logits, self.value = nn.Linear(hidden, actions), nn.Linear(hidden, 1)
         nn.init.orthogonal_(self.logits.weight, gain=0.01)  # so that the first policy is near uniform
@@ -134,8 +150,7 @@ class Agent(nn.Module):
             x = pixels.permute(0, 3, 1, 2).to(weight.dtype).div_(255).sub_(0.5)
         else:
             x = self.whitening(pixels).permute(0, 3, 1, 2)
-        x = self.stage2(self.stage1(self.stage0(self.stem(x)))).flatten(1)
-        hidden = self.fc(x * self.fc_input_scale(x) if self.options["normalise"] else x)
+        hidden = self.fc(self.flatten(self.stage2(self.stage1(self.stage0(self.stem(x))))))
         with torch.autocast(weight.device.type, enabled=False):  # bfloat16 is too coarse for probability ratios
             hidden = hidden.to(weight.dtype)
             return self.logits(hidden), self.value(hidden)[:, 0]
@@ -144,14 +159,6 @@ class Agent(nn.Module):
     def fc_input_shape(self) -> tuple[int, int, int]:
         """The [channel, h, w] that is flattened into `fc`."""
         return self.options["channels"], self.geometry.sides[-1], self.geometry.sides[-1]
-
-    def fc_input_scale(self, x: Float[Tensor, "batch input"]) -> Float[Tensor, "batch 1"]:
-        """What the last stage's output is multiplied by on its way into `fc`."""
-        return (
-            (x.square().mean(dim=1, keepdim=True) + 1e-6).rsqrt()
-            if self.options["normalise"]
-            else x.new_ones(len(x), 1)
-        )
 
     def fit_whitening(self, frames: Frames) -> None:
         """Whiten the colours that the agent sees in these frames."""
