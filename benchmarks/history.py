@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from measure import TURN_SECONDS, Job, fit, folder_bytes, race
+from measure import PLAIN, TURN_SECONDS, Job, fit, folder_bytes, race
 
 import bimpala
 from bimpala import dual
@@ -86,7 +86,7 @@ def uncache(run):
 
 
 def overhead(scratch):
-    common = ["--config=quickstart", "--trainer.max_epochs=64", "--held_out=null", "--attention_maps=null"]
+    common = [PLAIN, "--trainer.max_epochs=64", "--held_out=null", "--attention_maps=null"]
     variants = {
         "neither": ["--recorder=null", "--tape=null"],
         "the tape": ["--recorder=null"],

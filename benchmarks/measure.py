@@ -11,6 +11,8 @@ from pathlib import Path
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 TURN_SECONDS = 0.25
+# An agent of the default shape with 8 channels. It trains in one process, which a turn can stop whole.
+PLAIN = f"--config={Path(__file__).parent.parent / 'tests' / 'plain.yaml'}"
 
 
 class Job:

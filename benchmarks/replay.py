@@ -1,4 +1,4 @@
-"""The time and memory of replay, against the training that it replays, both in one process.
+"""The time and memory of replay, against the training that it replays.
 
 python benchmarks/replay.py
 """
@@ -7,15 +7,13 @@ import json
 import tempfile
 from pathlib import Path
 
-from measure import Job, fit, race
+from measure import PLAIN, Job, fit, race
 
-ITERATIONS, STEPS = 48, 512
+ITERATIONS, STEPS = 24, 512
 TRAINING = [
-    "--config=quickstart",
+    PLAIN,
     f"--total_steps={ITERATIONS * STEPS}",
-    "--tape.every=8",
-    "--data.workers=0",
-    "--data.overlap=false",
+    "--tape.every=4",
     "--recorder=null",
     "--held_out=null",
 ]
