@@ -5,7 +5,7 @@ from typing import Any
 
 FORMAT = 1
 #: Options that configs of earlier releases lack, with the values that those releases had, under a key that they name.
-_LATER = {
+_LATER: dict[str, dict[str, Any]] = {
     "model.network.gate": {"crop": 64, "stride": 1, "whiten": False, "normalise": False},
     "data.env.game": {"four_moves": False, "max_size": None, "random_start": False},
 }
