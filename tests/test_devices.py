@@ -20,7 +20,9 @@ def test_a_background_thread_moves_to_its_gpu_before_it_works(monkeypatch):
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs g++")
-def test_inductor_trains_on_the_bfloat16_inputs_that_are_stored(train):
+def test_inductor_trains_on_the_bfloat16_inputs_that_are_stored(train, tmp_path, monkeypatch):
+    # A cache that was filled under another ATEN_CPU_CAPABILITY crashes the process.
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     options = ["--model.network=plugins.GatedColour", "--data.env=plugins.Colours", "--recorder.layers=[logits]"]
     run = train(*options, "--model.compile=true", "--trainer.precision=bf16-mixed", "--recorder.dtype=bfloat16")
     question = dual.decision(bimpala.load(run, into=GatedColour()), Colours().make_level(1).frame)
