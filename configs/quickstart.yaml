@@ -1,6 +1,6 @@
 # A small agent that learns mazes up to 7×7 from the game's own reward, in a few minutes on two cores.
 base: ppo
-total_steps: 500e3
+total_steps: 300e3
 threads: 1 # the games run beside it, so results do not depend on the number of cores
 model:
   network: {channels: 16, hidden: 32, stride: 4, whiten: true, normalise: true}
