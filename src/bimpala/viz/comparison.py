@@ -1,5 +1,6 @@
 """Figures that compare runs: learning curves, scores, and matched eigenvectors."""
 
+import textwrap
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -45,7 +46,7 @@ def plot_curves(comparison: Comparison) -> Figure:
             axis.set_title(_TITLES[metric] + cut, fontsize=9, parse_math=False)
         fewest, most = (extreme(len(group.runs) for group in groups) for extreme in (min, max))
         seeds = f"{fewest}{f' to {most}' * (most > fewest)} seed{'s' * (most > 1)}"
-        row[0].set_ylabel(f"{game}, {seeds}", fontsize=11, parse_math=False)
+        row[0].set_ylabel(textwrap.fill(f"{game}, {seeds}", 24), fontsize=11, parse_math=False)
     for axis in axes[-1]:
         axis.set_xlabel("environment steps")
     keys = [*(Line2D([], [], color=colour) for colour in colours.values()), early]
