@@ -5,6 +5,8 @@ model:
   network: {hidden: 64, crop: 60}
 data:
   env: {max_size: null}
+  num_envs: 64
+  minibatch_size: 128
   gamma: 0.9
   max_episode_steps: 32
 optimizer:

@@ -1,6 +1,6 @@
 # A small agent that learns mazes up to 7×7 from the game's own reward, in a few minutes on two cores.
 base: ppo
-total_steps: 300e3
+total_steps: 450e3
 threads: 1 # the games run beside it, so results do not depend on the number of cores
 model:
   network: {channels: 16, hidden: 32, stride: 4, whiten: true, normalise: true}
@@ -8,10 +8,10 @@ model:
   anneal: true
 data:
   env: {backgrounds: false}
-  num_envs: 64
+  num_envs: 128
   rollout_steps: 8
   passes: 1
-  minibatch_size: 128
+  minibatch_size: 256
   gamma: 0.85
   gae_lambda: 0.7
   max_episode_steps: 16
