@@ -10,6 +10,7 @@ test: install browser
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo --no-cache
 	$(BIN)/pytest -q -n 2 --dist loadscope
 
 # Without a GPU, the tests are skipped and say so, and the benchmark does not run.

@@ -21,11 +21,12 @@ from lightning import Callback, Trainer, seed_everything
 from measure import folder_bytes
 from torch.utils.data import DataLoader, TensorDataset
 
+import bimpala
 from bimpala import Agent, dual
 from bimpala.cli.allocator import keep_freed_memory
-from bimpala.dual.replayed import Replayed
-from bimpala.dual.tape import Experience
-from bimpala.dual.verification import without
+from bimpala.dual.replay.experience import Experience
+from bimpala.dual.replay.history import Replayed
+from bimpala.dual.retraining import without
 from bimpala.eigen import action_weights
 from bimpala.envs import Environment, Game, ProcGen
 from bimpala.examples import Circles, Classifier
@@ -219,9 +220,9 @@ def ppo(scratch):
         return methods, dual.layer_output(agent, "logits", frames, directions)
 
     planted_methods, _ = train_and_score(scratch / "marked", Marked(), range(1_000_000, 1_000_160, 8), MARKED_ACTION)
-    about = Experience(scratch / "marked" / "history").describe(np.arange(10_240))
+    about = Experience(bimpala.Run(scratch / "marked")).describe(np.arange(10_240))
     methods, question = train_and_score(scratch / "plain", Marked.maze, range(1_000_000, 1_000_020), None)
-    history = Replayed(Experience(scratch / "plain" / "history"), [question], None)
+    history = Replayed(Experience(bimpala.Run(scratch / "plain")), [question], None)
     planted = (about["level"] % 8 == 0) & (about["action"] == MARKED_ACTION)
     report("PPO", methods, 0.005, lambda sets: np.stack(without(history, question, sets)), planted_methods, planted)
 

@@ -28,9 +28,9 @@ QUESTIONS = {
 # The clock starts after the imports, as it does for training, and stops before any figure is drawn.
 ASK = """
 import json, pathlib, sys
-from bimpala.cli import attribute, main
-attribute.plot_samples = attribute.plot_timeline = lambda *_, **__: None
-attribute.save_results = lambda *_: ""
+from bimpala.analyses import attribution
+from bimpala.cli import main
+attribution.DRAWN_QUERIES = 0
 pathlib.Path(sys.argv[1]).touch()
 sys.exit(main(["attribute", *sys.argv[2:], "--replay", "--json"]))
 """

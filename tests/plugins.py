@@ -11,6 +11,7 @@ from lightning import Callback
 
 from bimpala.envs import Environment, Game
 from bimpala.nn import GatedLinear
+from bimpala.ppo import PPO
 
 
 class Colours(Environment):
@@ -46,6 +47,30 @@ class ColourGame(Game):
 
     def set_state(self, state):
         self.level = int.from_bytes(state, "little")
+
+
+class Corridor(Colours):
+    """Every episode has three steps, and a reward of 2 for the last."""
+
+    def make(self, seed):
+        return CorridorGame(0, 1)
+
+
+class CorridorGame(ColourGame):
+    def step(self, action):
+        self.level += 1
+        return 2.0 * (self.level % 3 == 0), self.level % 3 == 0, False
+
+
+class Confident(PPO):
+    """A loss term with a head of its own, and a weight that changes as training goes."""
+
+    def __init__(self, *args, weight: float = 0.5, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.weight, self.head = weight, torch.nn.Linear(3, 1)
+
+    def extra_loss(self, batch, logits, value):
+        return self.weight * self.env_steps / 64 * (self.head(logits)[:, 0] - value).square()
 
 
 class MeanColour(torch.nn.Module):

@@ -34,10 +34,10 @@ def test_the_cuda_graph_acts_like_the_eager_network_and_follows_new_weights(fram
 
 def test_overlapped_collection_acts_with_the_weights_of_one_update_before(train):
     run = train(*EAGER, "--data.overlap=true", "--data.workers=2", "--tape.every=1")
-    experience = dual.tape.Experience(run / "history")
+    experience = dual.replay.experience.Experience(bimpala.Run(run))
     for iteration in range(8):
         agent = bimpala.load(run)
-        agent.load_state_dict(dual.rerun.Snapshot(experience, max(iteration - 1, 0)).weights)
+        agent.load_state_dict(dual.replay.learner.Snapshot(experience, max(iteration - 1, 0)).weights)
         seen = np.stack([experience.frame(64 * iteration + sample) for sample in range(0, 64, 9)])
         taped = experience.read(experience.piece(iteration), 0)["value"].flatten()[::9]
         np.testing.assert_allclose(taped, agent(seen)[1].detach(), atol=1e-5)

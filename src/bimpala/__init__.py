@@ -1,21 +1,18 @@
 """Bilinear IMPALA agents on ProcGen: train them, read their weights, and trace their predictions."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from bimpala.errors import InputError, RunError
+from bimpala.lazy import exports
 
 if TYPE_CHECKING:
-    from bimpala.nn import Agent, load, save
+    from bimpala.nn import Agent, save
+    from bimpala.run import Run, load
+    from bimpala.training import fit
 
-__all__ = ["Agent", "InputError", "RunError", "load", "save"]
+__all__ = ["Agent", "InputError", "Run", "RunError", "fit", "load", "save"]
 __version__ = "0.1.0"
 
-
-def __getattr__(name: str) -> Any:
-    # Lazy, so that environment workers and `--help` do not pay for importing torch.
-    if name in __all__:
-        return getattr(import_module("bimpala.nn"), name)
-    if name in ("nn", "envs", "ppo", "eigen", "probes", "dual", "compare", "viz"):
-        return import_module(f"bimpala.{name}")
-    raise AttributeError(f"module 'bimpala' has no attribute {name!r}")
+_HOMES = {"Agent": "nn", "save": "nn", "Run": "run", "load": "run", "fit": "training"}
+_PACKAGES = ("analyses", "callbacks", "compare", "dual", "eigen", "envs", "nn", "ppo", "probes", "report", "viz")
+__getattr__ = exports(__name__, _HOMES | {name: name for name in _PACKAGES})

@@ -23,6 +23,7 @@ def find_device(name: str | torch.device) -> torch.device:
         return torch.device("cpu")
     if int(number or 0) >= (count := torch.cuda.device_count()):
         raise InputError(f"there is no device {name}: torch {torch.__version__} finds {count} GPUs")
+    torch.backends.cudnn.allow_tf32 = False  # it would round convolutions to three digits
     return torch.device("cuda", int(number) if colon else torch.cuda.current_device())
 
 

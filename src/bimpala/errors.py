@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from numbers import Real
+from typing import Any
 
 
 class InputError(ValueError):
@@ -33,6 +35,20 @@ def check_range(what: str, value: float, low: float, high: float) -> None:
     """Refuse a value outside [low, high], or NaN."""
     if not low <= value <= high:
         raise InputError(f"{what} must be between {low:,} and {high:,}, not {value:,}")
+
+
+def integer(what: str, value: Any, low: float, high: float) -> int:
+    """A whole number within [low, high], given as Python's, NumPy's or torch's, or as a float such as 25e6.
+
+    >>> integer("steps", 25e6, 1, 10**9)
+    25000000
+    """
+    number: Any = value.item() if getattr(value, "ndim", None) == 0 else value
+    if isinstance(number, Real):
+        check_range(what, number, low, high)  # type: ignore[arg-type]
+    if not isinstance(number, Real) or number % 1:
+        raise InputError(f"{what} must be a whole number, not {value!r}")
+    return int(number)  # type: ignore[call-overload]
 
 
 def first_line(error: BaseException) -> str:

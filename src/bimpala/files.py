@@ -1,7 +1,11 @@
-"""Atomic writes, and the versioned safetensors container behind every stored format."""
+"""Paths, atomic writes, plain data, and the versioned safetensors container behind every stored format."""
 
+import dataclasses
+import enum
 import hashlib
 import json
+import math
+import numbers
 import os
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,8 +20,37 @@ from torch import Tensor
 
 from bimpala.errors import InputError, first_line
 
-RESULT_FORMAT = 1  # of what the commands save under analyses/
+PathLike = str | os.PathLike[str]
 _KEY = "bimpala"
+
+
+def as_path(path: PathLike) -> Path:
+    """Every path that a user gives passes through here, since neither `--out=~/o` nor a config expands a `~`."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own raises for a name such as ~draft)
+
+
+def plain(value: Any) -> Any:
+    """As strict JSON has it: arrays become lists, dataclasses objects, and numbers that are not finite null."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return (
+        os.fspath(value) if isinstance(value, os.PathLike) else value.value if isinstance(value, enum.Enum) else value
+    )
+
+
+def is_plain(value: Any) -> bool:
+    """Whether a config or a checkpoint can hold a setting, and give it back as it was."""
+    if isinstance(value, list | tuple | dict):
+        return all(map(is_plain, value.items() if isinstance(value, dict) else value))
+    return value is None or isinstance(value, str | int | float | numbers.Real)
 
 
 @contextmanager
@@ -66,10 +99,10 @@ def fingerprint(weights: Mapping[str, Tensor]) -> str:
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, Any], bulk: bool = False) -> None:
     """Write tensors with a checksum each, and JSON metadata, which must hold a `format` version."""
-    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    dense = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     key = "sums" if bulk else "checksums"
-    header = {**metadata, key: {name: _CHECKS[key](tensor) for name, tensor in plain.items()}}
-    write_bytes(path, safetensors.torch.save(plain, {_KEY: json.dumps(header)}))
+    header = {**metadata, key: {name: _CHECKS[key](tensor) for name, tensor in dense.items()}}
+    write_bytes(path, safetensors.torch.save(dense, {_KEY: json.dumps(header, default=plain)}))
 
 
 def check_format(path: Path, kind: str, found: object, newest: int) -> None:

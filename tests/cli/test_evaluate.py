@@ -11,7 +11,9 @@ def test_the_bundled_agent_solves_nearly_every_level(cli):
     assert result["intervals"]["solved"][0] < result["solved"] < result["intervals"]["solved"][1]
     assert len(json.loads(Path("here/result.json").read_text())["episodes"]) == 200
     random = result.pop("random")
-    assert random.keys() == result.keys() and random["solved"] == pytest.approx(0.31, abs=0.07)
+    assert random.keys() == result.keys() - {"episodes", "command"} and random["solved"] == pytest.approx(
+        0.31, abs=0.07
+    )
 
 
 def test_one_level_has_no_interval(cli, small_run):

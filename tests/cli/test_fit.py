@@ -14,8 +14,8 @@ from PIL import Image
 from training import ROOT, SMALL, TINY, events, wait_for
 
 import bimpala
-from bimpala.cli import config
-from bimpala.settings import flatten
+from bimpala.run.settings import flatten
+from bimpala.training import configs as config
 
 PPO_CONFIGS = sorted(set(config.bundled()) - {"circles", "probe_cheese"})
 FEW_STEPS = ["--total_steps=8", "--data.num_envs=2", "--data.rollout_steps=4", "--data.minibatch_size=8"]
@@ -82,7 +82,7 @@ def test_a_long_run_on_a_cpu_says_so_at_once(cli):
 
 
 def test_a_slow_machine_does_not_advise_the_quickstart_to_use_the_quickstart(cli, monkeypatch):
-    monkeypatch.setattr("bimpala.cli.watch._seconds_per_step", lambda _: 1.0)
+    monkeypatch.setattr("bimpala.callbacks.progress_bar._seconds_per_step", lambda _: 1.0)
     options = [option for option in SMALL if not option.startswith("--total_steps")]
     status, _, err = cli.run("fit", *options, "--trainer.max_steps=1")
     assert status == 0 and "will take about" in err and "--config quickstart" not in err

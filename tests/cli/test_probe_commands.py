@@ -12,6 +12,7 @@ from bimpala.envs import ProcGen
 from bimpala.files import fingerprint
 from bimpala.nn import SITES, Origin
 from bimpala.probes import Concept, Probe, fit_probe
+from bimpala.words import VERDICTS
 
 AGENT, SMALL = "small.safetensors", ("--cell", 7, 7, "--pairs", 40)
 QUICK = ("--levels", 2, "--max_steps", 3, "--remove", 2)
@@ -80,7 +81,10 @@ def test_explain_gives_the_same_from_a_saved_probe_and_draws_every_figure(cli, m
     skip_pictures(monkeypatch)
     text = cli.text("explain", AGENT, *QUICK, "--probe", folder / "probe.safetensors", "--out", "again")
     assert json.loads(Path("again/result.json").read_text()) == {"format": 1, **data}
-    assert all(f"{row['treated']['mean']:.3f}" in text and row["verdict"] in text for row in data["interventions"])
+    assert all(
+        f"{row['treated']['mean']:.3f}" in text and VERDICTS.get(row["verdict"], row["verdict"]) in text
+        for row in data["interventions"]
+    )
 
 
 def test_explain_reads_one_class_at_fc_and_does_not_steer(cli, monkeypatch):
@@ -134,5 +138,5 @@ def test_fit_descends_to_the_probe_that_is_solved_for_even_across_a_resume(cli, 
     assert trained.scores == solved.scores
     assert scalars("run", "test/f1")[-1].value == pytest.approx(solved.scores["f1"])
     assert len(scalars("run", "validation/auroc")) == 4 and scalars("run", "train/gradient")[-1].value < 1e-3
-    checkpoint = torch.load("run/checkpoints/last.ckpt", weights_only=True)
-    assert torch.equal(checkpoint["state_dict"]["weight"], trained.weight)
+    loaded = Probe.load_from_checkpoint("run/checkpoints/last.ckpt")
+    assert loaded.weight.equal(trained.weight) and (loaded.site, loaded.ridge) == ("stage2.block0", 1e-2)

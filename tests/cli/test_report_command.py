@@ -1,26 +1,28 @@
 import shutil
+from functools import partial
 from pathlib import Path
 
 import bimpala
-from bimpala.cli import report
 
 SHORT = ("--level", 0, "--max_steps", 2)
 
 
 def test_complete_runs_what_is_missing_and_the_page_then_holds_it(cli, small_run, monkeypatch):
     shutil.copy(small_run / "agent.safetensors", "mine.safetensors")
-    real, asked = report.main, []
+    ablate, asked = bimpala.analyses.ablate, []
 
-    def only_ablations(argv):
-        asked.append(argv[0])
-        return real([argv[0], "--levels=2", "--max_steps=2", "--keep=1", *argv[1:]]) if "actions" in argv else 0
+    def only_ablations(command, agent, **options):
+        asked.append(command)
+        if options.get("basis") == "actions":
+            ablate(agent, levels=2, max_steps=2, keep=[1], **options)
 
-    monkeypatch.setattr(report, "main", only_ablations)
+    for command in ("probe", "decompose", "ablate", "explain"):
+        monkeypatch.setattr(bimpala.analyses, command, partial(only_ablations, command))
     result = cli.json("report", "mine.safetensors", *SHORT, "--complete")
     assert asked == ["probe", "decompose", "ablate", "ablate", "explain"]
     assert result["analyses"] == ["ablate-actions"]
     assert "bimpala ablate mine.safetensors --basis channels" in result["missing"]
-    assert "The top k of each action" in Path("report.html").read_text()
+    assert "The top k eigenvectors of each action" in Path("report.html").read_text()
     assert result["bytes"] == Path("report.html").stat().st_size
 
 

@@ -116,21 +116,24 @@ def test_a_time_limit_starts_afresh_on_a_resume(cli, tmp_path):
     assert 0 < steps[0] < steps[1]
 
 
-def test_two_processes_learn_resume_and_attribute(tmp_path):
+def test_two_processes_learn_resume_and_attribute_and_two_nodes_make_the_same_run(cli, tmp_path):
     options = [*TINY, "--model.network=plugins.MeanColour", "--data.env=plugins.Colours", "--recorder.layers=[logits]"]
     options += [
         "--total_steps=2048",
         "--optimizer.lr=0.1",
-        "--trainer.devices=2",
         "--tape.every=5",
         "--held_out.levels=3",
     ]
     broken, whole = tmp_path / "broken", tmp_path / "whole"
-    killed = start(broken, *options, *accident(broken, "SIGKILL", step=42))
+    killed = start(broken, *options, "--trainer.devices=2", *accident(broken, "SIGKILL", step=42))
     killed.communicate(timeout=120)
     wait_for(lambda: group_is_gone(killed), 60)
     assert killed.returncode == -signal.SIGKILL and bimpala.load(broken, into=MeanColour()).origin.steps == 1024
-    for process in (start(broken, "--resume"), start(whole, *options)):
+    options += ["--trainer.num_nodes=2", "--trainer.strategy=ddp"]
+    assert "give --run_dir" in cli.refusal("fit", *options)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    for process in (start(broken, "--resume"), *(start(whole, *options, NODE_RANK=rank, **meeting) for rank in "10")):
         err = process.communicate(timeout=180)[1]
         assert process.returncode == 0, err
 
@@ -146,17 +149,5 @@ def test_two_processes_learn_resume_and_attribute(tmp_path):
     assert recorded.supporting[0].score == pytest.approx(replayed.supporting[0].score, rel=1e-4)
     best = recorded.supporting[0]  # of the same colour, and either rewarded for this action or not for another
     assert best.level % 3 == 1 and (best.action == 1) == (best.advantage > 0)
-
-
-def test_two_nodes_started_with_node_rank_make_one_run(cli, tmp_path):
-    options = [*TINY, "--model.network=plugins.MeanColour", "--data.env=plugins.Colours", "--recorder.layers=[logits]"]
-    options += ["--trainer.num_nodes=2", "--trainer.strategy=ddp"]
-    assert "give --run_dir" in cli.refusal("fit", *options)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
-    for node in [start(tmp_path / "run", *options, NODE_RANK=rank, **meeting) for rank in "10"]:
-        err = node.communicate(timeout=180)[1]
-        assert node.returncode == 0, err
-    question = dual.decision(bimpala.load("run", into=MeanColour()), Colours().make_level(1).frame)
-    (answer,) = dual.attribute("run", question, env=Colours())
-    assert answer.samples == 256 and imbalance(answer) < ROUNDING and Path("run/history/records/rank1").is_dir()
+    (answer,) = dual.attribute(whole, question, env=Colours())
+    assert answer.samples == 2048 and imbalance(answer) < ROUNDING and (whole / "history/records/rank1").is_dir()

@@ -14,13 +14,15 @@ from torch.optim import SGD, Adam, AdamW, RMSprop
 from torch.optim.lr_scheduler import OneCycleLR
 from training import ROUNDING, imbalance
 
+import bimpala
 from bimpala import InputError
-from bimpala.dual import Recorder, attribute, layer_output, recorder
-from bimpala.dual import recorded as recorded_module
-from bimpala.dual.layers import find
-from bimpala.dual.recorded import Recorded
-from bimpala.dual.replayed import distance
-from bimpala.dual.sweep import Step
+from bimpala.dual import Recorder, attribute, layer_output
+from bimpala.dual.core.history import Step
+from bimpala.dual.core.layers import find
+from bimpala.dual.recording import history as recorded_module
+from bimpala.dual.recording import recorder
+from bimpala.dual.recording.history import Recorded
+from bimpala.dual.replay.history import distance
 from bimpala.files import read_tensors, write_tensors
 from bimpala.nn import GatedConv2d, GatedLinear
 
@@ -86,7 +88,7 @@ def ask(folder, model, layers=LAYERS, **options):
 
 def rebuilt_weights(folder, model, layer):
     """Run the optimiser's own equations forward over the history."""
-    history = Recorded(folder / "history", [layer_output(model, layer, QUERIES, 0)])
+    history = Recorded(bimpala.Run(folder), [layer_output(model, layer, QUERIES, 0)])
     weights, momenta, geometry = history.weights(0), history.momenta(), history.layers[layer]
     for segment in range(len(history.edges) - 1):
         for step in reversed([step for step in history.backward(segment) if isinstance(step, Step)]):

@@ -10,10 +10,10 @@ from training import ROUNDING, imbalance
 import bimpala
 from bimpala import InputError, eigen
 from bimpala.dual import attribute, decision, eigenvalue, verify
-from bimpala.dual.replayed import Replayed
-from bimpala.dual.rerun import Learner
-from bimpala.dual.tape import Experience
-from bimpala.dual.verification import without
+from bimpala.dual.replay.experience import Experience
+from bimpala.dual.replay.history import Replayed
+from bimpala.dual.replay.learner import Learner
+from bimpala.dual.retraining import without
 from bimpala.files import read_tensors, write_tensors
 
 
@@ -94,7 +94,7 @@ def test_scores_are_dated_as_the_eigenvalue_formed(train):
 
 def test_totals_are_sums_of_the_samples(small_run, agent, frames):
     answer = everything(small_run, decision(agent, frames[:2]))[1]
-    about = Experience(small_run / "history").describe(np.array([sample.id for sample in answer.attended]))
+    about = Experience(bimpala.Run(small_run)).describe(np.array([sample.id for sample in answer.attended]))
     about["advantage"] = np.where(about["advantage"] > 0, "positive", "negative")
     for key in ("level", "episode", "action", "advantage"):
         expected = Counter(zero=0) if key == "advantage" else Counter()
@@ -148,7 +148,7 @@ def test_an_interrupted_replay_continues_with_the_segments_that_are_left(
 def test_drift_shows_in_the_residual_and_too_much_is_refused(small_run, agent, frames, tmp_path, error, refused):
     run, question = shutil.copytree(small_run, tmp_path / "run"), decision(agent, frames[:1])
     piece = sorted(run.glob("history/tape/rank0/piece*"))[-1]
-    tensors, header = read_tensors(piece, "piece", 2)
+    tensors, header = read_tensors(piece, "piece", 3)
     tensors["plan"][:, 4] *= 1 + error  # the learning rate
     write_tensors(piece, tensors, header)
     if refused:
@@ -199,7 +199,7 @@ def test_records_caught_on_the_way_forward_equal_those_computed_on_the_way_back(
     monkeypatch.setattr(Replayed, "_records", lambda *arguments: calls.append(1) or recompute(*arguments))
     (caught,) = everything(small_run, question, replay=True)
     assert not calls
-    monkeypatch.setattr("bimpala.dual.replayed._KEPT_BYTES", 200_000)
+    monkeypatch.setattr("bimpala.dual.replay.history._KEPT_BYTES", 200_000)
     (mixed,) = everything(small_run, question, replay=True)
     assert 0 < len(calls) < 32
     assert scores(mixed) == pytest.approx(scores(caught), abs=1e-5 * caught.supporting[0].score)
@@ -207,7 +207,7 @@ def test_records_caught_on_the_way_forward_equal_those_computed_on_the_way_back(
 
 def test_dropping_nothing_gives_the_run_back_and_dropping_everything_its_start(small_run, agent, frames):
     question = decision(agent, frames[:1], action=5)
-    history = Replayed(Experience(small_run / "history"), [question], None)
+    history = Replayed(Experience(bimpala.Run(small_run)), [question], None)
     kept, dropped = without(history, question, [[], range(512)])
     assert kept.item() == agent(frames[:1])[0][0, 5].item()
     assert dropped.item() == pytest.approx(bimpala.load(small_run, step=0)(frames[:1])[0][0, 5].item())
@@ -226,7 +226,7 @@ def test_a_retrained_agent_is_clipped_towards_its_own_policy_and_not_the_origina
         backward(self, update, dropped)
 
     monkeypatch.setattr(Learner, "backward", watched)
-    kept, dropped = without(Replayed(Experience(small_run / "history"), [question], None), question, [[], range(200)])
+    kept, dropped = without(Replayed(Experience(bimpala.Run(small_run)), [question], None), question, [[], range(200)])
     assert len(gaps) == 16 and max(gaps) < 1e-5 and abs(kept - dropped) > 1e-3
 
 

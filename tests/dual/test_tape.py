@@ -7,10 +7,11 @@ import torch
 from lightning import Callback, Trainer
 from training import TINY, start
 
+import bimpala
 from bimpala import Agent, InputError
 from bimpala.dual import Tape
-from bimpala.dual.tape import Experience
-from bimpala.dual.updates import Updates
+from bimpala.dual.replay.experience import Experience
+from bimpala.dual.replay.updates import Updates
 from bimpala.envs import GAMES, ProcGen
 from bimpala.ppo import PPO, Rollouts
 
@@ -36,7 +37,7 @@ def taped(folder, env, steps=48, cut=9, throwing=0):
     agent = Agent(channels=1, hidden=2)
     agent.logits.bias.data[9] = throwing
     trainer.fit(PPO(agent, total_steps=steps), datamodule=data)
-    return Experience(folder / "history"), keep.samples
+    return Experience(bimpala.Run(folder)), keep.samples
 
 
 @pytest.mark.parametrize("game", GAMES)
@@ -55,7 +56,7 @@ def test_frames_that_differ_name_the_procgen_that_made_the_run(tmp_path, monkeyp
     experience.env = ProcGen("coinrun", backgrounds=False)
     with pytest.raises(InputError, match="the environment is not the run's"):
         experience.frame(3)
-    monkeypatch.setattr("bimpala.dual.tape.package", lambda: "procgen-other 1")
+    monkeypatch.setattr("bimpala.dual.replay.experience.package", lambda: "procgen-other 1")
     with pytest.raises(InputError, match=f"made with {experience.settings['procgen']}, and this is procgen-other 1"):
         experience.frame(3)
 
@@ -83,7 +84,7 @@ def test_an_episode_is_followed_past_the_rollouts_of_another_rank(tmp_path):
     process = start(tmp_path, *TINY, "--trainer.devices=2", "--total_steps=384", "--data.max_episode_steps=20")
     err = process.communicate(timeout=120)[1]
     assert process.returncode == 0, err
-    experience = Experience(tmp_path / "history")
+    experience = Experience(bimpala.Run(tmp_path))
     about = experience.describe(np.arange(384))
     for rank, game in np.ndindex(2, 8):
         ids = np.arange(384).reshape(3, 2, 8, 8)[:, rank, :, game].flatten()

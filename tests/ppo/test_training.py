@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from lightning import Callback, Trainer
-from plugins import Colours, MeanColour
+from plugins import Colours, Corridor, MeanColour
 from training import events, same_weights
 
 import bimpala
@@ -22,6 +22,11 @@ class Watch(Callback):
         with torch.no_grad(), trainer.precision_plugin.forward_context():
             log_probs = module.network(batch["frames"])[0].log_softmax(1)
         self.log_ratios.append(float((log_probs[range(16), batch["action"].long()] - batch["log_prob"]).abs().max()))
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # a Trainer's run is in the working folder
 
 
 def fit(network, data, total_steps, *callbacks, **options):
@@ -75,6 +80,27 @@ def test_ppo_learns_a_trivial_task(train):
     assert evaluate(bimpala.load(run, into=MeanColour()), levels=9, greedy=True, env=Colours()).solved.mean == 1
     with pytest.raises(InputError, match="pass an instance of its class"):
         bimpala.load(run)
+
+
+def test_advantages_and_logged_values_equal_a_hand_calculation_on_a_task_of_several_steps():
+    class Constant(MeanColour):
+        def forward(self, frames):
+            logits, value = super().forward(frames)
+            return 0 * logits, 0 * value + 0.5
+
+    watch, data = Watch(), Rollouts(Corridor(), **SMALL, gamma=0.9, gae_lambda=0.5, scale_rewards=False)
+    trainer = fit(Constant(), data, 32, watch)
+    # Episodes have three steps, with a reward of 2 for the last. The rollout stops two steps into the third.
+    early, last = 0.9 * 0.5 - 0.5, 2 - 0.5
+    episode = [early + 0.45 * (early + 0.45 * last), early + 0.45 * last, last]
+    expected = np.array([*episode, *episode, early + 0.45 * early, early])
+    for batch in watch.batches:
+        np.testing.assert_allclose(batch["advantage"], expected[batch["id"] // 4], rtol=1e-6)
+    logged = {tag: curve.values.item() for tag, curve in trainer.lightning_module.run.curves.items()}
+    by_hand = {"charts/episodic_return": 2, "charts/episodic_length": 3, "charts/learning_rate": 5e-4}
+    by_hand |= {"losses/entropy": np.log(3), "losses/value_loss": np.mean(expected**2) / 2, "losses/policy_loss": 0}
+    by_hand |= {"losses/approx_kl": 0, "losses/clipfrac": 0, "losses/unexplained_variance": 1}
+    assert {tag: logged[tag] for tag in by_hand} == pytest.approx(by_hand, abs=1e-6)
 
 
 def test_the_seed_alone_decides_the_weights(train):

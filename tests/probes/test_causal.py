@@ -190,8 +190,8 @@ def test_a_small_but_sure_excess_is_not_called_no_more_than_random():
     assert judge(("", "", ""), *samples, rises=True, margin=0.01, decodable=True).verdict == "little more than random"
 
 
-@pytest.mark.parametrize("chances", [(0.02, 0.98, 0), (0.1, 0.6, 0.3), (0.01, 0.09, 0.9)])
-def test_the_paired_interval_covers_the_true_change(chances):
-    draws = np.random.default_rng(0).choice([-1.0, 0, 1], (1000, 100), p=chances)
-    covered = [e.low <= chances[2] - chances[0] <= e.high for e in map(paired_share, draws)]
+@pytest.mark.parametrize("probabilities", [(0.02, 0.98, 0), (0.1, 0.6, 0.3), (0.01, 0.09, 0.9)])
+def test_the_paired_interval_covers_the_true_change(probabilities):
+    draws = np.random.default_rng(0).choice([-1.0, 0, 1], (1000, 100), p=probabilities)
+    covered = [e.low <= probabilities[2] - probabilities[0] <= e.high for e in map(paired_share, draws)]
     assert 0.93 <= np.mean(covered) < 1

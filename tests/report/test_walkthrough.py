@@ -11,7 +11,7 @@ from bimpala.report.walkthrough import training_frames, walk_through
 def test_every_step_leads_to_its_own_frame_and_action(small_run):
     agent = bimpala.load(small_run)
     walk = walk_through(agent, [5, 6], 12, 0)
-    moves = ["left"] * 3 + ["down", "none", "up"] + ["right"] * 3 + list("DAWSQE")
+    moves = ["left"] * 3 + ["down", "stay", "up"] + ["right"] * 3 + ["stay"] * 6
     assert len(walk.views) < sum(map(len, walk.steps))
     for episode, steps in zip(walk.episodes, walk.steps, strict=True):
         views, actions = zip(*(walk.decisions[step] for step in steps), strict=True)

@@ -1,4 +1,4 @@
-"""The `bimpala` command. Each subcommand is a module here, with `add_arguments(parser)` and `run(args)`."""
+"""The `bimpala` command: it parses its arguments, calls one function, and prints."""
 
 from bimpala.cli.main import main
 

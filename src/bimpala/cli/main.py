@@ -2,11 +2,13 @@
 
 import contextlib
 import sys
+import threading
+import warnings
 from collections.abc import Sequence
-from importlib import import_module
 
-from bimpala import __version__
-from bimpala.cli.arguments import Parser
+import bimpala
+from bimpala.cli.allocator import keep_freed_memory
+from bimpala.cli.arguments import Parser, parser_for
 from bimpala.errors import InputError, RunError
 
 COMMANDS = {
@@ -24,6 +26,10 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. Status 0 is success, 1 a failed run, 2 bad input, and 128 + n an end by signal n."""
+    usual = warnings.formatwarning, threading.excepthook
+    warnings.formatwarning = lambda message, *_: f"bimpala: warning: {message}\n"
+    # A logger's thread that meets a full disk hands its error to the main thread, which reports it.
+    threading.excepthook = lambda failure: None if isinstance(failure.exc_value, OSError) else usual[1](failure)
     try:
         _dispatch(list(sys.argv[1:] if argv is None else argv))
     except InputError as error:
@@ -34,33 +40,43 @@ def main(argv: Sequence[str] | None = None) -> int:
         wrong_path = FileNotFoundError | FileExistsError | IsADirectoryError | NotADirectoryError | PermissionError
         place = f": {error.filename}" if error.filename else ""
         return _fail(f"{error.strerror or error}{place}", 2 if isinstance(error, wrong_path) else 1)
-    except KeyboardInterrupt:
-        return _fail("interrupted", 130)
+    except KeyboardInterrupt as error:
+        return _fail(str(error) or "interrupted", 130)
+    finally:
+        warnings.formatwarning, threading.excepthook = usual
     return 0
 
 
 def _dispatch(argv: list[str]) -> None:
     parser = Parser(prog="bimpala", description="Train bilinear RL agents, and find out how they work.")
-    parser.add_argument("--version", action="version", version=__version__)
+    parser.add_argument("--version", action="version", version=bimpala.__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)
     name = parser.parse_args(argv[:1]).command
-
-    from bimpala.cli.allocator import keep_freed_memory
-
     keep_freed_memory()
-    command = import_module(f"bimpala.cli.{name}")
-    if name == "fit":  # LightningCLI brings its own parser
-        command.run(argv[1:])
-        return
-    parser = Parser(prog=f"bimpala {name}", description=command.__doc__)
-    command.add_arguments(parser)
-    parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else on stdout")
-    args = parser.parse_args(argv[1:])
+    if name == "fit":
+        return _fit(argv[1:])
+    function = bimpala.report.write_report if name == "report" else getattr(bimpala.analyses, name)
+    options = vars(parser_for(name, function).parse_args(argv[1:]))
+    as_json = options.pop("json")
     with contextlib.redirect_stdout(sys.stderr):  # stdout carries the result alone, whatever a library prints
-        output = command.run(args)
-    output.print(args.json)
+        result = function(**options)
+
+    from bimpala.cli.printing import show
+
+    show(result, as_json)
+
+
+def _fit(argv: list[str]) -> None:
+    parser = Parser(prog="bimpala fit", add_help=False, allow_abbrev=False)  # LightningCLI reads all other options
+    parser.add_argument("-c", "--config", action="append", default=[])
+    parser.add_argument("--run_dir", "--trainer.default_root_dir")
+    parser.add_argument("--resume", nargs="?", const="true", default="false")
+    parser.add_argument("--ckpt_path")
+    args, overrides = parser.parse_known_args(argv)
+    folder = args.run_dir or (None if args.resume.lower() in ("true", "false") else args.resume)
+    bimpala.fit(args.config, overrides, run_dir=folder, resume=args.resume.lower() != "false", ckpt_path=args.ckpt_path)
 
 
 def _fail(message: str, status: int) -> int:

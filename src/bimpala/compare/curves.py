@@ -1,5 +1,6 @@
 """Runs sorted into groups of seeds, with their mean curves and scores. Within a game, all are read at the same step."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -11,8 +12,9 @@ import numpy as np
 from jaxtyping import Float
 
 from bimpala.compare import bootstrap
-from bimpala.compare.runs import Run, read_run
+from bimpala.compare.runs import Trial, read_trial
 from bimpala.errors import InputError, check_range, choice
+from bimpala.files import PathLike
 from bimpala.intervals import Estimate
 from bimpala.progress import progress
 
@@ -82,7 +84,7 @@ class Comparison:
 
 
 def compare_runs(
-    runs: Sequence[str | Path], *, score: str | None = None, steps: int | None = None, seed: int = 0
+    runs: Sequence[PathLike], *, score: str | None = None, steps: int | None = None, seed: int = 0
 ) -> Comparison:
     """Compare run folders, game by game.
 
@@ -94,12 +96,12 @@ def compare_runs(
             end where its shortest run does.
         seed: For the bootstrap.
     """
-    folders = [runs] if isinstance(runs, str | Path) else runs
+    folders = [runs] if isinstance(runs, str | os.PathLike) else runs
     check_range("the number of runs", len(folders), 1, MAX_RUNS)
     check_range("steps", 1 if steps is None else steps, 1, 10**12)
     check_range("seed", seed, 0, 2**63)
     score = None if score is None else choice("score", score, ("held_out", "training"))
-    games, notes = _by_game([read_run(folder) for folder in progress(folders, "reading curves", unit="run")], steps)
+    games, notes = _by_game([read_trial(folder) for folder in progress(folders, "reading curves", unit="run")], steps)
     ends = {game: steps or min(run.steps for run in found) for game, found in games.items()}
     shared = {game: _shared_held_out_step(found, ends[game]) for game, found in games.items()}
     if score != "training" and (lacking := [game for game, step in shared.items() if step is None]):
@@ -127,7 +129,7 @@ def compare_runs(
     return Comparison(tuple(groups), score, common, iqm, difference, tuple(notes))
 
 
-def _by_game(runs: Sequence[Run], steps: int | None) -> tuple[dict[str, list[Run]], list[str]]:
+def _by_game(runs: Sequence[Trial], steps: int | None) -> tuple[dict[str, list[Trial]], list[str]]:
     """The paper's games come first. The order in which runs were given changes no number."""
     games, notes, rank = defaultdict(list), [], {game: i for i, game in enumerate(RANGES)}
     for run in sorted(runs, key=lambda run: (rank.get(run.game, len(rank)), run.game, run.gate, str(run.seed))):
@@ -142,8 +144,8 @@ def _by_game(runs: Sequence[Run], steps: int | None) -> tuple[dict[str, list[Run
     return games, notes
 
 
-def _by_label(runs: Sequence[Run]) -> dict[str, list[Run]]:
-    def deciding(run: Run) -> dict[str, Any]:
+def _by_label(runs: Sequence[Trial]) -> dict[str, list[Trial]]:
+    def deciding(run: Trial) -> dict[str, Any]:
         schedule = run.settings.get("total_steps") if run.settings.get("model.anneal") else None
         return {key: value for key, value in run.settings.items() if _MATTERS.match(key)} | {"anneal.steps": schedule}
 
@@ -151,7 +153,7 @@ def _by_label(runs: Sequence[Run]) -> dict[str, list[Run]]:
     varied = sorted({key for each in settings for key in each if any(s.get(key) != each[key] for s in settings)})
     endings = [key.rpartition(".")[2] for key in varied]
     names = [ending if endings.count(ending) == 1 else key for key, ending in zip(varied, endings, strict=True)]
-    groups: dict[str, list[Run]] = defaultdict(list)
+    groups: dict[str, list[Trial]] = defaultdict(list)
     for run, own in zip(runs, settings, strict=True):
         label = ", ".join([run.gate, *(f"{name}={own.get(key)}" for name, key in zip(names, varied, strict=True))])
         if twin := next((other for other in groups[label] if other.seed == run.seed), None):
@@ -160,7 +162,7 @@ def _by_label(runs: Sequence[Run]) -> dict[str, list[Run]]:
     return dict(sorted(groups.items()))
 
 
-def _shared_held_out_step(runs: Sequence[Run], end: int) -> int | None:
+def _shared_held_out_step(runs: Sequence[Trial], end: int) -> int | None:
     """Rollouts of different sizes never end on the same step, so steps within 2% count as one."""
     logged = [run.curves["held_out"][0] for run in runs]
     for step in logged[0][logged[0] <= end * (1 + _SAME_STEP)][::-1]:
@@ -169,7 +171,7 @@ def _shared_held_out_step(runs: Sequence[Run], end: int) -> int | None:
     return None
 
 
-def _span_count(runs: Sequence[Run], end: int) -> int:
+def _span_count(runs: Sequence[Trial], end: int) -> int:
     return int(np.clip(min((run.curves["entropy"][0] <= end).sum() for run in runs), 1, _SPANS))
 
 
@@ -179,14 +181,14 @@ def _span_means(curve: Float[np.ndarray, "2 point"], edges: Float[np.ndarray, " 
     return totals / np.where(counts, counts, np.nan)
 
 
-def _score(run: Run, end: int, held_out_step: int | None) -> float:
+def _score(run: Trial, end: int, held_out_step: int | None) -> float:
     if held_out_step is not None:
         steps, returns = run.curves["held_out"]
         return float(returns[abs(steps - held_out_step).argmin()])
     return float(_span_means(run.curves["return"], np.array([0.9 * end, end]))[0])
 
 
-def _group(label: str, runs: Sequence[Run], edges: np.ndarray, held_out_step: int | None, seed: int) -> Group:
+def _group(label: str, runs: Sequence[Trial], edges: np.ndarray, held_out_step: int | None, seed: int) -> Group:
     random, game, end = np.random.default_rng(seed), runs[0].game, int(edges[-1])
     scores = np.array([_score(run, end, held_out_step) for run in runs])
     score = bootstrap.estimate(scores.mean(), bootstrap.resampled_means(scores, random))
@@ -219,7 +221,7 @@ def _over_games(groups: Sequence[Group], seed: int) -> tuple[tuple[str, ...], di
     return games, dict(zip(labels, map(bootstrap.estimate, centres, draws), strict=True)), difference
 
 
-def _game_notes(runs: Sequence[Run], end: int, score: str, asked: bool) -> Iterator[str]:
+def _game_notes(runs: Sequence[Trial], end: int, score: str, asked: bool) -> Iterator[str]:
     game, shortest = runs[0].game, min(runs, key=lambda run: run.steps)
     if not asked and max(run.steps for run in runs) > end * (1 + _SAME_STEP):
         yield f"The curves of {game} stop at step {end:,}, where {shortest.folder} ends; --steps leaves short runs out."

@@ -16,6 +16,7 @@ from torch import Tensor
 from bimpala import eigen
 from bimpala.eigen.survey import moves_and_value
 from bimpala.envs import MOVES, ProcGen, play, random_policy
+from bimpala.envs.base import HELD_OUT
 from bimpala.errors import InputError, check_range
 from bimpala.nn import Agent
 from bimpala.nn.agent import Frames
@@ -95,7 +96,7 @@ def match_eigenvectors(
 
 def wandering_frames(env: ProcGen, levels: int, seed: int) -> UInt8[np.ndarray, "level 64 64 3"]:
     """The last frame of a short random walk in each level, which favours no agent."""
-    chosen, frames = range(1_000_000, 1_000_000 + levels), []
+    chosen, frames = range(HELD_OUT, HELD_OUT + levels), []
     for start in progress(range(0, levels, _BATCH), "collecting frames", unit="batch"):
         episodes = play(random_policy(env), chosen[start : start + _BATCH], env=env, max_steps=_WANDER, seed=seed)
         frames += [episode.frames[-1].copy() for episode in episodes if episode.frames is not None]

@@ -4,7 +4,7 @@ import io
 import sqlite3
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,31 +12,33 @@ from typing import Any
 import numpy as np
 import torch
 
-from bimpala.dual.answers import RESIDUAL_FLOOR, Attribution, Coverage, Sample, Timeline
-from bimpala.dual.history import History, Settled
-from bimpala.dual.layers import Weights
-from bimpala.dual.questions import Question
-from bimpala.dual.recorded import Recorded
-from bimpala.dual.replayed import Replayed
-from bimpala.dual.rerun import replay_device
-from bimpala.dual.sweep import Sweep
-from bimpala.dual.tally import Tally, open_totals
-from bimpala.dual.tape import Experience
-from bimpala.envs import Environment, ProcGen
-from bimpala.envs.actions import action_labels
-from bimpala.errors import InputError, RunError, check_range
-from bimpala.files import fingerprint
+from bimpala.dual.core.history import History, Settled
+from bimpala.dual.core.layers import Weights
+from bimpala.dual.core.questions import Question
+from bimpala.dual.core.scoring import Scorer
+from bimpala.dual.recording.history import Recorded
+from bimpala.dual.replay.experience import Experience
+from bimpala.dual.replay.history import Replayed
+from bimpala.dual.replay.learner import replay_device
+from bimpala.dual.results import RESIDUAL_FLOOR, Attribution, Coverage, Sample, Timeline
+from bimpala.dual.totals import Totals, open_totals
+from bimpala.envs import Environment
+from bimpala.envs.actions import action_names
+from bimpala.errors import InputError, RunError, check_range, integer
+from bimpala.files import PathLike, as_path, fingerprint
 from bimpala.geometry import geometry_of
+from bimpala.ppo import PPO
 from bimpala.progress import progress
+from bimpala.run import Run
 
 MAX_TOP = 1_000_000
-MAX_SLOPE_VALUES = 500_000_000  # queries × weights asked about; a sweep holds a few float32 copies
+MAX_GRADIENT_VALUES = 500_000_000  # queries × weights asked about; a scorer holds a few float32 copies
 _PROGRESS_FORMAT = 1
 
 
 @torch.no_grad()
 def attribute(
-    run: str | Path,
+    run: PathLike,
     questions: Question | Sequence[Question],
     *,
     replay: bool | None = None,
@@ -44,12 +46,14 @@ def attribute(
     top: int = 10,
     frames: bool = True,
     env: Environment | None = None,
+    module: PPO | None = None,
     device: str | torch.device | None = None,
+    progress_in: PathLike | None = None,
 ) -> list[Attribution]:
     """Score every training sample for each query of each question, and return an answer for each query.
 
     Args:
-        run: The folder that holds `history/`.
+        run: A run, or the folder that holds `history/`.
         replay: Rebuild the history from a PPO run's tape, instead of reading what was recorded. By default, only
             if the records do not reach back to the run's start. An interrupted replay continues where it stopped
             when it is asked again.
@@ -57,12 +61,14 @@ def attribute(
         top: How many samples, episodes and levels to keep at each end.
         frames: Regenerate the frames of the samples kept.
         env: The run's environment, if it is not ProcGen.
+        module: To replay a subclass of PPO that adds to the loss, an instance of it.
+        progress_in: Where a replay keeps its progress. By default, with the run's analyses.
         device: Where to work. By default, records are read on the CPU, and a run is replayed as it was trained.
     """
     questions = [questions] if isinstance(questions, Question) else list(questions)
-    run = Path(run).expanduser()
-    history, experience = open_history(run, questions, replay, steps, env, device)
-    check_range("top", top, 1, MAX_TOP)
+    run = Run(run, check=False)
+    history, experience = open_history(run, questions, replay, steps, env, device, module)
+    top = integer("top", top, 1, MAX_TOP)
     if isinstance(history, Replayed) and not replay:
         print(
             f"This run kept records of its last steps only, so it is replayed, which takes {history.cost()}. "
@@ -72,85 +78,92 @@ def attribute(
     replay = isinstance(history, Replayed)
     final = len(history.edges) - 1
     first, last = history.weights(0), history.weights(final)
-    with _database(run, questions, history, top if replay else None) as database:
-        sweeps, tallies, offset = [], [], 0
+    with _database(
+        run.analyses if progress_in is None else as_path(progress_in), questions, history, top if replay else None
+    ) as database:
+        scorers, tallies, offset = [], [], 0
         for question in questions:
-            sweeps.append(Sweep(question, first, last, history.device))
+            scorers.append(Scorer(question, first, last, history.device))
             span, count = range(history.edges[0], history.edges[-1]), len(question.labels)
-            tallies.append(Tally(count, len(question.layers), span, top, experience, database, offset))
+            tallies.append(Totals(count, len(question.layers), span, top, experience, database, offset))
             offset += count
-        measured = _scan(history, sweeps, tallies, database, resumable=replay)
+        measured = _scan(history, scorers, tallies, database, resumable=replay)
         momenta, initial = history.momenta(), history.initial()
         answers: list[Attribution] = []
-        for sweep, tally, values in zip(sweeps, tallies, measured, strict=True):
-            share = _share(sweep.question.weights, initial, first, last)
-            answers += _answers(sweep.question, sweep.base(momenta), values, tally, history, experience, share)
+        for scorer, tally, values in zip(scorers, tallies, measured, strict=True):
+            share = _share(scorer.question.weights, initial, first, last)
+            answers += _answers(scorer.question, scorer.base(momenta), values, tally, history, experience, share)
         return _with_frames(answers, experience) if frames and experience and experience.env else answers
 
 
 def open_history(
-    run: Path,
+    run: Run,
     questions: Sequence[Question],
     replay: bool | None,
     steps: tuple[int, int] | None,
     env: Environment | None,
     device: str | torch.device | None,
+    module: PPO | None,
 ) -> tuple[Any, Experience | None]:
-    if not (run / "history").is_dir():
+    if not run.history.is_dir():
         raise InputError(f"{run} has no history: attribution needs the folder of a run that kept one")
     if len({fingerprint(question.state) for question in questions}) != 1:
         raise InputError("give one or more questions, all about the same weights")
     size = sum(len(q.labels) * weight.numel() for q in questions for weight in q.weights.values())
-    check_range("queries × the weights that they ask about", size, 1, MAX_SLOPE_VALUES)
-    experience = Experience(run / "history", env) if replay or (run / "history" / "tape").is_dir() else None
+    check_range("queries × the weights that they ask about", size, 1, MAX_GRADIENT_VALUES)
+    experience = Experience(run, env) if replay or run.tape().is_dir() else None
     if replay and experience is not None:
-        return Replayed(experience, questions, steps, device), experience
+        return Replayed(experience, questions, steps, device, module), experience
     if steps is not None:
         raise InputError("a range of steps needs --replay")
-    recorded = Recorded(run / "history", questions, device or "cpu")
+    recorded = Recorded(run, questions, device or "cpu")
     if experience is not None:
         experience.end(questions[0].state)  # the tape that describes the samples must be of the same run
-        if replay is None and recorded.edges[0] > experience.settings["step"] and _replays_here(experience, device):
-            return Replayed(experience, questions, None, device), experience
+        if (
+            replay is None
+            and recorded.edges[0] > experience.settings["step"]
+            and _replays_here(experience, device, module)
+        ):
+            return Replayed(experience, questions, None, device, module), experience
     return recorded, experience
 
 
-def _replays_here(experience: Experience, device: str | torch.device | None) -> bool:
+def _replays_here(experience: Experience, device: str | torch.device | None, module: PPO | None) -> bool:
     """A CPU would need days for a GPU's run."""
     same = replay_device(experience, device).type == experience.settings["device"]
-    return same and experience.env is not None and not experience.settings["obstacle"]
+    equipped = experience.env is not None and (module is not None or not experience.needs_module)
+    return same and equipped and not experience.settings["obstacle"]
 
 
 @contextmanager
 def _database(
-    run: Path, questions: Sequence[Question], history: History, top: int | None
+    folder: Path, questions: Sequence[Question], history: History, top: int | None
 ) -> Iterator[sqlite3.Connection]:
     """Under replay the database outlives an interruption, in a file named after all that decides its contents."""
-    path = None
+    database = path = None
     if top is not None:
         tensors = [x for q in questions for x in (*q.identity(), *q.weights.values())]
         tensors.append(torch.tensor([_PROGRESS_FORMAT, top, *history.edges]))
-        path = run / "analyses" / f"replay-{fingerprint({str(i): x for i, x in enumerate(tensors)})}.sqlite"
-        path.parent.mkdir(exist_ok=True)
+        file = folder / f"replay-{fingerprint({str(i): x for i, x in enumerate(tensors)})}.sqlite"
+        with suppress(OSError, sqlite3.OperationalError):  # the folder is read-only, or the same replay is under way
+            folder.mkdir(exist_ok=True)
+            database, path = open_totals(str(file)), file
     try:
-        with closing(open_totals(str(path or ""))) as database:
+        with closing(database or open_totals("")) as database:
             yield database
+            if path is not None:
+                path.unlink(missing_ok=True)
     except sqlite3.Error as error:
         raise RunError(f"cannot keep running totals in {path or 'a temporary file'}: {error}") from error
-    if path is not None:
-        path.unlink()
 
 
 def _scan(
-    history: History, sweeps: list[Sweep], tallies: list[Tally], database: sqlite3.Connection, resumable: bool
+    history: History, scorers: list[Scorer], tallies: list[Totals], database: sqlite3.Connection, resumable: bool
 ) -> list[list[torch.Tensor]]:
-    """Feed every step to every sweep. Returns each question's values at the history's edges, last first."""
+    """Feed every step to every scorer. Returns each question's values at the history's edges, last first."""
     remaining = len(history.edges) - 1
-    measured = [[sweep.question.value(history.weights(remaining))] for sweep in sweeps]
-    parts: list[Sweep | Tally] = [*sweeps, *tallies]
-    database.execute("PRAGMA locking_mode = EXCLUSIVE")  # the same replay started twice would count everything twice
-    database.execute("CREATE TABLE IF NOT EXISTS progress (state BLOB)")
-    database.execute("BEGIN EXCLUSIVE")
+    measured = [[scorer.question.value(history.weights(remaining))] for scorer in scorers]
+    parts: list[Scorer | Totals] = [*scorers, *tallies]
     for (blob,) in database.execute("SELECT state FROM progress").fetchall():
         remaining, measured, history.drift, states = torch.load(io.BytesIO(blob), "cpu", weights_only=True)
         for part, state in zip(parts, states, strict=True):
@@ -162,17 +175,17 @@ def _scan(
     ) as bar:
         for segment in reversed(range(remaining)):
             for step in history.backward(segment):
-                for sweep, tally in zip(sweeps, tallies, strict=True):
+                for scorer, tally in zip(scorers, tallies, strict=True):
                     if isinstance(step, Settled):
                         tally.settle(step.above)
                     else:
-                        for scores in sweep.take(step):
+                        for scores in scorer.take(step):
                             tally.add(step.number, scores)
                 bar.update(not isinstance(step, Settled))
             weights = history.weights(segment)
-            for sweep, values in zip(sweeps, measured, strict=True):
-                sweep.end_segment()
-                values.append(sweep.question.value(weights))
+            for scorer, values in zip(scorers, measured, strict=True):
+                scorer.end_segment()
+                values.append(scorer.question.value(weights))
             if resumable:  # one transaction holds the segment's totals and the state that goes with them
                 buffer = io.BytesIO()
                 torch.save((segment, measured, history.drift, [part.state() for part in parts]), buffer)
@@ -193,7 +206,7 @@ def _answers(
     question: Question,
     bases: torch.Tensor,
     measured: list[torch.Tensor],
-    tally: Tally,
+    tally: Totals,
     history: History,
     experience: Experience | None,
     share: float,
@@ -239,7 +252,7 @@ def _answers(
             timeline=Timeline(
                 span_edges, score, moments[0], moments[1], measured_at, torch.stack(measured[::-1])[:, query].numpy()
             ),
-            actions=tuple(action_labels(env.actions, env)) if isinstance(env, ProcGen) else (),
+            actions=tuple(action_names(env.actions, env)) if env else (),
             geometry=geometry_of(question.model),
         )
 

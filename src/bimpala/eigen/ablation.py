@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from bimpala import intervals
 from bimpala.eigen.edits import Truncator
 from bimpala.envs import Environment, Episode, Evaluation, evaluate, play
+from bimpala.envs.base import HELD_OUT
 from bimpala.errors import check_range, choice
 from bimpala.progress import progress
 
@@ -46,7 +46,7 @@ def ablate(
     centred: bool = False,
     control: bool = True,
     levels: int = 200,
-    start_level: int = 1_000_000,
+    start_level: int = HELD_OUT,
     max_steps: int | None = 200,
     seed: int = 0,
     env: Environment | None = None,
@@ -62,7 +62,7 @@ def ablate(
     for k in counts:
         check_range("k", k, 0, 10**9)
     intact = evaluate(agent, levels=levels, start_level=start_level, max_steps=max_steps, seed=seed, env=env)
-    chosen = range(start_level, start_level + levels)
+    chosen, seed = [episode.level for episode in intact.episodes], int(seed)
 
     def played(matches: Iterable[tuple[nn.Module, Sequence[int]]]) -> Evaluation | None:
         episodes: list[Episode] = []
@@ -72,8 +72,7 @@ def ablate(
                 episodes += play(edited, its_levels, max_steps=max_steps, seed=seed, env=env, keep_frames=False)
             except OverflowError:
                 return None
-        returns, solved, steps = zip(*((e.rewards.sum(), e.solved, len(e.actions)) for e in episodes), strict=True)
-        return Evaluation(tuple(episodes), intervals.mean(returns), intervals.share(solved), intervals.mean(steps))
+        return Evaluation.of(episodes)
 
     top, random = [], []
     for k in progress(counts, "ablating", unit="k"):

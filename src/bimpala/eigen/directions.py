@@ -11,8 +11,9 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from bimpala.eigen.layers import as_float64, find_gate
-from bimpala.envs.actions import action_names, effects
-from bimpala.errors import InputError, check_range, choice, first_line
+from bimpala.envs.actions import find_actions
+from bimpala.errors import InputError, check_range, first_line
+from bimpala.files import as_path
 
 Direction = int | str | Path | Tensor | np.ndarray | Sequence[str] | Sequence[float] | Sequence[Sequence[float]]
 MAX_FILE_BYTES = 16 * 2**20
@@ -56,16 +57,11 @@ def as_direction(
 def action_weights(agent: nn.Module, action: str | int, *, centred: bool = False) -> Float[Tensor, " actions"]:
     """The weights w on the policy head's rows for which `w @ logits` is what `action` stands for, as float64.
 
-    An action is a row's number or its ProcGen name. In a maze with 15 actions, left is the mean of rows 0-2, and
-    right of 6-8. `centred` subtracts the mean of all rows.
+    An action is a row's number or its name. In a maze with 15 actions, left is the mean of rows 0-2, right of 6-8,
+    and stay of the seven that do nothing. `centred` subtracts the mean of all rows.
     """
     count = len(_head(agent, "logits"))
-    origin = getattr(agent, "origin", None)
-    names: dict[str, tuple[int, ...]] = {name: (row,) for row, name in enumerate(action_names(count, origin))}
-    shared = effects(count, origin)
-    names |= {name: tuple(row for row in range(count) if shared[row] == name) for name in shared}
-    names |= {str(row): (row,) for row in range(count)}
-    rows = list(names[choice("action", str(action), names)])
+    rows = find_actions(action, count, getattr(agent, "origin", None))
     weights = torch.zeros(count, dtype=torch.float64)
     weights[rows] = 1 / len(rows)
     return weights - 1 / count if centred else weights
@@ -92,7 +88,7 @@ def _head_direction(agent: nn.Module, site: str, name: str, centred: bool) -> Fl
 
 
 def read_direction(path: Path) -> Float[np.ndarray, "..."]:
-    path = path.expanduser()
+    path = as_path(path)
     if not path.is_file():
         raise InputError(f"the direction file {path} is missing")
     check_range(f"the size of {path} in bytes", path.stat().st_size, 1, MAX_FILE_BYTES)

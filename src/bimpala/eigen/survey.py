@@ -33,7 +33,7 @@ def survey(model: nn.Module) -> dict[str, Float[Tensor, " term"]]:
     for site in bilinear_sites(model):
         directions = {"principal": principal_direction(model, site)}
         if site == "fc" and isinstance(model, Agent):
-            names = action_names(model.options["actions"], model.origin)
+            names = action_names(model.logits.out_features, model.origin)
             directions |= moves_and_value(model, [move for move in MOVES if move in names])
         values = eigenvalues(model, site, torch.stack(list(directions.values())))
         spectra |= {f"{site}/{name}": row for name, row in zip(directions, values, strict=True)}

@@ -1,9 +1,13 @@
 """What an agent's actions are called, and what they do in the maze."""
 
+from types import SimpleNamespace
 from typing import Any
+
+from bimpala.errors import choice
 
 #: The actions that move the maze's mouse each way. In other games 0, 2, 6 and 8 are diagonals.
 MOVES = {"left": (0, 1, 2), "down": (3,), "up": (5,), "right": (6, 7, 8)}
+STAY = "stay"  # every action that does nothing in the maze
 ACTION_NAMES = (
     *("left-down", "left", "left-up", "down", "none", "up", "right-down", "right", "right-up"),
     *("D", "A", "W", "S", "Q", "E"),
@@ -12,37 +16,38 @@ ACTION_NAMES = (
 FOUR_MOVES = tuple(ACTION_NAMES.index(move) for move in MOVES)
 
 
-def action_names(count: int, origin: Any) -> tuple[str, ...]:
-    """Each action's own name, given their count and an `Origin` or `ProcGen`. Outside ProcGen, its number."""
-    if count == len(MOVES) and getattr(origin, "four_moves", False):
-        return tuple(MOVES)
-    return ACTION_NAMES if count == len(ACTION_NAMES) else tuple(map(str, range(count)))
-
-
-def maze_moves(count: int) -> dict[str, tuple[int, ...]]:
-    """The actions that move the mouse each way, in a maze with this many actions. With 15, the rest do nothing."""
-    if count == len(MOVES):
-        return {move: (action,) for action, move in enumerate(MOVES)}
-    return MOVES if count == len(ACTION_NAMES) else {}
-
-
-def effects(count: int, origin: Any) -> list[str]:
-    """Each action's name, but with one name for all that make the same move in the maze.
+def action_names(count: int, task: Any) -> list[str]:
+    """What each of `count` actions does in a task, which is an `Origin` or an `Environment`. Some share a name.
 
     >>> from bimpala.nn import Origin
-    >>> effects(15, Origin("maze"))[:5], effects(15, Origin("heist"))[:2]
-    (['left', 'left', 'left', 'down', 'none'], ['left-down', 'left'])
+    >>> action_names(15, Origin("maze"))[:5], action_names(15, Origin("heist"))[:2], action_names(2, None)
+    (['left', 'left', 'left', 'down', 'stay'], ['left-down', 'left'], ['0', '1'])
     """
-    moves = MOVES if _is_plain_maze(count, origin) else {}
-    named = {action: move for move, actions in moves.items() for action in actions}
-    return [named.get(action, name) for action, name in enumerate(action_names(count, origin))]
+    if count == len(MOVES) and getattr(task, "four_moves", False):
+        return list(MOVES)
+    if count != len(ACTION_NAMES):
+        return [str(action) for action in range(count)]
+    if getattr(task, "game", None) != "maze":
+        return list(ACTION_NAMES)
+    return [next((move for move in MOVES if action in MOVES[move]), STAY) for action in range(count)]
 
 
-def action_labels(count: int, origin: Any) -> list[str]:
-    """`effects`, with the one name `none` for all the actions that do nothing in the maze."""
-    maze = _is_plain_maze(count, origin)
-    return [name if name in MOVES or not maze else "none" for name in effects(count, origin)]
+def action_groups(count: int, task: Any) -> dict[str, list[int]]:
+    """The actions that share each name. Their probabilities add up, and their logit is the mean of theirs."""
+    names = action_names(count, task)
+    order = sorted(dict.fromkeys(names), key=lambda name: name == STAY)
+    return {name: [action for action in range(count) if names[action] == name] for name in order}
 
 
-def _is_plain_maze(count: int, origin: Any) -> bool:
-    return getattr(origin, "game", None) == "maze" and count == len(ACTION_NAMES)
+def find_actions(name: str | int, count: int, task: Any) -> list[int]:
+    """The actions that a user means: a group, or a single one by its number or by ProcGen's name for it."""
+    single = {each: [action] for known in (ACTION_NAMES, map(str, range(count))) for action, each in enumerate(known)}
+    known = {each: rows for each, rows in single.items() if each.isdigit() or count == len(ACTION_NAMES)}
+    known |= action_groups(count, task)
+    return known[choice("action", str(name), known)]
+
+
+def maze_moves(count: int) -> dict[str, list[int]]:
+    """The actions that move the mouse each way, for a policy with this many logits; empty if it fits no maze."""
+    groups = action_groups(count, SimpleNamespace(game="maze", four_moves=True))
+    return {move: groups[move] for move in MOVES if move in groups}

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     import gym
 
 Frame = UInt8[np.ndarray, "64 64 3"]
+HELD_OUT = 1_000_000  # the first of the levels on which agents are evaluated and explained
 
 
 class Game(ABC):
@@ -52,6 +53,11 @@ class Environment(ABC):
     @abstractmethod
     def make_level(self, level: int) -> Game:
         """A game that plays this one level again and again."""
+
+    @property
+    def title(self) -> str:
+        """The task in words."""
+        return type(self).__name__
 
     def gym(self, *, seed: int = 0, max_episode_steps: int | None = None) -> "gym.Env":
         """This environment behind the `gym.Env` interface."""

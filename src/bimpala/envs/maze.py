@@ -24,10 +24,9 @@ from bimpala.geometry import WHOLE_FRAME, Geometry
 __all__ = ["Maze", "render"]
 
 Cell = tuple[int, int]
-SIZES = WORLD_SIZES
 STEPS = {"left": (-1, 0), "down": (0, -1), "up": (0, 1), "right": (1, 0)}
 _ACTION_STEPS = {action: STEPS[move] for move, actions in MOVES.items() for action in actions}
-_WORLDS = {mode: frozenset(product(range(size), repeat=2)) for mode, size in SIZES.items()}
+_WORLDS = {mode: frozenset(product(range(size), repeat=2)) for mode, size in WORLD_SIZES.items()}
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ class Maze:
         def settle(name: str, value: Any) -> None:
             object.__setattr__(self, name, value)
 
-        settle("mode", choice("mode", self.mode, SIZES))
+        settle("mode", choice("mode", self.mode, WORLD_SIZES))
         settle("facing", choice("facing", self.facing, ("left", "right")))
         check_range("level", self.level, 0, MAX_SEED - 1)
         if not (isinstance(self.floor, frozenset) and self.floor <= _WORLDS[self.mode]):
@@ -88,7 +87,7 @@ class Maze:
             frozenset(cells(found.grid != maze_state.WALL)),
             (int(found.position[0]), int(found.position[1])),
             next(iter(cells(found.grid == maze_state.CHEESE)), None),
-            mode="easy" if len(found.grid) == SIZES["easy"] else "hard",
+            mode="easy" if len(found.grid) == WORLD_SIZES["easy"] else "hard",
             level=game.source,
             backgrounds=found.backgrounds,
             facing="right" if found.reflected[0] else "left",
@@ -102,8 +101,8 @@ class Maze:
         """
         rows = _rows(text)
         width, height = len(rows[0]), len(rows)
-        mode = choice("mode", mode or ("easy" if max(width, height) <= SIZES["easy"] else "hard"), SIZES)
-        if max(width, height) > (size := SIZES[mode]):
+        mode = choice("mode", mode or ("easy" if max(width, height) <= WORLD_SIZES["easy"] else "hard"), WORLD_SIZES)
+        if max(width, height) > (size := WORLD_SIZES[mode]):
             raise InputError(f"this maze is {width}×{height}, but the {mode} world is {size}×{size}")
         left, bottom = (size - width) // 2, (size - height) // 2
         marks = {(left + x, bottom + y): mark for y, row in enumerate(reversed(rows)) for x, mark in enumerate(row)}
@@ -121,7 +120,7 @@ class Maze:
     @property
     def size(self) -> int:
         """The side of the world, in cells."""
-        return SIZES[self.mode]
+        return WORLD_SIZES[self.mode]
 
     @property
     def free(self) -> list[Cell]:
@@ -248,7 +247,7 @@ def check_cell(cell: Any, mode: str | None) -> Cell:
         raise InputError(f"a cell is two whole numbers (x, y), not {cell!r}") from None
     if mode is not None and (x, y) not in _WORLDS[mode]:
         raise InputError(
-            f"the cell {(x, y)} is outside the {mode} world, where x and y run from 0 to {SIZES[mode] - 1}"
+            f"the cell {(x, y)} is outside the {mode} world, where x and y run from 0 to {WORLD_SIZES[mode] - 1}"
         )
     return x, y
 

@@ -11,9 +11,9 @@ from jaxtyping import Float, Int, UInt8
 
 from bimpala import intervals
 from bimpala.envs.actions import FOUR_MOVES
-from bimpala.envs.base import Environment, Game
+from bimpala.envs.base import HELD_OUT, Environment, Game
 from bimpala.envs.procgen import MAX_SEED, ProcGen, ProcGenGame
-from bimpala.errors import InputError, check_range
+from bimpala.errors import InputError, integer
 from bimpala.intervals import Estimate
 from bimpala.progress import progress
 
@@ -45,6 +45,17 @@ class Evaluation:
     solved: Estimate
     mean_steps: Estimate
 
+    @classmethod
+    def of(cls, episodes: Sequence[Episode]) -> "Evaluation":
+        returns, solved, steps = zip(*((e.rewards.sum(), e.solved, len(e.actions)) for e in episodes), strict=True)
+        return cls(tuple(episodes), intervals.mean(returns), intervals.share(solved), intervals.mean(steps))
+
+
+def level_range(start_level: int, levels: int, most: int) -> range:
+    levels = integer("levels", levels, 1, most)
+    start_level = integer("start_level", start_level, 0, MAX_SEED - levels)
+    return range(start_level, start_level + levels)
+
 
 def random_policy(env: Environment) -> Policy:
     """The baseline: it takes each of an environment's actions equally often."""
@@ -57,23 +68,16 @@ def evaluate(
     agent: Policy,
     *,
     levels: int = 200,
-    start_level: int = 1_000_000,
+    start_level: int = HELD_OUT,
     max_steps: int | None = None,
     seed: int = 0,
     greedy: bool = False,
     env: Environment | None = None,
 ) -> Evaluation:
     """Play `levels` consecutive levels once each, by default in the agent's own game and until its own timeout."""
-    check_range("levels", levels, 1, MAX_LEVELS)
-    check_range("start_level", start_level, 0, MAX_SEED - levels)
-    chosen = range(start_level, start_level + levels)
+    chosen = level_range(start_level, levels, MAX_LEVELS)
     episodes = play(agent, chosen, max_steps=max_steps, seed=seed, greedy=greedy, env=env, keep_frames=False)
-    return Evaluation(
-        tuple(episodes),
-        intervals.mean([episode.rewards.sum() for episode in episodes]),
-        intervals.share([episode.solved for episode in episodes]),
-        intervals.mean([len(episode.actions) for episode in episodes]),
-    )
+    return Evaluation.of(episodes)
 
 
 def play(
@@ -105,9 +109,8 @@ def play_games(
     keep_frames: bool = True,
 ) -> list[Episode]:
     """Play one episode in each of `count` games, from the state that it is in."""
-    if max_steps is not None:
-        check_range("max_steps", max_steps, 1, 10**9)
-    check_range("seed", seed, 0, 2**63)
+    max_steps = None if max_steps is None else integer("max_steps", max_steps, 1, 10**9)
+    seed = integer("seed", seed, 0, 2**63)
     waiting = enumerate(games)
     players: dict[int, _Player] = {}
     episodes: dict[int, Episode] = {}

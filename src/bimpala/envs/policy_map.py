@@ -19,7 +19,7 @@ _BATCH = 32
 
 @dataclass(frozen=True)
 class PolicyMap:
-    """`moves[i]` holds the chances of left, down, up, right and staying, with the mouse in `cells[i]`."""
+    """`moves[i]` holds the probabilities of left, down, up, right and staying, with the mouse in `cells[i]`."""
 
     maze: Maze
     cells: Sequence[Cell]
@@ -37,7 +37,7 @@ def policy_map(agent: Policy, maze: Maze) -> PolicyMap:
 def ask(
     agent: Policy, frames: UInt8[np.ndarray, "frame 64 64 3"]
 ) -> tuple[Float[np.ndarray, "frame 5"], Float[np.ndarray, " frame"]]:
-    """The chances of each move, and the value, for each frame."""
+    """The probabilities of each move, and the value, for each frame."""
     import torch
 
     with torch.no_grad():
@@ -45,8 +45,8 @@ def ask(
     logits, values = (torch.cat(part).double().cpu() for part in zip(*answers, strict=True))
     if not (groups := maze_moves(logits.shape[1])):
         raise InputError(f"a maze has 15 actions, or the four moves, but this agent has {logits.shape[1]} logits")
-    chances = logits.softmax(dim=1).numpy()
-    if not np.isfinite(chances).all():
+    probabilities = logits.softmax(dim=1).numpy()
+    if not np.isfinite(probabilities).all():
         raise InputError("the agent's logits are not finite, so it has no policy in this maze")
-    moves = np.stack([chances[:, actions].sum(axis=1) for actions in groups.values()], axis=1)
+    moves = np.stack([probabilities[:, actions].sum(axis=1) for actions in groups.values()], axis=1)
     return np.column_stack([moves, (1 - moves.sum(axis=1)).clip(0)]), values.numpy()

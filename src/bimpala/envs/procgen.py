@@ -6,9 +6,11 @@ without stepping the others, and a run does not depend on how its games are spre
 
 import contextlib
 import functools
+import inspect
 import io
 import platform
 import threading
+import warnings
 import zlib
 from importlib import metadata
 from types import ModuleType
@@ -19,7 +21,7 @@ import numpy as np
 from bimpala.envs.actions import ACTION_NAMES, FOUR_MOVES
 from bimpala.envs.actions import MOVES as MOVES
 from bimpala.envs.base import Environment, Game
-from bimpala.errors import InputError, RunError, check_range, choice, first_line
+from bimpala.errors import InputError, RunError, check_range, choice, first_line, integer
 from bimpala.geometry import check_in_view
 
 GAMES = (
@@ -57,8 +59,8 @@ class ProcGen(Environment):
         random_start: bool = False,
     ) -> None:
         self.game, self.mode = choice("game", game, GAMES), choice("mode", mode, ("easy", "hard"))
-        check_range("start_level", start_level, 0, MAX_SEED - 1)
-        check_range("num_levels", num_levels, 0, MAX_SEED - start_level)
+        start_level = integer("start_level", start_level, 0, MAX_SEED - 1)
+        num_levels = integer("num_levels", num_levels, 0, MAX_SEED - start_level)
         if start_level and not num_levels:
             raise InputError("start_level needs num_levels: with num_levels 0, ProcGen draws from every level")
         if self.game != "maze" and (max_size is not None or random_start):
@@ -66,14 +68,26 @@ class ProcGen(Environment):
         if max_size is not None and max_size not in range(3, WORLD_SIZES[self.mode] + 1, 2):
             raise InputError(f"max_size must be odd and between 3 and {WORLD_SIZES[self.mode]}, not {max_size}")
         self.start_level, self.num_levels, self.backgrounds = start_level, num_levels, backgrounds
-        self.four_moves, self.max_size, self.random_start = four_moves, max_size, random_start
+        self.four_moves, self.max_size, self.random_start = four_moves, max_size and int(max_size), random_start
         if four_moves:
             self.actions = len(FOUR_MOVES)
 
     @property
     def options(self) -> dict[str, Any]:
-        """The constructor's arguments."""
-        return {name: value for name, value in vars(self).items() if name != "actions"}
+        """The arguments of ProcGen's own constructor."""
+        return {name: getattr(self, name) for name in inspect.signature(ProcGen).parameters}
+
+    @property
+    def subclass(self) -> str | None:
+        """This class's name if it makes its own games, for which plain ProcGen's may not stand in."""
+        own = any(getattr(type(self), name) is not getattr(ProcGen, name) for name in ("make", "make_level", "_game"))
+        return type(self).__name__ if own else None
+
+    @staticmethod
+    def warn_of_subclass(name: str | None) -> None:
+        if name:
+            words = f"this agent was trained in {name}, a subclass of ProcGen, but plays in plain ProcGen here"
+            warnings.warn(f"{words}: in Python, pass yours as `env`", stacklevel=3)
 
     @property
     def maze_span(self) -> range:
@@ -94,6 +108,8 @@ class ProcGen(Environment):
         if origin is None or (game or origin.game) is None:
             raise InputError("this agent was not trained on a ProcGen game, so it needs an environment: pass `env`")
         game = choice("game", game or origin.game, GAMES)
+        if cls is ProcGen:
+            cls.warn_of_subclass(getattr(origin, "subclass", None))
         names = ["backgrounds", "four_moves", *(["max_size", "random_start"] if game == "maze" else [])]
         # Only what differs from the default, which a subclass's constructor need not know of.
         options = {name: getattr(origin, name) for name in names if name == "backgrounds" or getattr(origin, name)}
@@ -114,15 +130,20 @@ class ProcGen(Environment):
         return (MazeGame if edited else ProcGenGame)(self, seed, start_level, num_levels)
 
     @property
-    def title(self) -> str:
-        """The task in words."""
+    def variant(self) -> list[str]:
+        """In words, what sets the task apart from the plain game in easy mode."""
         options = {
-            self.mode: True,
+            self.mode: self.mode != "easy",
             f"up to {self.max_size}×{self.max_size}": self.max_size,
             "random start": self.random_start,
             "four moves": self.four_moves,
         }
-        return f"{self.game} ({', '.join(words for words, on in options.items() if on)})"
+        return [words for words, on in options.items() if on]
+
+    @property
+    def title(self) -> str:
+        """The task in words."""
+        return f"{self.game} ({', '.join(dict.fromkeys([self.mode, *self.variant]))})"
 
     def __repr__(self) -> str:
         return f"ProcGen({', '.join(f'{name}={value!r}' for name, value in self.options.items())})"

@@ -2,7 +2,6 @@
 
 import math
 from collections import OrderedDict
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from torch.utils.data import DataLoader, StackDataset
 from bimpala.dual import attribute, layer_output
 from bimpala.errors import InputError, check_range
 from bimpala.files import atomic
+from bimpala.run.writer import run_of
 from bimpala.viz.circles import plot_circles
 
 _RADII = (1.0, 0.5)  # of class 0 and of class 1
@@ -91,10 +91,10 @@ class DrawAttention(Callback):
 
     @torch.no_grad()
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        data, run = getattr(trainer, "datamodule", None), Path(trainer.default_root_dir)
+        data, run = getattr(trainer, "datamodule", None), run_of(trainer)
         if not isinstance(data, Circles):
             raise InputError("DrawAttention needs the Circles data")
-        if not trainer.is_global_zero or not (run / "history").is_dir():
+        if not trainer.is_global_zero or not run.history.is_dir():
             return
         ray = torch.linspace(_RADII[1], _RADII[0], 200)[:, None] * torch.tensor([-0.6, 0.8])
         boundary = ray[pl_module(ray).diff().abs().argmin()]
@@ -110,7 +110,7 @@ class DrawAttention(Callback):
         figure = plot_circles(
             data.points.numpy(), data.labels.numpy(), side.numpy(), chance.numpy(), tests.numpy(), by_layer
         )
-        with atomic(run / "analyses" / "circles.png") as scratch:
+        with atomic(file := run.analyses / "circles.png") as scratch:
             figure.savefig(scratch, dpi=110)
         accuracy = (pl_module(data.held_out[0]).argmax(dim=1) == data.held_out[1]).float().mean()
-        print(f"Held-out accuracy {accuracy:.1%}. Attention is drawn in {run / 'analyses' / 'circles.png'}")
+        print(f"Held-out accuracy {accuracy:.1%}. Attention is drawn in {file}")

@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Float, UInt8
 from torch import Tensor, nn
 
-from bimpala.errors import InputError, check_range, choice
+from bimpala.errors import InputError, choice, integer
 from bimpala.geometry import Geometry
 from bimpala.nn.gates import ACTIVATIONS, GatedConv2d, GatedLinear
 from bimpala.nn.whitening import Whitening
@@ -27,7 +27,12 @@ _hooked: list[nn.Module] = []
 
 @dataclass(frozen=True)
 class Origin:
-    """What an agent was trained on, and for how many environment steps. `game` is None outside ProcGen."""
+    """What an agent was trained on, and for how many environment steps.
+
+    Attributes:
+        game: None outside ProcGen.
+        subclass: The name of a subclass of `ProcGen` that makes its own games, which may play differently.
+    """
 
     game: str | None = None
     mode: str = "easy"
@@ -36,6 +41,7 @@ class Origin:
     four_moves: bool = False
     max_size: int | None = None
     random_start: bool = False
+    subclass: str | None = None
 
 
 class Block(nn.Module):
@@ -97,9 +103,12 @@ class Agent(nn.Module):
     ) -> None:
         super().__init__()
         gate, pool = choice("gate", gate, ACTIVATIONS), choice("pool", pool, ("max", "average"))
-        self.geometry = Geometry(crop, stride)
+        channels, hidden = integer("channels", channels, 1, 1024), integer("hidden", hidden, 1, 65_536)
+        kernel, pool_size = integer("kernel", kernel, 1, 15), integer("pool_size", pool_size, 1, 15)
+        crop, stride = integer("crop", crop, 8, 64), integer("stride", stride, 1, 16)
+        self.geometry, actions = Geometry(crop, stride), integer("actions", actions, 1, 256)
         cells = self.geometry.sides[-1] ** 2
-        _check_sizes(channels, kernel, pool_size, hidden, actions, cells)
+        _check_sizes(channels, kernel, pool_size, hidden, cells)
         self.options: dict[str, Any] = {
             "gate": gate,
             "channels": channels,
@@ -201,10 +210,22 @@ def is_hooked(model: nn.Module) -> bool:
     return model in _hooked
 
 
-def _check_sizes(channels: int, kernel: int, pool_size: int, hidden: int, actions: int, cells: int) -> None:
-    check_range("channels", channels, 1, 1024)
-    check_range("hidden", hidden, 1, 65_536)
-    check_range("actions", actions, 1, 256)
+def options_of(network: nn.Module) -> dict[str, Any] | None:
+    """The options of the plain `Agent` that computes what this network does, if there is one."""
+    if not isinstance(network, Agent) or type(network).forward is not Agent.forward:
+        return None
+
+    def layers(model: nn.Module) -> list[tuple[str, type, str]]:
+        found = [(name, type(layer), layer.extra_repr()) for name, layer in model.named_modules()]
+        return [layer for layer in found[1:] if ".edit" not in layer[0]]
+
+    with torch.device("meta"):
+        model = Agent(**network.options)
+    weights = {name for name in network.state_dict() if ".edit." not in name}
+    return network.options if (layers(network), weights) == (layers(model), model.state_dict().keys()) else None
+
+
+def _check_sizes(channels: int, kernel: int, pool_size: int, hidden: int, cells: int) -> None:
     for name, side in (("kernel", kernel), ("pool_size", pool_size)):
         if side not in range(1, 16, 2):
             raise InputError(f"{name} must be odd and between 1 and 15, not {side}")

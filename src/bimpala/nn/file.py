@@ -1,62 +1,47 @@
-"""The agent file, and finding an agent from a name, a run folder or a checkpoint. No file is ever run as code."""
+"""The agent file, and the agent inside a checkpoint. No file is ever run as code."""
 
 import zipfile
 from collections.abc import Mapping
 from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Any, TypeVar, overload
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from bimpala.errors import InputError, first_line
-from bimpala.files import check_format, read_tensors, write_tensors
-from bimpala.nn.agent import Agent, Origin
+from bimpala.files import PathLike, as_path, check_format, plain, read_tensors, write_tensors
+from bimpala.nn.agent import Agent, Origin, options_of
 
-FORMAT = 2
-BUNDLED = Path(__file__).parent.parent / "agents"
-Network = TypeVar("Network", bound=nn.Module)
+FORMAT = 3
 
 
 def describe(network: nn.Module) -> dict[str, Any]:
-    """An agent file's metadata. Of a user's own class it holds no options: only the user can build one."""
-    options = network.options if type(network) is Agent else None
-    return {"format": FORMAT, **asdict(getattr(network, "origin", Origin())), "network": options}
+    """An agent file's metadata. Of a network that `Agent` cannot stand in for, it holds no options."""
+    return plain({"format": FORMAT, **asdict(getattr(network, "origin", Origin())), "network": options_of(network)})
 
 
-def save(agent: nn.Module, path: str | Path) -> None:
+def save(agent: nn.Module, path: PathLike) -> None:
     """Write an agent file, atomically."""
     # Copies, because safetensors refuses weights that share memory.
-    write_tensors(Path(path), {name: weight.clone() for name, weight in agent.state_dict().items()}, describe(agent))
+    write_tensors(as_path(path), {name: weight.clone() for name, weight in agent.state_dict().items()}, describe(agent))
 
 
-@overload
-def load(source: str | Path, *, step: int | None = None) -> Agent: ...
-@overload
-def load(source: str | Path, *, step: int | None = None, into: Network) -> Network: ...
-def load(source: str | Path, *, step: int | None = None, into: nn.Module | None = None) -> nn.Module:
-    """Load an agent onto the CPU, in evaluation mode.
+def read_description(path: Path) -> dict[str, Any]:
+    return read_tensors(path, "agent file", FORMAT, [])[1]
 
-    >>> load("maze").origin.steps
-    21331968
 
-    Args:
-        source: A bundled name, a run folder, a checkpoint or an agent file.
-        step: For a run folder, the last agent saved at or before this environment step.
-        into: For a network of your own class, an instance to fill.
-    """
-    path = locate(source, step)
+def read_agent(path: Path, into: nn.Module | None) -> nn.Module:
+    """The agent of an agent file or a checkpoint."""
     if zipfile.is_zipfile(path) or path.suffix == ".ckpt":
-        checkpoint = read_checkpoint(path)
-        metadata = checkpoint.get("bimpala_agent", {})
-        check_format(path, "checkpoint", metadata.get("format"), FORMAT)
-        weights = {
-            name.removeprefix("network."): weight
-            for name, weight in checkpoint["state_dict"].items()
-            if name.startswith("network.")
-        }
-    else:
-        weights, metadata = read_tensors(path, "agent file", FORMAT)
+        return checkpoint_agent(path, read_checkpoint(path), into)
+    return restore(path, *read_tensors(path, "agent file", FORMAT), into)
+
+
+def checkpoint_agent(path: Any, checkpoint: Mapping[str, Any], into: nn.Module | None) -> nn.Module:
+    metadata, state = checkpoint.get("bimpala_agent", {}), checkpoint["state_dict"]
+    check_format(path, "checkpoint", metadata.get("format"), FORMAT)
+    weights = {name.removeprefix("network."): state[name] for name in state if name.startswith("network.")}
     return restore(path, weights, metadata, into)
 
 
@@ -79,39 +64,6 @@ def restore(
     origin = Origin(**{field.name: metadata[field.name] for field in fields(Origin) if field.name in metadata})
     setattr(network, "origin", origin)  # noqa: B010 (a user's class declares no such attribute)
     return network.eval()
-
-
-def locate(source: str | Path, step: int | None = None) -> Path:
-    """The file that `load` reads. A bare bundled name always means the bundled agent: write ./maze for a folder."""
-    bundled = {file.stem: file for file in sorted(BUNDLED.glob("*.safetensors"))}
-    path = bundled.get(source.lower() if isinstance(source, str) else "", Path(source).expanduser())
-    if not path.exists():
-        raise InputError(f"no agent at {str(source)!r}: give a run folder, a file, or one of {', '.join(bundled)}")
-    if not path.is_dir():
-        if step is not None:
-            raise InputError(f"`step` needs a run folder, and {source} is a single agent")
-        return path
-    if step is None:
-        if not (path / "agent.safetensors").exists():
-            raise InputError(f"{path} is not a run folder: it has no agent.safetensors")
-        return path / "agent.safetensors"
-    saved = {int(file.stem): file for file in path.glob("agents/*.safetensors") if file.stem.isdigit()}
-    earlier = [saved_at for saved_at in saved if saved_at <= step]
-    if not earlier:
-        raise InputError(f"{path} has no agent from step {step:,} or earlier")
-    return saved[max(earlier)]
-
-
-def run_of(source: str | Path) -> Path | None:
-    """The run folder whose final agent this is, if any."""
-    file = locate(source)
-    return file.parent if file.name == "agent.safetensors" else None
-
-
-def analyses_folder(source: str | Path) -> Path:
-    """Where an agent's analyses are kept: `analyses/` in its run folder, or else `./analyses/<its name>/`."""
-    run = run_of(source)
-    return run / "analyses" if run else Path("analyses", locate(source).stem)
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:

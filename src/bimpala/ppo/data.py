@@ -19,7 +19,7 @@ from bimpala.cores import usable_cores
 from bimpala.devices import background
 from bimpala.envs import Environment, ProcGen
 from bimpala.envs.vector import VectorEnv, default_workers
-from bimpala.errors import InputError, check_range
+from bimpala.errors import InputError, check_range, integer
 from bimpala.ppo.actor import Actor
 from bimpala.ppo.collector import Collector, Rollout
 
@@ -51,7 +51,7 @@ class Rollouts(LightningDataModule):
         passes: Passes over each rollout.
         gamma: The discount.
         gae_lambda: The λ of generalised advantage estimation.
-        max_episode_steps: Cut episodes at this length. A cut counts as an ordinary end.
+        max_episode_steps: The episode limit. An episode that reaches it ends like any other.
         scale_rewards: Divide rewards by the running deviation of returns, and clip them to ±10.
         workers: Processes that step the games, at most one a core. By default none on a CPU, and on a GPU all but two.
         overlap: Collect the next rollout during the update, with the weights from before that update.
@@ -73,30 +73,24 @@ class Rollouts(LightningDataModule):
         overlap: bool = False,
     ) -> None:
         super().__init__()
-        check_range("num_envs", num_envs, 1, 4096)
-        check_range("rollout_steps", rollout_steps, 1, MAX_ROLLOUT)
-        self.size = num_envs * rollout_steps
+        self.num_envs = integer("num_envs", num_envs, 1, 4096)
+        self.rollout_steps = integer("rollout_steps", rollout_steps, 1, MAX_ROLLOUT)
+        self.size = self.num_envs * self.rollout_steps
         check_range("num_envs × rollout_steps", self.size, 2, MAX_ROLLOUT)
         if minibatch_size < 2 or self.size % minibatch_size:
             raise InputError(
                 f"minibatch_size must be at least 2 and divide num_envs × rollout_steps = {self.size:,}, "
                 f"but it is {minibatch_size:,}"
             )
-        check_range("passes", passes, 1, 100)
+        self.minibatch_size, self.passes = int(minibatch_size), integer("passes", passes, 1, 100)
         check_range("gamma", gamma, 0, 1)
         check_range("gae_lambda", gae_lambda, 0, 1)
         if max_episode_steps is not None:
-            check_range("max_episode_steps", max_episode_steps, 1, 10**9)
+            max_episode_steps = integer("max_episode_steps", max_episode_steps, 1, 10**9)
         if workers is not None:
-            check_range("workers", workers, 0, min(num_envs, 256))
+            workers = integer("workers", workers, 0, min(num_envs, 256))
         self.env = env or ProcGen()
-        self.num_envs, self.rollout_steps, self.minibatch_size, self.passes = (
-            num_envs,
-            rollout_steps,
-            minibatch_size,
-            passes,
-        )
-        self.gamma, self.gae_lambda, self.scale_rewards = gamma, gae_lambda, scale_rewards
+        self.gamma, self.gae_lambda, self.scale_rewards = float(gamma), float(gae_lambda), scale_rewards
         self.max_episode_steps, self.workers, self.overlap = max_episode_steps, workers, overlap
         self.seed = torch.initial_seed()  # as set by seed_everything
         #: Rollouts handed to the trainer so far. The newest is `rollout`, cut into minibatches by `order`.
@@ -203,11 +197,17 @@ class Rollouts(LightningDataModule):
 
     def teardown(self, stage: str) -> None:
         if self._collector is not None:
-            self._thread.shutdown()
-            self._collector.envs.close()
+            self._restored = self.own_state()  # for a second call of `fit`
+            self._close()
 
     def on_exception(self, exception: BaseException) -> None:
-        self.teardown("fit")
+        self._close()
+
+    def _close(self) -> None:
+        if self._collector is not None:
+            self._thread.shutdown()
+            self._collector.envs.close()
+        self._collector = self._actor = self._ahead = None
 
 
 class _Epochs:

@@ -1,7 +1,9 @@
 """The LightningModule. One training step is one minibatch; statistics stay on the device until the iteration ends."""
 
+import inspect
 import math
 import time
+import warnings
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import fields
@@ -10,25 +12,35 @@ from typing import Any
 import numpy as np
 import torch
 from jaxtyping import Float
-from lightning import LightningModule
+from lightning import LightningModule, Trainer
+from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.utilities.parsing import collect_init_args
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from bimpala.devices import check_compiler, compile_exactly
 from bimpala.envs import Environment, ProcGen
 from bimpala.errors import InputError, RunError, check_range
+from bimpala.files import is_plain, plain
 from bimpala.nn import Agent, Origin
-from bimpala.nn.file import describe
+from bimpala.nn.agent import Frames, Outputs
+from bimpala.nn.file import checkpoint_agent, describe
 from bimpala.ppo.data import Rollouts
 from bimpala.ppo.loss import STATISTICS, ppo_loss
+from bimpala.run import Run
+from bimpala.run.writer import RunWriter, callbacks_of, run_of
 
-TOTAL_STEPS = 25_000_000
+TOTAL_STEPS, GRADIENT_CLIP = 25_000_000, 0.5
+BESIDE = "module/"
+_OCCASIONAL = ("charts/episodic_", "charts/held_out_")  # tags that an iteration may lack
 _RECENT_EPISODES, _WHITENING_LEVELS = 500, 256
 Losses = tuple[Float[Tensor, " batch"], Float[Tensor, " statistic"]]
 
 
 class PPO(LightningModule):
-    """Trains a network on `Rollouts`.
+    """Trains a network on `Rollouts`. Under any Trainer, that makes a run in the trainer's `default_root_dir`.
+
+    Unless the trainer says otherwise, it has no limit on epochs, and gradients are clipped to a norm of 0.5.
 
     Args:
         network: Maps uint8 frames [B, 64, 64, 3] to logits [B, actions] and values [B]. By default, an `Agent`.
@@ -55,10 +67,54 @@ class PPO(LightningModule):
         check_range("total_steps", total_steps, 1, 10**11)
         for name, setting in (("clip", clip), ("value_weight", value_weight), ("entropy_weight", entropy_weight)):
             check_range(name, setting, 0, 10**6)
-        self.network = (Agent() if network is None else network).train()
-        self.total_steps, self.anneal, self._compile = total_steps, anneal, compile
+        given = collect_init_args(inspect.currentframe(), [], (PPO,))  # type: ignore[arg-type]
+        objects = [name for each in given for name, value in each.items() if name == "network" or not is_plain(value)]
+        self.save_hyperparameters(ignore=objects, logger=False)  # a checkpoint holds only plain data
+        self.network, self._network_given = (Agent() if network is None else network).train(), network is not None
+        self.total_steps, self.anneal, self._compile = math.ceil(total_steps), anneal, compile
         self.loss_settings = {"clip": clip, "value_weight": value_weight, "entropy_weight": entropy_weight}
+        #: What `report` was given in this iteration.
+        self.reported: dict[str, float] = {}
+        self.replayed_steps: int | None = None
         self._recent: deque[tuple[float, float]] = deque()
+        self._attached, self._whole_iteration, self._limits = False, True, (-2, -1)
+
+    def forward(self, frames: Frames) -> Outputs:
+        """The network's logits and values."""
+        return self.network(frames)
+
+    def extra_loss(
+        self, batch: Mapping[str, Tensor], logits: Float[Tensor, "batch actions"], value: Float[Tensor, " batch"]
+    ) -> Float[Tensor, " batch"]:
+        """Override this to add a term to each sample's loss. It is logged, recorded and replayed like the rest.
+
+        `batch` has `frames`, `action`, `log_prob`, `value`, `advantage` and `id`. To be replayed, the term may depend
+        on the arguments, on this module's weights and on `self.env_steps`, but not on random numbers.
+        """
+        return torch.zeros_like(value)
+
+    def overrides(self, *methods: str) -> list[str]:
+        """Those of these methods that a subclass has replaced."""
+        return [name for name in methods if getattr(type(self), name) is not getattr(PPO, name)]
+
+    @property
+    def trainer(self) -> Trainer:
+        return super().trainer
+
+    @trainer.setter
+    def trainer(self, trainer: Any) -> None:
+        # Every hook comes after Lightning has turned "no limit given" into 1,000 epochs.
+        LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
+        self._attached = isinstance(trainer, Trainer)
+        if self._attached:
+            trainer.fit_loop.max_epochs = -1 if trainer.max_epochs is None else trainer.max_epochs
+            if not (trainer.fast_dev_run or callbacks_of(trainer, RunWriter)):
+                trainer.callbacks.append(RunWriter(checkpoints=bool(trainer.checkpoint_callbacks)))
+
+    @property
+    def run(self) -> Run:
+        """The run that training writes."""
+        return run_of(self.trainer)
 
     @property
     def rollouts(self) -> Rollouts:
@@ -70,7 +126,7 @@ class PPO(LightningModule):
     @property
     def env_steps(self) -> int:
         """Environment steps so far: the x axis of every curve."""
-        return self.rollouts.env_steps
+        return self.rollouts.env_steps if self.replayed_steps is None else self.replayed_steps
 
     @property
     def compiled(self) -> bool:
@@ -85,27 +141,34 @@ class PPO(LightningModule):
     def setup(self, stage: str) -> None:
         if self.trainer.precision not in ("32-true", "bf16-mixed"):
             raise InputError(f"precision {self.trainer.precision} is unsafe for PPO: use 32-true or bf16-mixed")
-        check_range("gradient_clip_val", self.trainer.gradient_clip_val or 0, 0, math.inf)
+        if self.trainer.gradient_clip_val is None:
+            self.trainer.gradient_clip_val = GRADIENT_CLIP
+        check_range("gradient_clip_val", self.trainer.gradient_clip_val, 0, math.inf)
+        torch.backends.cudnn.allow_tf32 = False  # it would round convolutions too coarsely to attribute them
+        for stopping in callbacks_of(self.trainer, EarlyStopping):
+            stopping.strict &= not stopping.monitor.startswith(_OCCASIONAL)
         #: The length of the schedule. The trainer's own limits may stop the run sooner.
         self.iterations = math.ceil(self.total_steps / (self.rollouts.size * self.trainer.world_size))
-        limit = self.trainer.max_epochs
-        self.trainer.fit_loop.max_epochs = self.iterations if limit in (None, -1) else min(self.iterations, limit or 0)
+        lowered, limit = self._limits  # a second `fit` must not take the first one's length for the user's limit
+        limit = limit if self.trainer.max_epochs == lowered else self.trainer.max_epochs or 0
+        self.trainer.fit_loop.max_epochs = epochs = self.iterations if limit == -1 else min(self.iterations, limit)
+        self._limits = epochs, limit
         if isinstance(self.network, Agent):
             _introduce(self.network, self.rollouts.env)
         channels_last(self.network)
-
-    def on_fit_start(self) -> None:
         if self.compiled:
             check_compiler(self.device)
 
     def on_train_start(self) -> None:
         self.prepare()
-        self._sums = torch.zeros(len(STATISTICS) + 1, device=self.device)
+        self._statistics = [*STATISTICS, *self.overrides("extra_loss")]
+        self._sums = torch.zeros(len(self._statistics) + 1, device=self.device)
         self._gradient_norms = torch.zeros(2, device=self.device)
         self._clock = time.perf_counter()
 
-    def prepare(self, compiler: Callable[..., Any] = compile_exactly) -> None:
+    def prepare(self, compiler: Callable[..., Any] = compile_exactly, compile: bool | None = None) -> None:
         """Choose between the eager and the compiled loss. Compiling happens at the first call, after any hooks."""
+        self._compile = self._compile if compile is None else compile
         self._chosen_loss = compiler(self._loss) if self.compiled else self._loss
 
     def loss(self, batch: Mapping[str, Tensor]) -> Losses:
@@ -120,6 +183,9 @@ class PPO(LightningModule):
         return torch.optim.Adam(self.parameters(), lr=5e-4, eps=1e-5, fused=True)
 
     def on_train_batch_start(self, batch: Mapping[str, Tensor], batch_idx: int) -> None:
+        self._whole_iteration = batch_idx + 1 == self.trainer.num_training_batches
+        if batch_idx == 0:
+            self.reported.clear()
         if self.anneal and batch_idx == 0 and not self.trainer.lr_scheduler_configs:
             left = 1 - (self.rollouts.iteration - 1) / self.iterations
             for group in self.trainer.optimizers[0].param_groups:
@@ -132,14 +198,25 @@ class PPO(LightningModule):
         return losses.mean()
 
     def _loss(self, batch: Mapping[str, Tensor], mixed: bool) -> Losses:
-        return network_loss(self.network, batch, mixed, self.loss_settings)
+        """The network runs in bfloat16 if `mixed`; the loss is always float32."""
+        with torch.autocast(batch["frames"].device.type, torch.bfloat16, enabled=mixed, cache_enabled=False):
+            logits, value = self.network(batch["frames"])
+        logits, value = logits.float(), value.float()
+        losses, statistics = ppo_loss(logits, value, batch, **self.loss_settings)
+        if type(self).extra_loss is PPO.extra_loss:
+            return losses, statistics
+        extra = self.extra_loss(batch, logits, value)
+        if getattr(extra, "shape", None) != losses.shape:
+            found = list(extra.shape) if isinstance(extra, Tensor) else extra
+            raise InputError(f"extra_loss must return one number a sample, shaped {list(losses.shape)}, not {found}")
+        return losses + extra, torch.cat([statistics, extra.detach().mean()[None]])
 
     def configure_gradient_clipping(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
         # Lightning's own clipping refuses fused Adam under bfloat16, and does not give the norm.
         by_value = gradient_clip_algorithm == "value"
-        self._gradient_norms[0] += clip_norm(self.network, None if by_value else gradient_clip_val)
+        self._gradient_norms[0] += clip_norm(self, None if by_value else gradient_clip_val)
         self._gradient_norms[1] += 1
         self._rate = optimizer.param_groups[0]["lr"]  # by the iteration's end, a scheduler has moved on
         if by_value and gradient_clip_val:
@@ -157,6 +234,8 @@ class PPO(LightningModule):
 
     def report(self, metrics: Mapping[str, float]) -> None:
         """Log against environment steps, and offer the values to callbacks such as EarlyStopping."""
+        metrics = {name: float(value) for name, value in metrics.items()}
+        self.reported |= metrics
         self.trainer.callback_metrics.update({name: torch.tensor(value) for name, value in metrics.items()})
         for logger in self.trainer.loggers:
             logger.log_metrics(dict(metrics), step=self.env_steps)
@@ -186,7 +265,7 @@ class PPO(LightningModule):
             "charts/episodic_length": float(episode_sums[1] / episode_sums[2]),
             "charts/learning_rate": float(self._rate),
             "charts/SPS": self.rollouts.size * self.trainer.world_size / seconds,
-            **{f"losses/{name}": float(total / sums[-1]) for name, total in zip(STATISTICS, sums[:-1], strict=True)},
+            **{f"losses/{name}": float(total / sums[-1]) for name, total in zip(self._statistics, sums, strict=False)},
             "losses/gradient_norm": float(norms[0] / norms[1]),
             "losses/explained_variance": 1 - unexplained,
             "losses/unexplained_variance": unexplained,
@@ -195,7 +274,7 @@ class PPO(LightningModule):
     def stamped(self) -> nn.Module:
         """The network, with its `origin` brought up to date."""
         env, steps = self.rollouts.env, self.env_steps
-        names = [field.name for field in fields(Origin) if field.name != "steps"] if type(env) is ProcGen else []
+        names = [field.name for field in fields(Origin) if field.name != "steps"] if isinstance(env, ProcGen) else []
         origin = Origin(**{name: getattr(env, name) for name in names}, steps=steps)
         setattr(self.network, "origin", origin)  # noqa: B010 (a user's class declares no such attribute)
         return self.network
@@ -203,9 +282,24 @@ class PPO(LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["bimpala_agent"] = describe(self.stamped())
         checkpoint["recent_episodes"] = list(self._recent)
+        checkpoint["whole_iteration"] = self._whole_iteration
+        checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = {  # a subclass may have saved objects too
+            name: plain(x) if isinstance(x, np.generic) else x for name, x in self.hparams.items() if is_plain(x)
+        }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._recent = deque(checkpoint.get("recent_episodes", ()))
+        saved, own = checkpoint.get("bimpala_agent", {}).get("network"), describe(self.network)["network"]
+        if not self._attached:  # load_from_checkpoint
+            if self.CHECKPOINT_HYPER_PARAMS_NAME not in checkpoint:
+                warnings.warn("this checkpoint has no loss settings: pass those of its run's config.yaml", stacklevel=1)
+            if not self._network_given and own is not None:
+                if saved is None:
+                    raise InputError("this checkpoint's network is of your own class: pass an instance as `network`")
+                self.network, own = checkpoint_agent("the checkpoint", checkpoint, None), saved
+            checkpoint_agent("the checkpoint", checkpoint, self.network).train()
+        for name in (name for name in saved or () if own and own[name] != saved[name]):
+            raise InputError(f"the checkpoint's network has {name} = {saved[name]}, but this one has {own[name]}")
 
 
 def _introduce(agent: Agent, env: Environment) -> None:
@@ -220,11 +314,17 @@ def _introduce(agent: Agent, env: Environment) -> None:
         agent.fit_whitening(np.stack(frames))
 
 
-def network_loss(network: nn.Module, batch: Mapping[str, Tensor], mixed: bool, settings: Mapping[str, float]) -> Losses:
-    """The network runs in bfloat16 if `mixed`; the loss is always float32."""
-    with torch.autocast(batch["frames"].device.type, torch.bfloat16, enabled=mixed, cache_enabled=False):
-        logits, value = network(batch["frames"])
-    return ppo_loss(logits.float(), value.float(), batch, **settings)
+def _renamed(name: str) -> str:
+    return name.removeprefix("network.") if name.startswith("network.") else f"{BESIDE}{name}"
+
+
+def module_state(module: PPO) -> dict[str, Tensor]:
+    """The network's state under its own names, and whatever else a subclass holds under names that begin `BESIDE`."""
+    return {_renamed(name): tensor for name, tensor in module.state_dict().items()}
+
+
+def named_parameters(module: PPO) -> dict[str, nn.Parameter]:
+    return {_renamed(name): parameter for name, parameter in module.named_parameters()}
 
 
 def channels_last(network: nn.Module) -> None:

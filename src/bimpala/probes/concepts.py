@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from bimpala.envs import ProcGen
+from bimpala.envs.base import HELD_OUT
 from bimpala.envs.maze import Cell, Maze, check_cell, render
 from bimpala.errors import InputError, check_range, choice
 from bimpala.nn import Agent
@@ -18,7 +19,6 @@ from bimpala.progress import progress
 Pair = tuple[Maze, Maze]
 CONCEPTS = ("cheese_at", "mouse_at", "next_move", "distance")
 DEFAULT_CELL, PAIRS = (8, 14), 2000
-LEVELS = 1_000_000  # probes learn on the levels below this, and are explained on as many from here on
 _PATIENCE = 2_000  # levels in a row that give no pair
 
 
@@ -75,7 +75,7 @@ class Concept:
         return self.name if self.cell is None else f"{self.name} {self.cell}"
 
     def examples(self, env: ProcGen, *, pairs: int = PAIRS, seed: int = 0) -> Examples:
-        """Two labelled frames from each of `pairs` levels below 1,000,000, in the mode and look of `env`."""
+        """Two labelled frames from each of `pairs` levels that are not held out, in the mode and look of `env`."""
         check_range("pairs", pairs, MIN_LEVELS, MAX_EXAMPLES // 2)
         drawn = islice(self._draw(env, 0, seed, lambda first, second: True), pairs)
         mazes = [maze for pair in progress(drawn, "drawing mazes", total=pairs, unit="pair") for maze in pair]
@@ -104,7 +104,7 @@ class Concept:
                 raise InputError(f"{self} has no classes" if label else f"{self} has classes, so it needs a label")
             return answer if label is None else answer == label
 
-        drawn = islice(self._draw(env, LEVELS, seed, lambda first, second: amount(first) != amount(second)), pairs)
+        drawn = islice(self._draw(env, HELD_OUT, seed, lambda first, second: amount(first) != amount(second)), pairs)
         return [(a, b) if amount(a) > amount(b) else (b, a) for a, b in drawn]
 
     def _draw(self, env: ProcGen, start: int, seed: int, wanted: Callable[[Maze, Maze], bool]) -> Iterator[Pair]:
@@ -117,7 +117,7 @@ class Concept:
                     f"the cell {self.cell} is outside these mazes, where x and y run from {span[0]} to {span[-1]}"
                 )
         levels = copy(env)
-        levels.start_level, levels.num_levels = start, LEVELS
+        levels.start_level, levels.num_levels = start, HELD_OUT  # probes learn on the levels below the held-out ones
         game = levels.make(seed)
         random, seen, misses = np.random.default_rng(seed), set(), 0
         shown: set[Maze] = set()

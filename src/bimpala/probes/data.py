@@ -5,10 +5,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
 from bimpala.errors import check_range, choice
-from bimpala.nn import SITES, load
+from bimpala.nn import SITES
 from bimpala.probes.activations import collect
 from bimpala.probes.concepts import PAIRS, Concept, environment
 from bimpala.probes.examples import MAX_EXAMPLES, Examples
+from bimpala.run import load
 
 
 class ProbeData(L.LightningDataModule):

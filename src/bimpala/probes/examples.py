@@ -5,7 +5,6 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from operator import length_hint
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from jaxtyping import Float, UInt8
 from torch import Tensor
 
 from bimpala.errors import InputError, check_range, first_line
+from bimpala.files import PathLike, as_path
 
 MIN_LEVELS, MAX_EXAMPLES, MAX_CLASSES = 10, 20_000, 256
 _MAX_FILE_BYTES = 2 * MAX_EXAMPLES * 64 * 64 * 3
@@ -66,9 +66,9 @@ class Examples:
             raise InputError(f"every label is {labels[0].item()!r}, so there is nothing to tell apart")
 
     @classmethod
-    def load(cls, path: str | Path) -> "Examples":
+    def load(cls, path: PathLike) -> "Examples":
         """Read what `numpy.savez(path, frames=..., labels=..., levels=...)` wrote."""
-        path = Path(path).expanduser()
+        path = as_path(path)
         try:
             with zipfile.ZipFile(path) as archive:
                 check_range("its unpacked size", sum(item.file_size for item in archive.filelist), 0, _MAX_FILE_BYTES)

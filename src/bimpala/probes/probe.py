@@ -1,7 +1,6 @@
 """A linear probe of one site. `bimpala probe` solves for its weights, and `bimpala fit` descends to the same ones."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import lightning as L
@@ -12,10 +11,10 @@ from torch import Tensor, nn
 from torchmetrics import functional as metrics
 
 from bimpala.errors import InputError, check_range, choice, first_line
-from bimpala.files import fingerprint, read_tensors, write_tensors
-from bimpala.nn import SITES
+from bimpala.files import PathLike, as_path, fingerprint, plain, read_tensors, write_tensors
 from bimpala.probes.examples import Split
 from bimpala.probes.ridge import MAX_RIDGE, standardise_
+from bimpala.run.writer import run_of
 
 FORMAT = 1
 TASKS = ("binary", "classes", "number")
@@ -91,26 +90,40 @@ class Probe(L.LightningModule):
             "auroc": float(metrics.auroc(ranks, truth, average="macro", **task)),  # type: ignore[arg-type]
         }
 
-    def save(self, path: str | Path) -> None:
+    def save(self, path: PathLike) -> None:
         """Write a probe file, atomically."""
-        names = ("site", "task", "classes", "ridge", "scores", "source")
-        about = {name: getattr(self, name) for name in names}
-        write_tensors(Path(path), self.state_dict(), {"format": FORMAT, "probe": about})
+        write_tensors(as_path(path), self.state_dict(), {"format": FORMAT, "probe": self._description()})
 
     @classmethod
-    def load(cls, path: str | Path) -> "Probe":
+    def load(cls, path: PathLike) -> "Probe":
         """Read a probe file."""
-        tensors, metadata = read_tensors(Path(path).expanduser(), "probe file", FORMAT, mark="probe")
+        tensors, metadata = read_tensors(as_path(path), "probe file", FORMAT, mark="probe")
         try:
-            about = metadata["probe"]
-            probe = cls(ridge=about["ridge"])
-            site, task = choice("site", about["site"], SITES), choice("task", about["task"], TASKS)
-            probe._shape(site, task, about["classes"], about["source"], tensors["mean"], tensors["scale"])
-            probe.load_state_dict(tensors)
-            probe.scores = dict(about["scores"])
+            probe = cls(ridge=metadata["probe"]["ridge"])
+            probe._restore(metadata["probe"], tensors)
         except (KeyError, TypeError, RuntimeError) as error:
             raise InputError(f"{path} is not a probe file: {type(error).__name__} {first_line(error)}") from error
         return probe.requires_grad_(False).eval()
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["bimpala_probe"] = self._description()
+        checkpoint.setdefault(self.CHECKPOINT_HYPER_PARAMS_KEY, {"ridge": float(self.ridge)})
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if hasattr(self, "mean"):  # resuming: the data has already shaped it
+            return
+        if "bimpala_probe" not in checkpoint:
+            raise InputError("this checkpoint does not name its site: use Probe.load on its run's probe.safetensors")
+        self._restore(checkpoint["bimpala_probe"], checkpoint["state_dict"])
+
+    def _description(self) -> dict[str, Any]:
+        return plain({name: getattr(self, name) for name in ("site", "task", "classes", "ridge", "scores", "source")})
+
+    def _restore(self, about: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+        task = choice("task", about["task"], TASKS)
+        self._shape(str(about["site"]), task, about["classes"], about["source"], tensors["mean"], tensors["scale"])
+        self.load_state_dict(tensors)
+        self.scores = dict(about["scores"])
 
     def prepare(self, agent: nn.Module, site: str, split: Split, mean: Tensor, scale: Tensor) -> None:
         """Take zero weights, shaped for a site whose training activations have this mean and scale."""
@@ -175,6 +188,6 @@ class Probe(L.LightningModule):
         if not (gradient := float(self.trainer.callback_metrics.get("train/gradient", 0))) <= _CONVERGED:
             rank_zero_warn(f"the probe has not converged: {gradient:.1e} of its first gradient is left; train longer")
         if self.trainer.is_global_zero:
-            self.save(path := Path(self.trainer.default_root_dir, "probe.safetensors"))
+            self.save(path := run_of(self.trainer).probe_file)
             scores = ", ".join(f"{name} {value:.3f}" for name, value in self.scores.items())
             self.print(f"{self.site} on the test levels: {scores}. Saved as {path}")

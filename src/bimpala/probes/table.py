@@ -17,7 +17,6 @@ from bimpala.probes.ridge import MAX_RIDGE, RIDGES, solve, standardise_
 from bimpala.progress import progress
 
 CONTROLS = ("shuffled", "untrained", "pixels")
-SCORES = {"f1": "F1", "accuracy": "accuracy", "auroc": "AUROC", "r2": "R²"}
 _SAME_AS = {f"stage{i}": f"stage{i}.block1" for i in range(3)}
 
 

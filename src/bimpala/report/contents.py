@@ -5,24 +5,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 from bimpala import eigen
+from bimpala.analyses.subject import Device, Subject
 from bimpala.compare import Comparison, compare_runs
-from bimpala.devices import find_device
 from bimpala.dual import Attribution
 from bimpala.eigen.survey import moves_and_value
-from bimpala.envs import MOVES, ProcGen
+from bimpala.envs import MOVES
+from bimpala.envs.base import HELD_OUT
 from bimpala.envs.maze import Maze
 from bimpala.envs.policy_map import PolicyMap, policy_map
 from bimpala.envs.procgen import MAX_SEED
 from bimpala.errors import InputError, check_range
-from bimpala.nn import Agent, load
-from bimpala.nn.file import analyses_folder, run_of
-from bimpala.report.saved import Analysis, missing, read_analyses
+from bimpala.nn import Agent
+from bimpala.report.saved import Card, missing, read_cards
 from bimpala.report.walkthrough import Walkthrough, training_frames, walk_through
 
-LEVELS, MAX_STEPS = (1_000_001, 1_000_002, 1_000_003, 1_000_004), 64  # the first is one of the largest easy mazes
+LEVELS, MAX_STEPS = tuple(HELD_OUT + i for i in (1, 2, 3, 4)), 64  # the first is one of the largest easy mazes
 MAX_LEVELS, MAX_FRAMES = 32, 2_048
 
 
@@ -37,6 +35,7 @@ class Contents:
 
     source: str
     agent: Agent
+    task: str
     seed: int
     replay: bool
     walk: Walkthrough
@@ -44,64 +43,69 @@ class Contents:
     curves: Comparison | None
     policies: dict[int, PolicyMap]
     spectra: dict[str, eigen.Spectrum]
-    analyses: list[Analysis]
+    analyses: list[Card]
     missing: dict[str, str]
     skipped: dict[str, str]
 
 
-def open_agent(source: str | Path, levels: Sequence[int], max_steps: int, seed: int) -> Agent:
-    """Load the agent, after refusing whatever would stop its report later."""
+def check_play(subject: Subject, levels: Sequence[int], max_steps: int, seed: int) -> None:
+    """Refuse now whatever would stop the report later."""
     check_range("the number of levels", len(levels), 1, MAX_LEVELS)
     for level in levels:
         check_range("level", level, 0, MAX_SEED - 1)
     check_range("levels × max_steps", len(levels) * max_steps, 1, MAX_FRAMES)
     check_range("seed", seed, 0, 2**63)
-    agent = load(source)
-    if agent.origin.game is None or agent.options["actions"] != ProcGen.of(agent).actions:
-        raise InputError(f"{source} was not trained on a ProcGen game, so there is no play to report on")
-    return agent
+    if subject.agent.logits.out_features != subject.env.actions:
+        raise InputError(f"{subject.name} does not have the {subject.env.actions} actions of its game")
 
 
 def gather(
-    source: str | Path,
-    levels: Sequence[int],
-    max_steps: int,
-    seed: int,
-    replay: bool,
-    analyses: Path | None,
-    device: str | torch.device | None,
+    subject: Subject, levels: Sequence[int], max_steps: int, seed: int, replay: bool, home: Path, device: Device
 ) -> Contents:
-    agent, run = open_agent(source, levels, max_steps, seed).to(find_device(device or "cpu")), run_of(source)
-    if replay and not (run and (run / "history").is_dir()):
-        raise InputError(f"{source} has no history to replay: give the folder of a run that kept one")
-    if analyses is not None and not analyses.is_dir():
-        raise InputError(f"there is no folder of analyses at {analyses}")
-    saved, skipped = read_analyses(analyses or analyses_folder(source), agent)
-    walk, attributions, curves = walk_through(agent, levels, max_steps, seed), [], None
+    agent, run, env = subject.agent, subject.run, subject.env
+    if replay and not (run and run.history.is_dir()):
+        raise InputError(f"{subject.name} has no history to replay: give the folder of a run that kept one")
+    cards, skipped = read_cards(home, subject.weights)
+    walk, attributions, curves = walk_through(agent, levels, max_steps, seed, env), [], None
 
     # A run without these, or with damaged ones, still has an agent to show.
-    if run and (run / "config.yaml").exists():
+    if run and run.config_file.exists():
         try:
             curves = compare_runs([run])
         except InputError as error:
             skipped["learning curves"] = str(error)
-    if run and (run / "history").is_dir():
+    if run and run.history.is_dir():
         try:
-            attributions = training_frames(run, agent, walk, replay, device)
+            attributions = training_frames(run, agent, walk, replay=replay, device=device, env=subject.given_env)
         except InputError as error:
             if replay:
                 raise
             skipped["training frames"] = str(error)
 
-    policies, spectra, env = {}, {}, ProcGen.of(agent)
-    if env.game == "maze":
+    policies, spectra = {}, {}
+    if getattr(env, "game", None) == "maze":
         policies = {level: policy_map(agent, Maze.of(env.make_level(level))) for level in levels}
     if eigen.bilinear_sites(agent):
         for name, direction in moves_and_value(agent).items():
             spectra[f"{name}, centred" if name in MOVES else name] = eigen.decompose(agent, "fc", direction)
-    commands = {
-        kind: shlex.join(["bimpala", c, str(source), *rest]) for kind, (c, *rest) in missing(agent, saved).items()
-    }
+    commands = {kind: _command(kind, subject.name, options) for kind, options in missing(subject, cards).items()}
     return Contents(
-        str(source), agent, seed, replay, walk, attributions, curves, policies, spectra, saved, commands, skipped
+        subject.name,
+        agent,
+        env.title,
+        seed,
+        replay,
+        walk,
+        attributions,
+        curves,
+        policies,
+        spectra,
+        cards,
+        commands,
+        skipped,
     )
+
+
+def _command(kind: str, source: str, options: dict[str, object]) -> str:
+    words = [word for name, value in options.items() for word in [f"--{name}", *[str(value)] * (value is not True)]]
+    return shlex.join(["bimpala", kind.split()[0], source, *words])

@@ -6,7 +6,7 @@ An action's centred logit is exactly  bias + Σᵢ λᵢ aᵢ²,  with aᵢ = f�
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,13 +14,14 @@ from jaxtyping import Float, UInt8
 from torch import Tensor
 
 from bimpala import dual, eigen
-from bimpala.dual.questions import MAX_QUERIES
+from bimpala.dual.core.questions import MAX_QUERIES
 from bimpala.eigen.layers import as_float64
 from bimpala.eigen.survey import principal_direction
-from bimpala.envs import MOVES, Episode, play
-from bimpala.envs.actions import effects
+from bimpala.envs import Environment, Episode, play
+from bimpala.envs.actions import action_groups, action_names
 from bimpala.nn import Agent
 from bimpala.progress import progress
+from bimpala.run import Run
 
 TERMS, FILTERS, SAMPLES = 5, 4, 3
 _BATCH = 32
@@ -62,7 +63,7 @@ class Walkthrough:
 
     Attributes:
         steps: For each episode, the decision of each step.
-        actions: The names of the columns of `chances`.
+        actions: The names of the columns of `probabilities`.
         carriers: One for each decision. Like `filters`, empty unless the agent is bilinear.
     """
 
@@ -71,20 +72,20 @@ class Walkthrough:
     decisions: list[tuple[int, str]]
     views: UInt8[np.ndarray, "view 64 64 3"]
     actions: dict[str, list[int]]
-    chances: Float[Tensor, "view action"]
+    probabilities: Float[Tensor, "view action"]
     values: Float[Tensor, " view"]
     carriers: list[Carriers]
     filters: dict[str, Filters]
 
 
 @torch.no_grad()
-def walk_through(agent: Agent, levels: Sequence[int], max_steps: int, seed: int) -> Walkthrough:
-    names = effects(agent.options["actions"], agent.origin)
-    groups = [name if name in MOVES or agent.origin.game != "maze" else "stay" for name in names]
-    order = sorted(dict.fromkeys(groups), key=lambda name: name == "stay")
-    actions = {name: [row for row, group in enumerate(groups) if group == name] for name in order}
+def walk_through(
+    agent: Agent, levels: Sequence[int], max_steps: int, seed: int, env: Environment | None = None
+) -> Walkthrough:
+    count = agent.logits.out_features
+    names, actions = action_names(count, agent.origin), action_groups(count, agent.origin)
 
-    episodes = play(agent, levels, max_steps=max_steps, seed=seed)
+    episodes = play(agent, levels, max_steps=max_steps, seed=seed, env=env)
     played = np.concatenate([episode.frames for episode in episodes if episode.frames is not None])
     seen: dict[bytes, int] = {}
     view_of = [seen.setdefault(frame.tobytes(), len(seen)) for frame in played]
@@ -96,23 +97,21 @@ def walk_through(agent: Agent, levels: Sequence[int], max_steps: int, seed: int)
 
     batches = torch.from_numpy(views).split(_BATCH)
     logits, values = (as_float64(torch.cat(part)) for part in zip(*map(agent, batches), strict=True))
-    chances = torch.stack([logits.softmax(dim=1)[:, rows].sum(dim=1) for rows in actions.values()], dim=1)
+    probabilities = torch.stack([logits.softmax(dim=1)[:, rows].sum(dim=1) for rows in actions.values()], dim=1)
     sites = eigen.bilinear_sites(agent)
     filters = {site: _filters(agent, site, batches) for site in progress(sites, "eigenfilters") if site != "fc"}
     carriers = _carriers(agent, batches, logits, decisions) if sites else []
-    return Walkthrough(episodes, steps, decisions, views, actions, chances, values, carriers, filters)
+    return Walkthrough(episodes, steps, decisions, views, actions, probabilities, values, carriers, filters)
 
 
-def training_frames(
-    run: Path, agent: Agent, walk: Walkthrough, replay: bool, device: str | torch.device | None
-) -> list[dual.Attribution]:
+def training_frames(run: Run, agent: Agent, walk: Walkthrough, **options: Any) -> list[dual.Attribution]:
     """For each decision, the training samples behind its action's logit, from one pass through the history."""
     by_action = defaultdict(list)
     for i, (_, action) in enumerate(walk.decisions):
         by_action[action].append(i)
     chunks = [(a, own[i : i + MAX_QUERIES]) for a, own in by_action.items() for i in range(0, len(own), MAX_QUERIES)]
     questions = [dual.decision(agent, walk.views[[walk.decisions[i][0] for i in own]], action=a) for a, own in chunks]
-    answers = dual.attribute(run, questions, top=SAMPLES, replay=replay, device=device)
+    answers = dual.attribute(run, questions, top=SAMPLES, **options)
     return [answers[i] for i in np.argsort([i for _, own in chunks for i in own])]
 
 

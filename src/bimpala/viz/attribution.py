@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from bimpala.dual import Attribution, Sample
-from bimpala.envs.actions import ACTION_NAMES, action_labels
+from bimpala.envs.actions import ACTION_NAMES, action_names
 from bimpala.envs.base import Frame
 from bimpala.nn import Origin
 from bimpala.viz.style import NEGATIVE, NEUTRAL, POSITIVE, SIGNED, grid, show_frame
@@ -16,7 +16,7 @@ from bimpala.viz.style import NEGATIVE, NEUTRAL, POSITIVE, SIGNED, grid, show_fr
 
 def action_name(answer: Attribution, action: int, game: str | None = None) -> str:
     """What an action does. `game` names those of a run whose environment is not ProcGen's own class."""
-    names = answer.actions or (action_labels(len(ACTION_NAMES), Origin(game)) if game else ())
+    names = answer.actions or (action_names(len(ACTION_NAMES), Origin(game)) if game else ())
     return names[action] if names else str(action)
 
 

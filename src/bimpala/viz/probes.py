@@ -8,9 +8,10 @@ from matplotlib.ticker import MaxNLocator
 
 from bimpala import eigen
 from bimpala.probes import Decomposition, Effect, Explanation, ProbeTable
-from bimpala.probes.table import CONTROLS, SCORES
+from bimpala.probes.table import CONTROLS
 from bimpala.viz.eigenfilters import show_map
 from bimpala.viz.style import NEGATIVE, NEUTRAL, POSITIVE, SIGNED, grid, show_frame
+from bimpala.words import SCORES, VERDICTS
 
 __all__ = [
     "plot_activations",
@@ -22,10 +23,10 @@ __all__ = [
 ]
 
 _MEASURES = {
-    ("removal", "reading"): "gap in the probe's reading",
-    ("removal", "arrows"): "distance from the intact arrows",
+    ("removal", "reading"): "gap in the probe's output",
+    ("removal", "arrows"): "distance from the intact policy",
     ("removal", "solved"): "share that reach the cheese",
-    ("patching", "arrows"): "distance from the twin's arrows",
+    ("patching", "arrows"): "distance from the counterfactual's policy",
     ("steering", "reached"): "share that go to the cell",
 }
 
@@ -121,7 +122,9 @@ def plot_interventions(effects: Sequence[Effect]) -> Figure:
         estimates = (effect.baseline, effect.treated, effect.control)
         axis.bar(["before", "after", "random"], [e.mean for e in estimates], color=[NEUTRAL, POSITIVE, NEGATIVE])
         axis.vlines(range(3), [e.low for e in estimates], [e.high for e in estimates], color="black")
-        axis.set_title(f"{effect.intervention}: {effect.target}\n{effect.verdict}", fontsize=9)
+        axis.set_title(
+            f"{effect.intervention}: {effect.target}\n{VERDICTS.get(effect.verdict, effect.verdict)}", fontsize=9
+        )
         axis.set_ylabel(_MEASURES[effect.intervention, effect.measure], fontsize=8)
     for axis in axes.flat[len(effects) :]:
         axis.set_axis_off()

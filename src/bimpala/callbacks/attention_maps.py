@@ -1,0 +1,53 @@
+"""A callback that shows the dual form in TensorBoard while a run goes on."""
+
+import numpy as np
+from lightning import LightningModule, Trainer
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+
+from bimpala.callbacks.watcher import Watcher, due, writers
+from bimpala.dual import Recorder, Tape, attribute, decision
+from bimpala.envs.base import HELD_OUT
+from bimpala.envs.play import level_range
+from bimpala.errors import integer
+from bimpala.ppo import PPO
+from bimpala.run.writer import callbacks_of
+from bimpala.viz.attribution import plot_samples, plot_timeline
+
+
+class AttentionMaps(Watcher):
+    """Logs the training frames behind the decisions on fixed test frames, and attention over training time.
+
+    It asks about the recorder's first layer, and does nothing in a run without a recorder and a tape. Each time
+    costs one scan of the history.
+
+    Args:
+        levels: The test frames are the first frames of this many levels.
+        times: How often in the run; the last is at its end.
+        start_level: The first of those levels.
+    """
+
+    config_key = "attention_maps"
+
+    def __init__(self, *, levels: int = 3, times: int = 2, start_level: int = HELD_OUT) -> None:
+        self.times, self.levels = integer("times", times, 1, 100_000), level_range(start_level, levels, 64)
+        self.options = {"levels": levels, "start_level": start_level}
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        recorders, tapes = callbacks_of(trainer, Recorder), callbacks_of(trainer, Tape)
+        if recorders and tapes and isinstance(pl_module, PPO) and due(pl_module, self.times):
+            for history in (recorders[0], tapes[0]):  # a failure here is the history's own, and ends the run
+                history.flush(trainer)
+            super().on_train_epoch_end(trainer, pl_module)
+
+    def watch(self, trainer: Trainer, module: PPO) -> None:
+        env = module.rollouts.env
+        for writer in writers(trainer):
+            frames = np.stack([env.make_level(level).frame for level in self.levels])
+            question = decision(module.stamped(), frames, site=callbacks_of(trainer, Recorder)[0].layers[0])
+            answers = attribute(module.run, question, replay=False, top=6, env=env)
+            for level, frame, answer in zip(self.levels, frames, answers, strict=True):
+                for name, figure in (("frames", plot_samples(answer, frame)), ("over_training", plot_timeline(answer))):
+                    canvas = FigureCanvasAgg(figure)
+                    canvas.draw()
+                    pixels = np.asarray(canvas.buffer_rgba())[..., :3]
+                    writer.add_image(f"attention/level_{level}/{name}", pixels, module.env_steps, dataformats="HWC")

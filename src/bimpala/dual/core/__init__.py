@@ -1,0 +1,1 @@
+"""The maths of a layer and of an optimiser step. It knows neither files nor RL."""

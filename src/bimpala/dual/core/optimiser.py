@@ -1,0 +1,100 @@
+"""SGD, momentum, Adam and AdamW in one form. With g the gradient before clipping, a step is
+
+    m ← momentum · m + intake · clip · g
+    v ← beta2 · v + (1 − beta2) · (clip · g)²
+    W ← shrink · W − D ⊙ m,    with the gain D = rate / (√(v / correction) + eps).
+
+For SGD, v stays 0 and eps is 1, so that D is the learning rate.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.optim import SGD, Adam, AdamW, Optimizer
+
+
+class Coefficients(NamedTuple):
+    """One step of one parameter. The defaults are a step in which it had no gradient."""
+
+    momentum: float = 1.0
+    intake: float = 0.0
+    beta2: float = 1.0
+    rate: float = 0.0
+    correction: float = 1.0
+    eps: float = 1.0
+    shrink: float = 1.0
+    clip: float = 1.0
+
+    def gain(self, variance: Tensor) -> Tensor:
+        return (variance / self.correction).sqrt_().add_(self.eps).reciprocal_().mul_(self.rate)
+
+    def next_variance(self, variance: Tensor, gradient: Tensor) -> Tensor:
+        return torch.addcmul(self.beta2 * variance, gradient, gradient, value=(1 - self.beta2) * self.clip**2)
+
+
+def obstacle(trainer: Any) -> str | None:
+    """Why the dual form cannot account for this trainer's steps, if it cannot."""
+    if not trainer.lightning_module.automatic_optimization or len(trainer.optimizers) != 1:
+        return "manual optimisation"
+    if trainer.precision not in ("32-true", "64-true", "bf16-mixed"):
+        return f"precision {trainer.precision}"
+    if trainer.gradient_clip_val and trainer.gradient_clip_algorithm == "value":
+        return "clipping by value (clip by norm instead)"
+    optimizer = trainer.optimizers[0]
+    if type(optimizer) not in (SGD, Adam, AdamW):
+        return f"the optimiser {type(optimizer).__name__} (use SGD, Adam or AdamW)"
+    for group in optimizer.param_groups:
+        if group["weight_decay"] and not group.get("decoupled_weight_decay"):
+            return "coupled weight decay (use AdamW)"
+        for option in ("nesterov", "amsgrad", "maximize"):
+            if group.get(option):
+                return f"the optimiser option {option}"
+        if group.get("eps") == 0:
+            return "Adam with eps 0"
+    return None
+
+
+class OptimiserSteps:
+    """Follows an optimiser's steps on some parameters, without ever waiting for the device."""
+
+    def __init__(self, optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> None:
+        self.optimizer, self.parameters = optimizer, dict(parameters)
+        states = {name: optimizer.state.get(parameter, {}) for name, parameter in parameters.items()}
+        self._counts = {name: int(state.get("step", "momentum_buffer" in state)) for name, state in states.items()}
+
+    def before_clipping(self) -> None:
+        self._norms = self._gradient_norms()
+
+    def after_step(self) -> tuple[list[Coefficients], Float[Tensor, " parameter"]]:
+        """Each parameter's coefficients but for `clip`, which is returned beside them, on the device."""
+        # The factor is measured, so that it is right for any code that scales gradients, not only for Lightning's.
+        clips = torch.where(self._norms > 0, self._gradient_norms() / self._norms, 1)
+        groups = {id(parameter): group for group in self.optimizer.param_groups for parameter in group["params"]}
+        return [self._coefficients(name, groups.get(id(p))) for name, p in self.parameters.items()], clips
+
+    def state(self, name: str) -> tuple[Tensor, Tensor]:
+        """A parameter's m and v. They are the optimiser's own tensors: copy them to keep them."""
+        parameter = self.parameters[name]
+        state = self.optimizer.state.get(parameter, {})
+        moments = (state.get("exp_avg", state.get("momentum_buffer")), state.get("exp_avg_sq"))
+        m, v = (torch.zeros_like(parameter) if moment is None else moment for moment in moments)
+        return m, v
+
+    def _gradient_norms(self) -> Float[Tensor, " parameter"]:
+        gradients = (p.new_zeros(()) if p.grad is None else p.grad for p in self.parameters.values())
+        return torch.stack([torch.linalg.vector_norm(gradient, dtype=torch.float64) for gradient in gradients])
+
+    def _coefficients(self, name: str, group: dict[str, Any] | None) -> Coefficients:
+        if group is None or self.parameters[name].grad is None:
+            return Coefficients()
+        self._counts[name] += 1
+        count, lr = self._counts[name], float(group["lr"])
+        if "betas" not in group:
+            dampening = group["dampening"] if group["momentum"] and count > 1 else 0
+            return Coefficients(momentum=group["momentum"], intake=1 - dampening, rate=lr)
+        beta1, beta2 = map(float, group["betas"])
+        rate, shrink = lr / (1 - beta1**count), 1 - lr * group["weight_decay"]
+        return Coefficients(beta1, 1 - beta1, beta2, rate, 1 - beta2**count, group["eps"], shrink)

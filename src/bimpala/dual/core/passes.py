@@ -1,0 +1,80 @@
+"""Passes through a frozen model that catch what its layers take in and give out."""
+
+import copy
+import inspect
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pickle import PicklingError
+from types import MethodType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+from torch.overrides import TorchFunctionMode
+
+from bimpala.dual.core.layers import Errors, Keys, Site
+from bimpala.errors import InputError, first_line
+from bimpala.nn.agent import is_hooked
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+class _Detaching(TorchFunctionMode):
+    """Lets deepcopy pass a tensor that is part of a graph, such as a loss that a module kept."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return function(*args, **(kwargs or {}))
+
+
+def private_copy(model: Model) -> Model:
+    """A frozen copy on the CPU, and not compiled. A LightningModule's trainer is not copied with it."""
+    if is_hooked(model):
+        raise InputError("the agent has hooks on, and was not trained with them: ask outside the `with` block")
+    model = getattr(model, "_orig_mod", model)  # what torch.compile wrapped
+    try:
+        with _Detaching():
+            copied = copy.deepcopy(model)
+    except (TypeError, RuntimeError, PicklingError) as error:
+        raise InputError(f"the model holds something that cannot be copied: {first_line(error)}") from error
+    twins = {id(own): twin for own, twin in zip(model.modules(), copied.modules(), strict=True)}
+    for module in twins.values():
+        for name, method in list(vars(module).items()):  # a compiled method would still run the original's weights
+            if inspect.isfunction(method) and inspect.ismethod(bare := inspect.unwrap(method)):
+                vars(module)[name] = MethodType(bare.__func__, twins.get(id(bare.__self__), bare.__self__))
+    return copied.cpu().eval().requires_grad_(False)
+
+
+def backpropagate(chosen: Sequence[Site], loss: Callable[[], Tensor]) -> list[list[tuple[Keys, Errors]]]:
+    """The keys and errors of each call of each site, in a frozen model. Only the backward work they need is done."""
+    calls: list[tuple[int, Keys, Any]] = []
+
+    def hook(i: int) -> Callable[..., Tensor]:
+        def keep(_: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+            output = output if output.requires_grad else output.requires_grad_().clone()
+            calls.append((i, inputs[0].detach().to(output.dtype), get_gradient_edge(output)))
+            return output
+
+        return keep
+
+    with ExitStack() as stack, torch.enable_grad():
+        for i, site in enumerate(chosen):
+            stack.enter_context(site.mapper.register_forward_hook(hook(i)))
+        total = loss()
+    errors = torch.autograd.grad(total, [edge for *_, edge in calls])
+    found: list[list[tuple[Keys, Errors]]] = [[] for _ in chosen]
+    for (i, keys, _), error in zip(calls, errors, strict=True):
+        found[i].append((keys.float(), error.float()))
+    return found
+
+
+def pass_through(model: nn.Module, site: Site, inputs: Any) -> tuple[Keys, Tensor]:
+    """A layer's input and output."""
+    seen: list[tuple[Keys, Tensor]] = []
+    with site.module.register_forward_hook(lambda _, x, y: seen.append((x[0].clone(), y.clone()))), torch.no_grad():
+        model(inputs)
+    if len(seen) != 1:
+        raise InputError(f"{site.layer.name} is called {len(seen)} times in a forward pass, so it has no one output")
+    return seen[0]

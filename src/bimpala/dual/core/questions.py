@@ -1,0 +1,186 @@
+"""Questions. Each is a function of the weights, with a gradient G such that a change ΔW moves it by ⟨G, ΔW⟩.
+
+A question holds a batch of queries, and a private copy of the model whose weights it asks about.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from bimpala.dual.core.layers import Keys, Layer, Weights, find, sites
+from bimpala.dual.core.passes import backpropagate, pass_through, private_copy
+from bimpala.errors import InputError, check_range
+from bimpala.nn import Gate
+from bimpala.nn.gates import ACTIVATIONS
+
+MAX_QUERIES = 256
+Values = Float[Tensor, " query"]
+
+
+class Question(ABC):
+    """What to attribute. Make one with `decision`, `layer_output` or `eigenvalue`."""
+
+    #: The layer input of each query, where there is one to compare training inputs with.
+    keys: Keys | None = None
+
+    def __init__(self, model: nn.Module, names: Sequence[str], labels: list[str]) -> None:
+        check_range("the number of queries", len(labels), 1, MAX_QUERIES)
+        self.model, self.labels = private_copy(model), labels
+        self.sites = [find(self.model, name) for name in names]
+        self.layers: list[Layer] = [site.layer for site in self.sites]
+        self.state = {name: tensor.clone() for name, tensor in self.model.state_dict().items()}
+        self.weights = {name: weight.clone() for site in self.sites for name, weight in site.parameters.items()}
+
+    @abstractmethod
+    def value(self, weights: Weights) -> Values:
+        """The quantity asked about, in float64."""
+
+    @abstractmethod
+    def identity(self) -> list[Tensor]:
+        """With the weights, these tell this question from any other."""
+
+    def measure(self, state: Weights) -> Values:
+        """The quantity in a network with this whole state, where nothing is held fixed but the query itself."""
+        return self.value(state)
+
+
+class LayerOutput(Question):
+    """u · layer(x), with the input x held at its final value. One gradient serves every step."""
+
+    def __init__(self, model: nn.Module, site: str, inputs: Any, direction: Tensor, labels: list[str]) -> None:
+        super().__init__(model, [site], labels)
+        self.inputs, self.direction = inputs, direction.double()
+        self.keys, _ = pass_through(self.model, self.sites[0], inputs)
+        module = self.sites[0].module
+        self.activation = ACTIVATIONS[module.kind if isinstance(module, Gate) else "bilinear"]
+
+    def value(self, weights: Weights) -> Values:
+        left, right = self._halves(weights)
+        return (self.direction * self.activation(left) * right).flatten(1).sum(1)
+
+    def mean_gradient(self, first: Weights, last: Weights) -> Weights:
+        """Exact between these two sets of weights: Δ(ab) = Δa·b̄ + ā·Δb, and σ is replaced by its secant."""
+        assert self.keys is not None
+        (left0, right0), (left1, right1) = self._halves(first), self._halves(last)
+        run = torch.where((left1 - left0).abs() < 1e-8, 1e-8, left1 - left0)
+        secant = (self.activation(left0 + run) - self.activation(left0)) / ((left0 + run) - left0)
+        halves = [secant * (right0 + right1) / 2, (self.activation(left0) + self.activation(left1)) / 2]
+        layer = self.layers[0]
+        errors = torch.cat([self.direction * half for half in halves[: len(layer.parts)]], layer.axis)
+        return {name: gradient.float() for name, gradient in layer.sample_gradients(self.keys.double(), errors).items()}
+
+    def measure(self, state: Weights) -> Values:
+        with _holding(self.model, state, self.state):
+            return (self.direction * pass_through(self.model, self.sites[0], self.inputs)[1]).flatten(1).sum(1)
+
+    def identity(self) -> list[Tensor]:
+        assert self.keys is not None
+        return [self.keys, self.direction]
+
+    def rows(self) -> Int[Tensor, " row"] | None:
+        """The outputs that some query reads, if the others can be left out. In their rows every gradient is zero."""
+        layer = self.layers[0]
+        read = self.direction.movedim(layer.axis, 0).flatten(1).any(dim=1)
+        grouped = layer.conv is not None and layer.conv["groups"] > 1
+        return None if grouped or read.all() or not read.any() else read.nonzero()[:, 0]
+
+    def _halves(self, weights: Weights) -> tuple[Tensor, Tensor | float]:
+        assert self.keys is not None
+        layer = self.layers[0]
+        stacked = layer.stack({name: weights[name].cpu().double() for name in layer.parameters})
+        left, *right = layer.apply(self.keys.double(), *stacked).chunk(len(layer.parts), layer.axis)
+        return left, right[0] if right else 1.0
+
+
+class PathQuestion(Question):
+    """A quantity whose gradient changes as training goes, so that it needs each step's weights."""
+
+    @abstractmethod
+    def gradient(self, weights: Weights) -> Weights:
+        """Each query's gradient, along a new first axis."""
+
+
+class NetworkOutput(PathQuestion):
+    """A linear reading of the logits and the value, as a function of every weight."""
+
+    def __init__(
+        self, agent: nn.Module, frames: Tensor, reading: Float[Tensor, "query output"], labels: list[str]
+    ) -> None:
+        super().__init__(agent, list(sites(agent)), labels)
+        covered = {id(parameter) for site in self.sites for parameter in site.parameters.values()}
+        if others := [name for name, parameter in self.model.named_parameters() if id(parameter) not in covered]:
+            raise InputError(f"{others[0]} is not part of a linear layer, a convolution or a gate: ask about one layer")
+        self.frames, self.reading = frames, reading
+
+    def value(self, weights: Weights) -> Values:
+        return self._read(weights).double()
+
+    def gradient(self, weights: Weights) -> Weights:
+        found = backpropagate(self.sites, lambda: self._read(weights).sum())
+        gradients = [site.layer.sample_gradients(*calls[0]) for site, calls in zip(self.sites, found, strict=True)]
+        if any(len(calls) > 1 for calls in found):
+            raise InputError("a layer of this network is called twice: ask about one layer")
+        return {name: gradient for each in gradients for name, gradient in each.items()}
+
+    def identity(self) -> list[Tensor]:
+        return [self.frames, self.reading]
+
+    def _read(self, weights: Weights) -> Values:
+        for site in self.sites:
+            for name, parameter in site.parameters.items():
+                parameter.copy_(weights[name])
+        return read_outputs(self.model, self.frames, self.reading)
+
+
+class Eigenvalue(PathQuestion):
+    """fᵀQf = Σₘ uₘ (Lf)ₘ (Rf)ₘ, with f held at its final value. For an action, u is a row of a head, and moves."""
+
+    def __init__(
+        self, model: nn.Module, site: str, head: str | None, mix: Tensor, filters: Tensor, labels: list[str]
+    ) -> None:
+        super().__init__(model, [site, *filter(None, [head])], labels)
+        self.head, self.mix, self.filters = head, mix, filters  # a filter's last entry is its offset
+
+    def value(self, weights: Weights) -> Values:
+        direction, left, right = self._factors(weights)
+        return (direction * left * right).sum(1)
+
+    def gradient(self, weights: Weights) -> Weights:
+        direction, left, right = (factor.float() for factor in self._factors(weights))
+        gradients, filters = {}, self.filters.float()
+        for part, other in zip(self.layers[0].parts, (right, left), strict=True):
+            shape = (len(filters), *weights[f"{part}.weight"].shape)
+            gradients[f"{part}.weight"] = ((direction * other)[:, :, None] * filters[:, None, :-1]).view(shape)
+            gradients[f"{part}.bias"] = direction * other * filters[:, -1:]
+        if self.head:
+            gradients[f"{self.head}.weight"] = self.mix.float()[:, None] * (left * right)[:, None]
+            gradients[f"{self.head}.bias"] = torch.zeros(len(filters), len(self.mix))
+        return {name: gradients[name] for name in self.weights}
+
+    def identity(self) -> list[Tensor]:
+        return [self.mix, self.filters]
+
+    def _factors(self, weights: Weights) -> tuple[Tensor, Tensor, Tensor]:
+        weight, bias = self.layers[0].stack({name: weights[name].cpu() for name in self.layers[0].parameters})
+        both = self.filters[:, :-1] @ weight.flatten(1).double().T
+        left, right = (both if bias is None else both + self.filters[:, -1:] * bias).chunk(2, dim=1)
+        return self.mix @ weights[f"{self.head}.weight"].cpu().double() if self.head else self.mix, left, right
+
+
+def read_outputs(agent: nn.Module, frames: Tensor, reading: Float[Tensor, "query output"]) -> Values:
+    logits, value = agent(frames)
+    return (torch.cat([logits, value[:, None]], dim=1) * reading).sum(1)
+
+
+@contextmanager
+def _holding(model: nn.Module, state: Weights, own: Weights) -> Iterator[None]:
+    model.load_state_dict(state)
+    try:
+        yield
+    finally:
+        model.load_state_dict(own)

@@ -1,0 +1,127 @@
+"""The one primitive: going backward through the optimiser's steps, and scoring each sample.
+
+With the symbols of `gains`, and Gₜ the question's gradient over step t,
+
+    Sₜ = Gₜ ⊙ Dₜ + momentumₜ₊₁ · Sₜ₊₁        score of sample i = −intakeₜ · clipₜ · eₜᵢᵀ Sₜ xₜᵢ / ranks.
+
+What no sample did goes to the base: weight decay, and the momentum that was carried into the first step.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from bimpala.dual.core.history import Record, Step
+from bimpala.dual.core.layers import Weights
+from bimpala.dual.core.questions import LayerOutput, PathQuestion, Question, Values
+
+_MAP_SIDE = 16  # where a score fell is kept on a grid of at most this side
+
+
+class Scores(NamedTuple):
+    """What the samples of one record did for each query."""
+
+    layer: int
+    ids: Int[Tensor, " sample"]
+    scores: Float[Tensor, "query sample"]
+    attention: Float[Tensor, "query sample"] | None
+    where: Float[Tensor, "query sample h w"] | None
+
+
+class Scorer:
+    """Takes the steps from `last` back to `first`, for one question."""
+
+    def __init__(self, question: Question, first: Weights, last: Weights, device: torch.device) -> None:
+        self.question, self.device, self.first = question, device, {name: first[name] for name in question.weights}
+        self._fixed: Weights | None = None
+        self._rows: Tensor | slice = slice(None)  # of each parameter: the only ones that are followed
+        self._outputs: Tensor | None = None  # the same, in the errors of a layer whose parts are stacked
+        if isinstance(question, LayerOutput):
+            if (rows := question.rows()) is not None:
+                width, self._rows = len(next(iter(question.weights.values()))), rows
+                self._outputs = torch.cat([rows + i * width for i in range(len(question.layers[0].parts))]).to(device)
+            self._fixed = self._moved(
+                {name: s[:, self._rows] for name, s in question.mean_gradient(first, last).items()}
+            )
+        count = len(question.labels)
+        self.carry = {k: torch.zeros(count, *w[self._rows].shape, device=device) for k, w in question.weights.items()}
+        self.kept = dict.fromkeys(question.weights, 1.0)  # how much of this step's change the later decay leaves
+        self.decay = torch.zeros(count, dtype=torch.float64)
+        self.keys = None if question.keys is None else question.keys.flatten(1).float().to(device)
+        self._gradient_after: Weights | None = None
+
+    def take(self, step: Step) -> Iterator[Scores]:
+        gradients, scaled = self._fixed or self._along_step(step), {}
+        for name, carry in self.carry.items():
+            c = step.coefficients[name]
+            carry.addcmul_(gradients[name], step.gains[name][self._rows], value=self.kept[name])
+            scaled[name] = carry * (-c.intake * c.clip / step.ranks)
+            carry.mul_(c.momentum)
+            if self._fixed:
+                self.kept[name] *= c.shrink
+            elif c.shrink != 1 and step.before is not None:
+                self.decay += (c.shrink - 1) * _dot(gradients[name], step.before[name])
+        for i, layer in enumerate(self.question.layers):
+            for record in (record for record in step.records if record.layer == layer.name):
+                yield self._score(i, record, scaled)
+
+    def _score(self, i: int, record: Record, gradients: Weights) -> Scores:
+        layer, (_, ids, keys, errors) = self.question.layers[i], record
+        if self._outputs is not None:
+            errors = errors.index_select(layer.axis, self._outputs)
+        attention = where = None
+        if self.keys is not None and self.keys.shape[1] == math.prod(keys.shape[1:]):
+            attention = self.keys @ keys.flatten(1).T
+        if layer.conv is not None and len(self.question.layers) == 1:
+            where = _coarse(layer.scores_by_position(keys, errors, gradients))
+        scores = layer.scores(keys, errors, gradients) if where is None else where.sum((2, 3))
+        return Scores(i, ids, scores, attention, where)
+
+    def base(self, momenta: Weights) -> Values:
+        """The quantity without any sample's score. Call it after the first step, with the momenta from before it."""
+        base = self.question.value(self.first) + self.decay
+        for name, carry in self.carry.items():
+            base -= _dot(carry, momenta[name][self._rows])
+            if self._fixed:
+                base += (self.kept[name] - 1) * _dot(self._fixed[name], self.first[name][self._rows])
+        return base
+
+    def state(self) -> dict[str, Any]:
+        whole = {name: torch.zeros(len(self.decay), *w.shape) for name, w in self.first.items()}
+        for name, carry in self.carry.items():
+            whole[name][:, self._rows] = carry.cpu()
+        return {"carry": whole, "kept": self.kept, "decay": self.decay}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.carry = self._moved({name: whole[:, self._rows] for name, whole in state["carry"].items()})
+        self.kept, self.decay = state["kept"], state["decay"]
+
+    def end_segment(self) -> None:
+        """The next step's weights come from another replay, so they need not meet this one's."""
+        self._gradient_after = None
+
+    def _along_step(self, step: Step) -> Weights:
+        """The gradient averaged along the step by Simpson's rule, which is exact for an eigenvalue."""
+        question, before, after = self.question, step.before, step.after
+        assert isinstance(question, PathQuestion) and before is not None and after is not None
+        end = self._gradient_after or question.gradient(after)
+        middle = question.gradient({name: (before[name] + after[name]) / 2 for name in self.carry})
+        start = self._gradient_after = question.gradient(before)
+        return self._moved({name: end[name].add_(start[name]).add_(middle[name], alpha=4).div_(6) for name in end})
+
+    def _moved(self, tensors: Weights) -> Weights:
+        return {name: tensor.to(self.device) for name, tensor in tensors.items()}
+
+
+def _dot(gradients: Float[Tensor, "query ..."], weight: Tensor) -> Values:
+    return (gradients.flatten(1).double() @ weight.to(gradients.device).flatten().double()).cpu()
+
+
+def _coarse(scores: Float[Tensor, "query sample h w"]) -> Float[Tensor, "query sample h2 w2"]:
+    window = [-(-side // _MAP_SIDE) for side in scores.shape[2:]]
+    return F.avg_pool2d(scores, (window[0], window[1]), ceil_mode=True, divisor_override=1)

@@ -1,0 +1,131 @@
+"""Making questions from what users name: a layer and a direction, an action, or an eigenvalue."""
+
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from bimpala.dual.core.layers import find
+from bimpala.dual.core.passes import pass_through, private_copy
+from bimpala.dual.core.questions import MAX_QUERIES, Eigenvalue, LayerOutput, NetworkOutput, Question, read_outputs
+from bimpala.eigen import action_weights, as_direction, decompose
+from bimpala.eigen.directions import Direction
+from bimpala.envs.actions import action_groups
+from bimpala.errors import InputError, check_range, integer
+from bimpala.nn.agent import Frames
+
+Action = str | int
+
+
+def layer_output(model: nn.Module, site: str, inputs: Any, direction: Any) -> Question:
+    """Ask about a layer's output along a direction, in any model, for a batch of the model's inputs.
+
+    Args:
+        direction: An output's index; a vector with a number for each output; one such vector for each input; or a
+            tensor shaped like the layer's output. A convolution's output is summed over positions.
+    """
+    inputs = torch.from_numpy(inputs.copy()) if isinstance(inputs, np.ndarray) else inputs
+    check_range("the number of queries", len(inputs), 1, MAX_QUERIES)
+    model = private_copy(model)
+    found = find(model, site)
+    output, name = pass_through(model, found, inputs)[1], found.layer.name
+    axis = found.layer.axis % output.ndim
+    label = f"{name} along a direction"
+    if isinstance(direction, Real) or getattr(direction, "ndim", None) == 0:
+        direction = integer(f"an output of {name}", direction, 0, output.shape[axis] - 1)
+        direction, label = torch.arange(output.shape[axis]) == direction, f"output {direction} of {name}"
+    direction = torch.as_tensor(direction, dtype=torch.float64).detach().cpu()
+    if direction.shape in (output.shape[axis : axis + 1], (len(output), output.shape[axis])):
+        direction = direction.reshape(-1, *(n if i == axis else 1 for i, n in enumerate(output.shape) if i))
+    elif direction.shape != output.shape:
+        raise InputError(
+            f"a direction of shape {list(direction.shape)} does not fit {name}, which gives {list(output.shape)}"
+        )
+    if not direction.isfinite().all():
+        raise InputError("the direction has numbers that are not finite")
+    return LayerOutput(model, name, inputs, direction.expand_as(output), [label] * len(output))
+
+
+def decision(
+    agent: nn.Module,
+    frames: Frames,
+    *,
+    site: str = "logits",
+    action: Action | None = None,
+    versus: Action | None = None,
+) -> Question:
+    """Ask why an agent favours an action, or holds a value, on each frame.
+
+    Args:
+        site: A layer, or "network" for all of them at once. Below the heads, the layer's output is read along the
+            gradient of what is asked, which at `fc` is exactly the head's row.
+        action: A name, a number or "value". By default the value at the site `value`, and else the likeliest action.
+        versus: Another action, whose logit is subtracted.
+    """
+    pixels = torch.from_numpy(frames.copy()) if isinstance(frames, np.ndarray) else frames.cpu()
+    pixels = pixels[None] if pixels.ndim == 3 else pixels
+    check_range("the number of queries", len(pixels), 1, MAX_QUERIES)
+    agent, site = private_copy(agent), site.lower() if site.lower() in ("network", "value") else site
+    logits = agent(pixels)[0]
+    if action is None and site == "value":
+        action = "value"
+    readings, labels = [], []
+    for row in logits:
+        name = _likeliest(agent, row) if action is None else str(action).strip()
+        if name.lower() == "value":
+            if versus is not None:
+                raise InputError("`versus` compares two actions, so it does not go with the value")
+            readings.append(torch.cat([torch.zeros_like(row), torch.ones(1)]).double())
+            labels.append("the value")
+            continue
+        weights = action_weights(agent, name) - (0 if versus is None else action_weights(agent, versus))
+        if not weights.any():
+            raise InputError(f"`versus` must differ from the action, and both are {name}")
+        readings.append(torch.cat([weights, torch.zeros(1)]))
+        labels.append(f"the logit of {name}" + ("" if versus is None else f" minus that of {versus}"))
+    reading = torch.stack(readings)
+    if site == "network":
+        return NetworkOutput(agent, pixels, reading, [f"{label}, in the whole network" for label in labels])
+
+    found, outputs = find(agent, site), []
+
+    def keep(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+        outputs.append(output.requires_grad_())
+        return output.clone()
+
+    with found.module.register_forward_hook(keep), torch.enable_grad():
+        (direction,) = torch.autograd.grad(read_outputs(agent, pixels, reading).sum(), outputs[0])
+    name = found.layer.name
+    if name in ("logits", "value") and not direction.any():
+        raise InputError(f"{labels[0]} does not pass through the site {name}")
+    labels = labels if name in ("logits", "value") else [f"{name} along {label}" for label in labels]
+    return LayerOutput(agent, name, pixels, direction, labels)
+
+
+def eigenvalue(
+    agent: nn.Module, site: str, direction: Direction, *, index: int | Sequence[int] = 0, centred: bool = False
+) -> Question:
+    """Ask how an eigenvalue of `decompose(agent, site, direction)` formed. Index 0 is the largest in size."""
+    vector = as_direction(agent, site, direction, centred=centred)
+    if vector.ndim != 1:
+        raise InputError("an eigenvalue belongs to one direction, not to a batch")
+    spectrum = decompose(agent, site, vector)
+    indices = [integer("the eigenvalue's index", i, 0, len(spectrum.values) - 1) for i in np.atleast_1d(index)]
+    filters = torch.cat([spectrum.filters.flatten(1), spectrum.offsets[:, None]], dim=1)[indices]
+    head, mix = None, vector
+    if isinstance(direction, str):
+        is_value = direction.strip().lower() == "value"
+        head = "value" if is_value else "logits"
+        mix = torch.ones(1).double() if is_value else action_weights(agent, direction, centred=centred)
+    name = f"channel {direction}" if isinstance(direction, Integral) else direction if head else "a direction"
+    return Eigenvalue(agent, site, head, mix, filters, [f"eigenvalue {i} of {name} at {site}" for i in indices])
+
+
+def _likeliest(agent: nn.Module, logits: Float[Tensor, " actions"]) -> str:
+    """In the maze several actions make one move, so their probabilities are added."""
+    groups, probabilities = action_groups(len(logits), getattr(agent, "origin", None)), logits.softmax(0)
+    return max(groups, key=lambda name: float(probabilities[groups[name]].sum()))

@@ -1,0 +1,1 @@
+"""Recording chosen layers during training, and scanning what was recorded."""

@@ -1,0 +1,102 @@
+"""Reading a recorded history. Gains that a shard does not store are rebuilt from its keys and errors."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate, pairwise
+
+import torch
+
+from bimpala.devices import find_device
+from bimpala.dual.core.history import Settled, Step
+from bimpala.dual.core.layers import Layer, Weights
+from bimpala.dual.core.questions import LayerOutput, Question
+from bimpala.dual.recording.shards import Index, layer_fingerprint
+from bimpala.errors import InputError
+from bimpala.run import Run
+
+
+class Recorded:
+    """The shards that lead to the weights of some questions."""
+
+    drift: float | None = None
+
+    def __init__(self, run: Run, questions: Sequence[Question], device: str | torch.device = "cpu") -> None:
+        self.device = find_device(device)
+        if not all(isinstance(question, LayerOutput) for question in questions):
+            raise InputError("an eigenvalue or the whole network needs the weights of every step: use --replay")
+        if not run.records().is_dir():
+            raise InputError(f"{run} recorded no layers; a PPO run can still be traced with --replay")
+        first = Index.read(run.records())
+        self.indexes = [first, *(Index.read(run.records(rank)) for rank in range(1, first.ranks))]
+        self.layers = {layer.name: layer for question in questions for layer in question.layers}
+        self.final = {name: weight for question in questions for name, weight in question.weights.items()}
+        for name in self.layers.keys() - first.layers.keys():
+            raise InputError(f"{name} was not recorded (only {', '.join(first.layers)}); a PPO run can --replay it")
+
+        # A killed run's history may go on past its last saved weights, and ranks may have folded unequally.
+        wanted = {name: layer_fingerprint(layer, self.final) for name, layer in self.layers.items()}
+        ends = [entry.last for entry in first.entries if wanted.items() <= entry.after.items()]
+        if not ends or any(first.layers[name] != layer for name, layer in self.layers.items()):
+            raise InputError(f"the history in {run} belongs to other weights, or the steps that led to them are folded")
+        self.total = ends[-1]
+        start = max(index.entries[0].first if index.entries else 0 for index in self.indexes)
+        self.shards = [
+            [e for e in index.entries if start <= e.first and e.last <= self.total] for index in self.indexes
+        ]
+        self.edges = [start, *(entry.last for entry in self.shards[0])]
+        for index, entries in zip(self.indexes, self.shards, strict=True):
+            joined = all(earlier.after == later.before for earlier, later in pairwise(entries))
+            if not (entries and joined and [(e.first, e.last) for e in entries] == list(pairwise(self.edges))):
+                raise InputError(f"the history's index in {index.folder} is damaged: it skips steps")
+            for entry in entries:
+                if not (index.folder / entry.file).is_file():
+                    raise InputError(f"the history shard {index.folder / entry.file} is missing")
+        largest = [max(entry.largest_id for entry in entries) for entries in zip(*self.shards, strict=True)]
+        self._largest_before = list(accumulate(largest, max, initial=-(2**63)))
+        self._starts: tuple[int, dict[str, tuple[torch.Tensor, ...]]] = -1, {}  # of the segment last asked for
+
+    def initial(self) -> Weights:
+        return self.indexes[0].initial_weights()
+
+    def weights(self, edge: int) -> Weights:
+        return self.final if edge == len(self.edges) - 1 else self._start(edge, 0)
+
+    def momenta(self) -> Weights:
+        return self._start(0, 1)
+
+    def _start(self, segment: int, moment: int) -> Weights:
+        if self._starts[0] != segment:
+            states = (self.indexes[0].start(self.shards[0][segment], layer) for layer in self.layers.values())
+            self._starts = segment, {name: state for each in states for name, state in each.items()}
+        return {name: state[moment].clone() for name, state in self._starts[1].items()}
+
+    def backward(self, segment: int) -> Iterator[Step | Settled]:
+        for index, shards in zip(self.indexes, self.shards, strict=True):
+            index.read_ahead(shards[max(segment - 1, 0)])
+        steps = [Step(number, {}, {}, [], len(self.indexes)) for number in range(*self.edges[segment : segment + 2])]
+        for layer in self.layers.values():
+            by_rank = [index.steps(s[segment], layer) for index, s in zip(self.indexes, self.shards, strict=True)]
+            for step, parts in zip(steps, zip(*by_rank, strict=True), strict=True):
+                step.coefficients.update(parts[0].coefficients)
+                step.gains.update(parts[0].gains)
+                step.records.extend(record for part in parts for record in part.records)
+            if not by_rank[0][0].gains:
+                _rebuild_gains(layer, steps, self._start(segment, 2))
+        for step in reversed(steps):  # widened one at a time, so that the float32 copy stays in the cache
+            gains = {name: gain.to(self.device) for name, gain in step.gains.items()}
+            yield replace(step, gains=gains, records=[record.float(self.device) for record in step.records])
+        yield Settled(self._largest_before[segment])
+
+
+def _rebuild_gains(layer: Layer, steps: list[Step], variances: Weights) -> None:
+    """Follow the optimiser's variance forward through the steps, with the gradients that their records add up to."""
+    variances = {name: variances[name].float() for name in layer.parameters}
+    for step in steps:
+        records = (record.float() for record in step.records if record.layer == layer.name)
+        gradients = [layer.gradient(record.keys, record.errors) for record in records]
+        for name in layer.parameters:
+            c = step.coefficients[name]
+            if c.beta2 != 1:
+                gradient = sum((each[name] for each in gradients), torch.zeros(())) / step.ranks
+                variances[name] = c.next_variance(variances[name], gradient)
+            step.gains[name] = c.gain(variances[name])

@@ -1,0 +1,171 @@
+"""A history rebuilt from the tape.
+
+Each segment is trained again from its snapshot, keeping every step's weights and gains, and is checked against the
+next snapshot. Then its steps are visited last first, and their keys and errors recomputed from those weights.
+Those of the layers that the run recorded are caught on the way forward instead, while they are small.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from bimpala.dual.core.history import Record, Settled, Step
+from bimpala.dual.core.layers import Weights, find
+from bimpala.dual.core.optimiser import OptimiserSteps
+from bimpala.dual.core.passes import backpropagate
+from bimpala.dual.core.questions import Question
+from bimpala.dual.replay.experience import Experience
+from bimpala.dual.replay.learner import Learner, Snapshot, replay_device, tapped_layers
+from bimpala.dual.replay.updates import Update, Updates
+from bimpala.errors import InputError
+from bimpala.ppo import PPO
+from bimpala.progress import duration
+
+MAX_DRIFT = 0.05
+_KEPT_BYTES = 2**30  # of a segment's records
+
+
+class Replayed:
+    """The segments that lead to the weights of some questions, or those of them that meet a range of steps."""
+
+    drift: float | None = 0.0
+
+    def __init__(
+        self,
+        experience: Experience,
+        questions: Sequence[Question],
+        steps: tuple[int, int] | None,
+        device: str | torch.device | None = None,
+        module: PPO | None = None,
+    ) -> None:
+        self.module, subclass = module, experience.settings.get("subclass", {"overrides": []})
+        if module is None and experience.needs_module:
+            raise InputError(f"{subclass['name']} added to this run's loss: pass one as `module`, or with --module")
+        self._subclass = subclass["name"] if subclass["overrides"] else None
+        self.experience, self.final, self.device = experience, questions[0].state, replay_device(experience, device)
+        self._end = experience.end(self.final)
+        self.iterations = [*(i for i in experience.snapshots if i < self._end), self._end]
+        if steps is not None:
+            first, last = (step / experience.per_iteration for step in steps)
+            if not 0 <= first < min(last, self._end):
+                raise InputError(
+                    f"steps must be a rising range that starts below {self._end * experience.per_iteration:,}"
+                )
+            low = max((i for i in self.iterations if i <= first), default=0)
+            high = min((i for i in self.iterations if i >= last), default=self._end)
+            self.iterations = [i for i in self.iterations if low <= i <= high]
+        if len(self.iterations) < 2:
+            raise InputError(f"the tape in {experience.run} has no snapshot before these steps")
+        self._check_complete()
+        self.total = experience.header(experience.piece(self._end - 1))["step"]
+        self.edges = [
+            self.total if i == self._end else experience.snapshot(i, 0, [])[1]["step"] for i in self.iterations
+        ]
+        model, self.updates = questions[0].model, Updates(experience, self.device)
+        names = dict.fromkeys(layer.name for question in questions for layer in question.layers)
+        # Catching another layer would change how the compiler fuses, and so how the run rounds.
+        recorded = names.keys() <= tapped_layers(model, experience.settings)
+        if experience.settings["compiled"]:
+            torch.compiler.reset()  # it would reuse a graph that was compiled with hooks on fewer layers
+        self.learner = Learner(model, self.device, names if recorded else (), module)
+        self._frozen = Learner(model, self.device, module=module)
+        self._frozen.module.requires_grad_(False)
+        self._sites = [find(self._frozen.network, name) for name in names]
+        self._parameters = {k: v for name in names for k, v in find(self.learner.network, name).parameters.items()}
+
+    def _check_complete(self) -> None:
+        """Find a missing piece now, rather than hours into the replay."""
+        Snapshot(self.experience, self.iterations[0])
+        iteration = self.iterations[0]
+        while iteration < self.iterations[-1]:
+            iteration = self.experience.piece(iteration).last
+        if self.experience.pieces[0].first < self.experience.snapshots[0]:
+            raise InputError(f"the first snapshot of the tape in {self.experience.run} is missing")
+
+    def cost(self) -> str:
+        """How long it will take, in words."""
+        first, last = self.iterations[0], self.iterations[-1]
+        pieces = [piece for piece in self.experience.pieces if first <= piece.first < last]
+        seconds = sum(self.experience.header(piece).get("seconds", math.nan) for piece in pieces)
+        known = "" if math.isnan(seconds) else f" ({duration(seconds)})"
+        return f"one to two times as long as training took{known}"
+
+    def initial(self) -> Weights:
+        return Snapshot(self.experience, self.experience.snapshots[0]).weights
+
+    def weights(self, edge: int) -> Weights:
+        iteration = self.iterations[edge]
+        return self.final if iteration == self._end else Snapshot(self.experience, iteration).weights
+
+    def momenta(self) -> Weights:
+        self.learner.start_from(Snapshot(self.experience, self.iterations[0]))
+        steps = OptimiserSteps(self.learner.optimizer, self._parameters)
+        return {name: steps.state(name)[0] for name in self._parameters}
+
+    def backward(self, segment: int) -> Iterator[Step | Settled]:
+        learner, experience = self.learner, self.experience
+        learner.start_from(Snapshot(experience, self.iterations[segment]))
+        taped = self.updates.between(*self.iterations[segment : segment + 2])
+        steps, weights, taken, room = (
+            OptimiserSteps(learner.optimizer, self._parameters),
+            [learner.weights()],
+            [],
+            _KEPT_BYTES,
+        )
+        with learner.rounding_as_trained(), closing(taped):
+            for update in taped:
+                records = learner.backward(update)
+                room -= sum(record.keys.nbytes + record.errors.nbytes for record in records)
+                complete = len({record.layer for record in records}) == len(self._sites)
+                steps.before_clipping()
+                learner.step(update)
+                rows, clips = steps.after_step()
+                gains = {name: c.gain(steps.state(name)[1]) for name, c in zip(self._parameters, rows, strict=True)}
+                taken.append((update, rows, clips, gains, records if complete and room >= 0 else []))
+                weights.append(learner.weights())
+            self._check_drift(weights[0], weights[-1], segment)
+
+            while taken:
+                (update, rows, clips, gains, records), after = taken.pop(), weights.pop()
+                each = zip(self._parameters, rows, clips.tolist(), strict=True)
+                coefficients = {name: row._replace(clip=clip) for name, row, clip in each}
+                records = [record.float() for record in records] or self._records(update, weights[-1])
+                number = self.edges[segment] + len(taken)
+                yield Step(number, coefficients, gains, records, experience.ranks, weights[-1], after)
+                if update.plan.first == 0:
+                    yield Settled(update.plan.iteration * experience.per_iteration - 1)
+
+    def _records(self, update: Update, weights: Weights) -> list[Record]:
+        self._frozen.adopt(self.learner.settings | {"compiled": False})
+        self._frozen.load(weights)
+        records = []
+        for batch in update.batches():
+            found = backpropagate(self._sites, partial(self._loss, batch, update))
+            for site, calls in zip(self._sites, found, strict=True):
+                records += [Record(site.layer.name, batch["id"], *call) for call in calls]
+        return records
+
+    def _loss(self, batch: dict[str, Tensor], update: Update) -> Tensor:
+        return self._frozen.losses(batch, update).mean() / update.plan.accumulate
+
+    def _check_drift(self, start: Weights, replayed: Weights, segment: int) -> None:
+        stored = self.weights(segment + 1)
+        miss, length = (distance(stored, other) for other in (replayed, start))
+        drift = miss / max(length, 1e-30)
+        if not drift <= MAX_DRIFT:
+            first, last = (i * self.experience.per_iteration for i in self.iterations[segment : segment + 2])
+            trained = self.learner.settings
+            raise InputError(
+                f"replaying steps {first:,} to {last:,} drifted by {drift:.1%} of their weight change, past the limit "
+                f"of {MAX_DRIFT:.0%}: replay as the run was trained ({trained['device']}, "
+                f"{trained['threads']} threads, {trained['machine']})"
+            )
+        self.drift = max(self.drift or 0.0, drift)
+
+
+def distance(a: Weights, b: Weights) -> float:
+    return float(torch.stack([(a[name].cpu().double() - b[name].cpu()).square().sum() for name in a]).sum().sqrt())

@@ -1,0 +1,203 @@
+"""The callback that writes a PPO run's tape."""
+
+import platform
+import sys
+import time
+import zlib
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+from lightning import Callback, LightningModule, Trainer
+from torch import Tensor
+from torch.optim import Optimizer
+
+from bimpala.devices import background
+from bimpala.dual.core.optimiser import obstacle
+from bimpala.dual.recording.recorder import Recorder
+from bimpala.dual.replay.experience import (
+    FORMAT,
+    LOSS_METHODS,
+    UNREPLAYED_METHODS,
+    Piece,
+    PlannedStep,
+    listing,
+    snapshot_file,
+)
+from bimpala.envs import ProcGen
+from bimpala.envs.procgen import package
+from bimpala.errors import InputError, integer
+from bimpala.files import fingerprint, read_tensors, write_tensors
+from bimpala.nn.file import describe
+from bimpala.ppo import PPO
+from bimpala.ppo.module import module_state, named_parameters
+from bimpala.run.writer import callbacks_of, run_of
+
+
+class Tape(Callback):
+    """Keeps what is needed to find any sample's frame and to replay the run: about 30 bytes a step, and snapshots.
+
+    Args:
+        every: Iterations between snapshots. Replay holds the frames and weights of this many in memory.
+    """
+
+    config_key = "tape"
+
+    def __init__(self, *, every: int = 24) -> None:
+        self.every = integer("the tape's `every`", every, 1, 10_000)
+        self._thread: ThreadPoolExecutor | None = None
+        self._jobs: list[Future[None]] = []
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not isinstance(pl_module, PPO):
+            raise InputError("a tape needs a PPO model")
+        self._module = pl_module
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._folder = run_of(trainer).tape(trainer.global_rank)
+        self._first = self._module.rollouts.iteration
+        snapshots, pieces = listing(self._folder)
+        if snapshots and self._first == 0:
+            raise InputError(f"{self._folder} already holds a tape: give the trainer another default_root_dir")
+        self._run = fingerprint(self._module.network.state_dict())
+        if snapshots:  # resumed: drop what is about to be trained again
+            first = self._folder / snapshot_file(snapshots[0])
+            self._run = read_tensors(first, "tape snapshot", FORMAT, [])[1]["run"]
+            stale = [snapshot_file(i) for i in snapshots if i > self._first]
+            for name in stale + [piece.file for piece in pieces if piece.last > self._first]:
+                (self._folder / name).unlink()
+        self._iterations: list[dict[str, np.ndarray]] = []
+        self._plan: list[PlannedStep] = []
+        self._batch = self._taken = 0
+        self._clock = time.monotonic()
+        self._thread = background("tape", pl_module.device)
+        if trainer.is_global_zero and (reason := _settings(trainer, self._module)["obstacle"]):
+            print(f"This run cannot be replayed, because of {reason}.", file=sys.stderr)
+        self._snapshot(trainer)  # also on a resume, which may be on other hardware
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        self._batch = batch_idx
+        if batch_idx == 0:
+            self._taken = 0
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        group = optimizer.param_groups[0]
+        momentum = group["betas"][0] if "betas" in group else group.get("momentum", 0)
+        place = (self._module.rollouts.iteration - 1, self._taken, self._batch + 1)
+        self._plan.append(PlannedStep(*place, trainer.accumulate_grad_batches, float(group["lr"]), float(momentum)))
+        self._taken = self._batch + 1
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        data = self._module.rollouts
+        if self._first + len(self._iterations) == data.iteration:  # a flush has been here first
+            return
+        order = data.order.astype(np.int16 if data.size <= 2**15 else np.int32)
+        self._iterations.append(data.rollout.columns | {"order": order})
+        if data.iteration % self.every == 0:
+            self._write_piece(trainer)
+            self._snapshot(trainer)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self.flush(trainer)  # a checkpoint must never be ahead of the tape
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.flush(trainer)
+        self._close()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._close()
+
+    def flush(self, trainer: Trainer) -> None:
+        """Put every finished iteration on disk. All ranks must call this together."""
+        if self._thread is not None:
+            if self._batch + 1 == trainer.num_training_batches and self._taken > self._batch:
+                self.on_train_epoch_end(trainer, self._module)  # whichever callback asks, and whenever
+            if self._first + len(self._iterations) == self._module.rollouts.iteration:
+                self._write_piece(trainer)
+            self._wait()
+            trainer.strategy.barrier()
+
+    def _close(self) -> None:
+        if self._thread is not None:
+            self._thread.shutdown()
+        self._thread = None
+
+    def _later(self, job: Callable[[], None]) -> None:
+        assert self._thread is not None
+        self._wait(keep=1)
+        self._jobs.append(self._thread.submit(job))
+
+    def _wait(self, keep: int = 0) -> None:
+        while len(self._jobs) > keep:
+            self._jobs.pop(0).result()
+
+    def _write_piece(self, trainer: Trainer) -> None:
+        iterations, plan = self._iterations, self._plan
+        if not iterations:
+            return
+        piece = Piece(self._first, self._first + len(iterations))
+        self._first, self._iterations, self._plan = piece.last, [], []
+        weights = fingerprint(self._module.network.state_dict())
+        header = {"format": FORMAT, "run": self._run, "step": trainer.global_step, "weights": weights}
+        header["seconds"], self._clock = time.monotonic() - self._clock, time.monotonic()
+
+        def write() -> None:
+            tensors = {name: torch.from_numpy(np.stack([each[name] for each in iterations])) for name in iterations[0]}
+            write_tensors(
+                self._folder / piece.file, tensors | {"plan": torch.tensor(plan, dtype=torch.float64)}, header
+            )
+
+        self._later(write)
+
+    def _snapshot(self, trainer: Trainer) -> None:
+        module, optimizer = self._module, trainer.optimizers[0]
+        games = module.rollouts.own_state()["collector"]["games"]
+        tensors = {"episode_steps": torch.tensor([step for _, step in games])}
+        if trainer.is_global_zero:
+            tensors |= {f"weights/{name}": weight.clone() for name, weight in module_state(module).items()}
+            for name, parameter in named_parameters(module).items():
+                state = optimizer.state.get(parameter, {}).items()
+                tensors |= {f"optimizer/{name}/{key}": x.clone() for key, x in state if isinstance(x, Tensor)}
+        header = {"format": FORMAT, "run": self._run, "step": trainer.global_step, **_settings(trainer, module)}
+        path = self._folder / snapshot_file(module.rollouts.iteration)
+
+        def write() -> None:
+            for i, (state, _) in enumerate(games):
+                tensors[f"games/{i}"] = torch.tensor(np.frombuffer(zlib.compress(state.cpu().numpy(), 1), np.uint8))
+            write_tensors(path, tensors, header)
+
+        self._later(write)
+
+
+def _settings(trainer: Trainer, module: PPO) -> dict[str, Any]:
+    """Everything besides the experience that decides what an update computes, down to its rounding."""
+    data, optimizer = module.rollouts, trainer.optimizers[0]
+    reason = obstacle(trainer)
+    if len(optimizer.param_groups) > 1:
+        reason = reason or "several parameter groups"
+    optimised = {id(parameter) for parameter in optimizer.param_groups[0]["params"]}
+    options = {key: value for key, value in optimizer.param_groups[0].items() if key in optimizer.defaults}
+    return {
+        "agent": describe(module.stamped()),
+        "env": data.env.options if isinstance(data.env, ProcGen) else None,
+        "procgen": package() if isinstance(data.env, ProcGen) else None,
+        "ranks": trainer.world_size,
+        **{key: getattr(data, key) for key in ("num_envs", "rollout_steps", "max_episode_steps")},
+        "obstacle": reason,
+        "loss": module.loss_settings,
+        "subclass": {"name": type(module).__name__, "overrides": module.overrides(*LOSS_METHODS, *UNREPLAYED_METHODS)},
+        "optimised": [name for name, own in named_parameters(module).items() if id(own) in optimised],
+        "optimizer": None if reason else {"name": type(optimizer).__name__, "options": options | {"lr": 0.0}},
+        "gradient_clip": trainer.gradient_clip_val,
+        "precision": trainer.precision,
+        "compiled": module.compiled,
+        "keeps_casts": True,
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+        "tf32": torch.backends.cudnn.allow_tf32,
+        "tapped": [name for recorder in callbacks_of(trainer, Recorder) for name in recorder.layers],
+        "device": module.device.type,
+        "threads": torch.get_num_threads(),
+        "machine": f"{platform.machine()}, torch {torch.__version__}",
+    }

@@ -1,0 +1,173 @@
+"""Adding scores up as they stream by, in memory that does not grow with the history.
+
+A sample waits until no earlier step can hold its id. Then it is final: it joins the totals, and is kept only if it
+is among the top. There may be millions of episodes and levels, so their totals go to SQLite, which sorts on disk.
+"""
+
+import sqlite3
+from collections import deque
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from bimpala.dual.core.scoring import Scores
+from bimpala.dual.replay.experience import Experience
+
+SPANS = 100
+_SCORE, _ATTENTION, _COUNT, _WHERE = range(4)  # a sample's features, the last followed by the rest of its map
+_RANKINGS = {"supporting": (_SCORE, 1), "opposing": (_SCORE, -1), "attended": (_ATTENTION, 1)}
+
+
+def open_totals(path: str) -> sqlite3.Connection:
+    """With an empty path, a temporary database that is deleted on closing."""
+    database = sqlite3.connect(path, timeout=0)
+    database.execute("PRAGMA locking_mode = EXCLUSIVE")  # the same replay started twice would count everything twice
+    database.execute("BEGIN EXCLUSIVE")
+    database.execute("CREATE TABLE IF NOT EXISTS progress (state BLOB)")
+    database.execute("CREATE TABLE IF NOT EXISTS totals (query INTEGER, episode INTEGER, level INTEGER, score REAL)")
+    return database
+
+
+def _distinct(ids: Int[np.ndarray, " sample"]) -> tuple[Int[np.ndarray, " id"], Int[np.ndarray, " sample"]]:
+    """np.unique and its inverse, without the sort where the ids are close together, as a run's are."""
+    low = int(ids.min())
+    if int(ids.max()) - low > 8 * len(ids):
+        return np.unique(ids, return_inverse=True)
+    present = np.bincount(ids - low) > 0
+    return np.flatnonzero(present) + low, (present.cumsum() - 1)[ids - low]
+
+
+class Totals:
+    """The running totals of one question, whose queries are numbered from `offset` in the database."""
+
+    def __init__(
+        self,
+        queries: int,
+        layers: int,
+        steps: range,
+        top: int,
+        experience: Experience | None,
+        database: sqlite3.Connection,
+        offset: int,
+    ) -> None:
+        self.steps, self.top, self.experience, self.database, self.offset = steps, top, experience, database, offset
+        self.spans = min(SPANS, len(steps))
+        shapes = {
+            "layer": (layers,),
+            "action": (256,),
+            "advantage": (3,),
+            "time": (self.spans, 4),  # score, attention, the count of records that have it, and its square
+            "samples": (5,),  # count, |score|, and the count, sum and squares of mean attention
+        }
+        self.sums = {name: torch.zeros(queries, *shape, dtype=torch.float64) for name, shape in shapes.items()}
+        self.best: dict[str, tuple[Int[Tensor, "query k"], Float[Tensor, "query k feature"]]] = {}
+        self.map_shape: list[int] = []
+        self._fresh: deque[tuple[int, Scores]] = deque()
+        self._waiting: list[tuple[Int[Tensor, " sample"], Float[Tensor, "sample query feature"]]] = []
+
+    def add(self, step: int, found: Scores) -> None:
+        """Put off until `settle`. Between two large products, each small operation would start with a cold cache."""
+        self._fresh.append((step, Scores._make(x.cpu() if isinstance(x, Tensor) else x for x in found)))
+
+    def _enter(self, step: int, found: Scores) -> None:
+        # NumPy, because this runs for every record and torch's overhead would be most of it.
+        scores = found.scores
+        columns = np.zeros((_WHERE, *scores.shape))
+        columns[_SCORE] = scores.numpy()
+        if found.attention is not None:
+            columns[_ATTENTION], columns[_COUNT] = found.attention.numpy(), 1
+        sums = np.concatenate([columns.sum(axis=2), np.square(columns[None, _ATTENTION]).sum(axis=2)])
+        self.sums["time"].numpy()[:, (step - self.steps.start) * self.spans // len(self.steps)] += sums.T
+        self.sums["layer"].numpy()[:, found.layer] += sums[_SCORE]
+        features = torch.from_numpy(columns.transpose(1, 2, 0))
+        if found.where is not None:
+            self.map_shape = self.map_shape or list(found.where.shape[2:])
+            fits = list(found.where.shape[2:]) == self.map_shape  # inputs of other sizes have no place on the map
+            where = found.where if fits else torch.zeros(*scores.shape, *self.map_shape)
+            features = torch.cat([features, where.flatten(2)], dim=2)
+        self._waiting.append((found.ids, features.transpose(0, 1)))
+
+    def settle(self, above: int) -> None:
+        """No step still to come has an id over `above`."""
+        while self._fresh:
+            self._enter(*self._fresh.popleft())
+        if not self._waiting:
+            return
+        ids, features = (torch.cat(column) for column in zip(*self._waiting, strict=True))
+        if ids.max() <= above and len(ids) < 2 * len(self._waiting[0][0]):
+            return  # nothing is final, and too little is new to pay for merging
+        ids, inverse = (torch.from_numpy(x) for x in _distinct(ids.numpy()))
+        features = features.new_zeros(len(ids), *features.shape[1:]).index_add_(0, inverse, features)
+        split = int(torch.searchsorted(ids, above, right=True))
+        self._waiting = [(ids[:split].clone(), features[:split].clone())] if split else []
+        if split < len(ids):
+            self._finish(ids[split:], features[split:].transpose(0, 1))
+
+    def _finish(self, ids: Int[Tensor, " sample"], features: Float[Tensor, "query sample feature"]) -> None:
+        scores, attention, passes = (features[..., i] for i in (_SCORE, _ATTENTION, _COUNT))
+        attention /= passes.clamp(min=1)
+        columns = (torch.ones_like(scores), scores.abs(), (passes > 0).double(), attention, attention.square())
+        self.sums["samples"] += torch.stack([column.sum(dim=1) for column in columns], dim=1)
+        for name in _RANKINGS:
+            best = self._top(name, ids.expand_as(scores), features)
+            if name in self.best:
+                best = self._top(name, *(torch.cat(pair, dim=1) for pair in zip(self.best[name], best, strict=True)))
+            self.best[name] = best
+        if self.experience is None:
+            return
+        about = self.experience.describe(ids.numpy())
+        self.sums["action"].index_add_(1, torch.from_numpy(about["action"]), scores)
+        self.sums["advantage"].index_add_(1, torch.from_numpy(np.sign(about["advantage"])).long() + 1, scores)
+        episodes, inverse = _distinct(about["episode"])
+        levels = np.empty_like(episodes)
+        levels[inverse] = about["level"]
+        names = episodes.tolist(), levels.tolist()
+        for query, row in enumerate(scores.numpy(), self.offset):
+            rows = zip(*names, np.bincount(inverse, row).tolist(), strict=True)
+            self.database.executemany(f"INSERT INTO totals VALUES ({query}, ?, ?, ?)", rows)
+
+    def _top(self, ranking: str, ids: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
+        feature, sign = _RANKINGS[ranking]
+        chosen = (sign * features[..., feature]).topk(min(self.top, ids.shape[1]), dim=1).indices
+        return ids.gather(1, chosen), features.take_along_dim(chosen[..., None], dim=1)
+
+    def ranked(self, name: str, query: int) -> list[tuple[int, float, float | None, np.ndarray | None]]:
+        """The id, score, standardised attention and map of each sample at the top of a ranking."""
+        count, total, squares = self.sums["samples"][query, 2:].tolist()
+        if name not in self.best or (name == "attended" and not count):
+            return []
+        mean = total / max(count, 1)
+        spread = max(squares / max(count, 1) - mean**2, 0) ** 0.5 or 1.0
+        ids, features = (part[query].numpy() for part in self.best[name])
+        return [
+            (
+                int(sample),
+                float(row[_SCORE]),
+                float((row[_ATTENTION] - mean) / spread) if row[_COUNT] else None,
+                row[_WHERE:].reshape(self.map_shape) if self.map_shape else None,
+            )
+            for sample, row in zip(ids, features, strict=True)
+            if name == "attended" or _RANKINGS[name][1] * row[_SCORE] > 0
+        ]
+
+    def extremes(self, column: str, query: int) -> dict[str | int, float]:
+        """The episodes or levels with the highest and the lowest totals, highest first."""
+        run = self.database.execute
+        if self.offset + query:  # a second query would otherwise scan the whole table again
+            run("CREATE INDEX IF NOT EXISTS by_query ON totals (query)")
+        run("DROP TABLE IF EXISTS temp.grouped")
+        grouping = f"SELECT {column} AS name, sum(score) AS total FROM totals WHERE query = ? GROUP BY name"
+        run(f"CREATE TEMP TABLE grouped AS {grouping}", [self.offset + query])
+        ends = [
+            run(f"SELECT * FROM grouped ORDER BY total {way} LIMIT ?", [self.top]).fetchall() for way in ("DESC", "ASC")
+        ]
+        return dict(sorted({*ends[0], *ends[1]}, key=lambda row: -row[1]))
+
+    def state(self) -> dict[str, Any]:
+        return {"sums": self.sums, "best": self.best, "map_shape": self.map_shape, "waiting": self._waiting}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.sums, self.best, self.map_shape, self._waiting = (state[key] for key in self.state())

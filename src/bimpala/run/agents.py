@@ -1,0 +1,46 @@
+"""Finding an agent from a bundled name, a run folder, a checkpoint or an agent file."""
+
+from pathlib import Path
+from typing import TypeVar, overload
+
+from torch import nn
+
+from bimpala.errors import InputError
+from bimpala.files import PathLike, as_path
+from bimpala.nn import Agent
+from bimpala.nn.file import read_agent
+from bimpala.run.folder import Run
+
+BUNDLED = Path(__file__).parent.parent / "agents"
+Network = TypeVar("Network", bound=nn.Module)
+
+
+@overload
+def load(source: str | Path | Run, *, step: int | None = None) -> Agent: ...
+@overload
+def load(source: str | Path | Run, *, step: int | None = None, into: Network) -> Network: ...
+def load(source: str | Path | Run, *, step: int | None = None, into: nn.Module | None = None) -> nn.Module:
+    """Load an agent onto the CPU, in evaluation mode. No file is ever run as code.
+
+    >>> load("maze").origin.steps
+    21331968
+
+    Args:
+        source: A bundled name, a run folder, a checkpoint or an agent file.
+        step: For a run folder, the last agent saved at or before this environment step.
+        into: For a network of your own class, an instance to fill.
+    """
+    return read_agent(locate(source, step), into)
+
+
+def locate(source: PathLike, step: int | None = None) -> Path:
+    """The file that `load` reads. A bare bundled name always means the bundled agent: write ./maze for a folder."""
+    bundled = {file.stem: file for file in sorted(BUNDLED.glob("*.safetensors"))}
+    path = bundled.get(source.lower() if isinstance(source, str) else "", as_path(source))
+    if not path.exists():
+        raise InputError(f"no agent at {str(source)!r}: give a run folder, a file, or one of {', '.join(bundled)}")
+    if path.is_dir():
+        return Run(path).agent_file_at(step)
+    if step is not None:
+        raise InputError(f"`step` needs a run folder, and {source} is a single agent")
+    return path

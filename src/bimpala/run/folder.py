@@ -1,0 +1,204 @@
+"""A run folder's layout, and what can be read from it."""
+
+import contextlib
+import fcntl
+import itertools
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+from torch import nn
+
+from bimpala.envs import ProcGen
+from bimpala.errors import InputError, first_line
+from bimpala.files import PathLike, as_path, check_format, write_bytes
+from bimpala.nn.file import read_agent, read_description
+from bimpala.run import curves
+from bimpala.run.settings import FORMAT, completed
+
+#: All that a run leaves if it ends before its first step: the lock, and what Lightning's logger writes as it opens.
+_OPENING = (".lock", ".partial-", "events.out.tfevents", "hparams.yaml")
+
+
+class Run:
+    """A folder that training wrote. It is accepted wherever a run's path is.
+
+    Args:
+        path: The folder.
+        check: Whether to refuse a folder that holds no run.
+    """
+
+    def __init__(self, path: PathLike, *, check: bool = True) -> None:
+        self.path = as_path(path)
+        self.config_file, self.curves_file = self.path / "config.yaml", self.path / "curves.jsonl"
+        self.agent_file, self.probe_file = self.path / "agent.safetensors", self.path / "probe.safetensors"
+        self.checkpoint = self.path / "checkpoints" / "last.ckpt"
+        self.extra_checkpoints = self.path / "checkpoints" / "extra"  # those of a user's ModelCheckpoint
+        self.history, self.analyses = self.path / "history", self.path / "analyses"
+        self._lock = self.path / ".lock"
+        if check and not self.exists():
+            raise InputError(f"{self} is not a run folder: it has no config.yaml, agent.safetensors or history")
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Run) and self.path.resolve() == other.path.resolve()
+
+    def __hash__(self) -> int:
+        return hash(self.path.resolve())
+
+    def exists(self) -> bool:
+        """Whether the folder holds any part of a run."""
+        return any(part.exists() for part in (self.config_file, self.agent_file, self.checkpoint, self.history))
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """Every setting, nested as in config.yaml."""
+        if not self.config_file.is_file():
+            raise InputError(f"{self} has no config.yaml, so its settings and curves are not known")
+        try:
+            config = dict(yaml.safe_load(self.config_file.read_bytes()))
+        except (yaml.YAMLError, RecursionError, TypeError, ValueError) as error:
+            raise InputError(f"{self.config_file} is damaged: {first_line(error)}") from error
+        check_format(self.config_file, "config", config.get("format"), FORMAT)
+        return config
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Every setting, under the name that the command line knows it by, such as `data.env.game`."""
+        return completed(self.config)
+
+    @property
+    def env(self) -> ProcGen:
+        """The environment that it trained in, with its range of levels."""
+        settings = self.settings
+        if "data.env.game" not in settings:
+            raise InputError(f"{self} did not train in ProcGen, and a stored run never imports a class: make your own")
+        if self.agent_file.exists():
+            ProcGen.warn_of_subclass(read_description(self.agent_file).get("subclass"))
+        return ProcGen(**{name: settings[key] for name in ProcGen().options if (key := f"data.env.{name}") in settings})
+
+    @property
+    def curves(self) -> dict[str, curves.Curve]:
+        """What it logged, by tag, whichever logger it had. A resumed run has each step once."""
+        return curves.read(self.curves_file) if self.curves_file.exists() else curves.from_loggers(self.path)
+
+    def agent(self, step: int | None = None, *, into: nn.Module | None = None) -> Any:
+        """The last agent, or the last one saved at or before an environment step. See `bimpala.load` for `into`."""
+        return read_agent(self.agent_file_at(step), into)
+
+    def agent_file_at(self, step: int | None) -> Path:
+        if step is None:
+            if not self.agent_file.exists():
+                raise InputError(f"{self} holds no agent: it has no agent.safetensors")
+            return self.agent_file
+        if not (earlier := [file for saved_at, file in self.saved_agents().items() if saved_at <= step]):
+            raise InputError(f"{self} has no agent from step {step:,} or earlier")
+        return earlier[-1]
+
+    def saved_agents(self) -> dict[int, Path]:
+        """The files of the agents that were kept along the way, by rising environment step."""
+        return {int(file.stem): file for file in sorted(self.path.glob("agents/*.safetensors")) if file.stem.isdigit()}
+
+    def kept_agent_file(self, step: int) -> Path:
+        return self.path / "agents" / f"{step:012d}.safetensors"
+
+    def records(self, rank: int = 0) -> Path:
+        return self.history / "records" / f"rank{rank}"
+
+    def tape(self, rank: int = 0) -> Path:
+        return self.history / "tape" / f"rank{rank}"
+
+    @classmethod
+    def holding(cls, file: PathLike) -> "Run | None":
+        """The run among whose agents or checkpoints a file lies, if any."""
+        for folder in as_path(file).parents[:4] or [Path()]:
+            run = cls(folder, check=False)
+            if run.agent_file.exists() or run.checkpoint.exists():
+                inside = as_path(file).relative_to(folder).parts[0]
+                return run if inside in ("agent.safetensors", "agents", "checkpoints", "lightning_logs") else None
+        return None
+
+    @classmethod
+    def new(cls, parent: Path) -> "Run":
+        """Create the next `version_<n>` in a folder. Runs that start together get different ones."""
+        parent.mkdir(parents=True, exist_ok=True)
+        for number in itertools.count(max(_versions(parent), default=-1) + 1):
+            with contextlib.suppress(FileExistsError):
+                (parent / f"version_{number}").mkdir()
+                break
+        return cls(parent / f"version_{number}", check=False)
+
+    @classmethod
+    def latest(cls, parent: Path) -> "Run":
+        if not (found := _versions(parent)):
+            raise InputError(f"there is no run under {parent} to resume: name one with --run_dir")
+        return cls(parent / f"version_{max(found)}", check=False)
+
+    def write_config(self, config: dict[str, Any]) -> None:
+        write_bytes(self.config_file, yaml.safe_dump({"format": FORMAT} | config, sort_keys=False).encode())
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other processes from training here. The lock ends with this one, however that ends."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        with self._lock.open("w") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"{self} is in use by a run that is still going") from None
+            yield
+
+    @contextlib.contextmanager
+    def claimed(self, resume: bool) -> Iterator[None]:
+        """Lock a folder that is empty or, to resume, a run. If training never starts, the folder is left free."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        started = self.config_file.exists() and (self._lock.exists() or self.checkpoint.exists())
+        if started and not resume:
+            raise InputError(f"{self} already holds a run: continue it with --resume, or choose another --run_dir")
+        opening = _OPENING if self._lock.exists() else ()
+        if not started and any(not entry.name.startswith(opening) for entry in self.path.iterdir()):
+            raise InputError(f"{self} is not empty: choose another --run_dir")
+        with self.locked():
+            try:
+                write_bytes(self.path / ".partial-room", bytes(2**20))  # a logger's thread would not say it as well
+                for scrap in self.path.rglob(".partial-*"):
+                    scrap.unlink()
+                yield
+            except (InputError, OSError):
+                if not self.config_file.exists():
+                    for entry in self.path.iterdir():
+                        if entry.name.startswith(_OPENING):
+                            entry.unlink()
+                    with contextlib.suppress(OSError):
+                        self.path.rmdir()
+                raise
+
+    def start_over(self) -> None:
+        """Set aside the history of a run that stopped before its first checkpoint, and refuse one that has lost it."""
+        if len(self.saved_agents()) > 1:
+            raise InputError(f"{self} cannot be resumed: checkpoints/last.ckpt is missing")
+        if self.history.exists():
+            names = (self.path / f"history-abandoned-{number}" for number in itertools.count())
+            self.history.rename(next(name for name in names if not name.exists()))
+
+    def branch_from(self, source: "Run") -> None:
+        """Copy what another run has learnt from, so that training can go on here from one of its checkpoints."""
+        for name in ("history", "agents"):
+            if (source.path / name).is_dir():
+                shutil.copytree(source.path / name, self.path / name, dirs_exist_ok=True)
+        curves.write(self.curves_file, source.curves)
+
+
+def _versions(parent: Path) -> list[int]:
+    numbers = (path.name.removeprefix("version_") for path in parent.glob("version_*"))
+    return [int(number) for number in numbers if number.isdigit()]

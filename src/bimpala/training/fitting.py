@@ -1,0 +1,196 @@
+"""Train an agent, or any other Lightning module, from a config."""
+
+import contextlib
+import json
+import logging
+import os
+import shlex
+import signal
+import sys
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import Trainer
+from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.utilities import rank_zero_only
+from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
+from torch.utils.tensorboard.summary import hparams
+
+from bimpala.cores import usable_cores
+from bimpala.errors import InputError, RunError, first_line
+from bimpala.files import PathLike, as_path, check_format, is_plain, plain
+from bimpala.nn.file import read_checkpoint
+from bimpala.ppo import PPO
+from bimpala.run import Run, writer
+from bimpala.run.settings import check_same, class_path, flatten
+from bimpala.training import configs
+from bimpala.training.ending import command, ending
+from bimpala.training.trainer import FitCLI
+
+_FOLDER_VARIABLE = "BIMPALA_RUN_DIR"  # tells the processes that Lightning starts which folder rank 0 chose
+_QUIET = (
+    "LightningCLI's args parameter",
+    r".*configure_optimizers` will be overridden",
+    r".*does not have many workers",
+    r".*isinstance\(treespec, LeafSpec\)",
+    "The number of training batches",
+)
+
+
+def fit(
+    config: PathLike | Sequence[PathLike] = (),
+    overrides: Mapping[str, Any] | Sequence[str] = (),
+    *,
+    run_dir: PathLike | None = None,
+    resume: bool = False,
+    ckpt_path: PathLike | None = None,
+) -> Run:
+    """Train as `bimpala fit` does, to the same weights, and return the run.
+
+    Args:
+        config: A bundled name or a YAML file; or several, the later over the earlier.
+        overrides: Settings by their names on the command line, as in `{"optimizer.lr": 3e-4}`; or that line's words.
+        run_dir: By default, the next `logs/<config>/version_<n>`.
+        resume: Continue the run in `run_dir`. Without a config, it has its own settings.
+        ckpt_path: Continue from this checkpoint in a new run, and leave the checkpoint's own run as it is.
+    """
+    files = [configs.find(os.fspath(each)) for each in ([config] if isinstance(config, str | os.PathLike) else config)]
+    words, logs = _words(overrides), Path("logs", files[-1].stem if files else "fit")
+    folder = os.environ[_FOLDER_VARIABLE] if _FOLDER_VARIABLE in os.environ and _rank() else run_dir
+    run = None if folder is None else Run(folder, check=False)
+    checkpoint = None if ckpt_path is None else as_path(ckpt_path)
+    source = checkpoint and Run.holding(checkpoint)
+    if checkpoint and not checkpoint.is_file():
+        raise InputError(f"there is no checkpoint at {checkpoint}")
+    if checkpoint and source and source == run and checkpoint.resolve() == source.checkpoint.resolve():
+        resume, checkpoint = True, None
+    if resume and checkpoint:
+        raise InputError("--resume continues a run where it stopped, and --ckpt_path starts a new one: give only one")
+    if resume and not files:
+        source = run = run or Run.latest(logs)
+        if not run.config_file.is_file():
+            raise InputError(f"{run} holds no run to resume")
+    files = files or ([source.config_file] if source else [])
+    if not files and not any(word.startswith(("--model", "--help", "-h")) for word in words):
+        raise InputError(f"give --config: a YAML file, or one of {', '.join(configs.bundled())}")
+
+    layers = [layer for file in files for layer in configs.layers(file)]
+    for layer in reversed(layers):
+        for written in (layer.pop("run_dir", None), dict(flatten(layer)).get("trainer.default_root_dir")):
+            run = run or (Run(str(written), check=False) if written and not checkpoint else None)
+    if resume:
+        run = run or Run.latest(logs)
+    with _quiet(), contextlib.ExitStack() as stack:
+        cli = FitCLI(layers, words)
+        nodes = cli.config.trainer.num_nodes
+        if run is None and max(nodes, *(int(os.environ.get(n, 1)) for n in ("WORLD_SIZE", "SLURM_NTASKS"))) > 1:
+            raise InputError("give --run_dir, so that every process of this job uses the same folder")
+        run = run or Run.new(logs)
+        # Until there is a trainer, Lightning takes the first process of every node for rank 0.
+        if _rank() == 0 and (nodes == 1 or int(os.environ.get("NODE_RANK", 0)) == 0):
+            stack.enter_context(run.claimed(resume))
+            if (earlier := source or run).config_file.exists():
+                check_same(earlier, earlier.config, cli.settings)
+            if resume and not run.checkpoint.exists():
+                run.start_over()
+            os.environ[_FOLDER_VARIABLE] = str(run.path.resolve())
+            stack.callback(os.environ.pop, _FOLDER_VARIABLE)
+        checkpoint = run.checkpoint if resume and run.checkpoint.exists() else checkpoint
+        resumed_step = _reached(checkpoint, cli) if checkpoint else -1 if resume else None
+        _train(cli, cli.build_trainer(run, resumed_step), run, checkpoint)
+    return run
+
+
+def _words(overrides: Mapping[str, Any] | Sequence[str]) -> list[str]:
+    def word(key: str, value: Any) -> str:
+        value = class_path(value) if isinstance(value, type) else plain(value)
+        if not is_plain(value):
+            raise InputError(f"{key} must be plain data or a class; to train objects, use a lightning.Trainer")
+        whole = isinstance(value, float) and value.is_integer()
+        return f"--{key}={value if isinstance(value, str) else json.dumps(int(value) if whole else value)}"
+
+    words = [word(*item) for item in overrides.items()] if isinstance(overrides, Mapping) else overrides
+    return ["=".join(str(configs.number(part)) for part in word.split("=")) for word in words]
+
+
+def _rank() -> int:
+    return getattr(rank_zero_only, "rank", 0)
+
+
+def _reached(path: Path, cli: FitCLI) -> int:
+    """The step that a checkpoint's curves had reached, if training can go on from there."""
+    checkpoint = read_checkpoint(path)
+    check_format(path, "checkpoint", checkpoint.get("bimpala", {}).get("format", 1), writer.FORMAT)
+    if not checkpoint.get("optimizer_states"):
+        raise InputError(f"{path} holds only weights: to start from them, use bimpala.load as the network's class")
+    step = checkpoint.get("bimpala_agent", {}).get("steps", checkpoint["global_step"] - 1)
+    if isinstance(cli.model, PPO):
+        if not checkpoint.get("whole_iteration", True):
+            raise InputError(f"{path} was saved in the middle of an iteration, whose samples it does not hold")
+        data = checkpoint.get(type(cli.datamodule).__qualname__, {})
+        if cli.model.total_steps <= step - step / max(data.get("iteration", 1), 1):
+            raise InputError(f"total_steps is {cli.model.total_steps:,}, but the run has already trained for {step:,}")
+    return step
+
+
+def _train(cli: FitCLI, trainer: Trainer, run: Run, checkpoint: Path | None) -> None:
+    # Deterministic mode would otherwise fill every new buffer with NaN, at a cost in speed.
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch.backends.cudnn.allow_tf32 = False  # 32-true should be float32, or convolutions cannot be attributed exactly
+    opening = LambdaCallback(on_train_start=lambda *_: _announce(cli.settings, trainer, run))
+    trainer.callbacks.insert(0, opening)  # type: ignore[attr-defined]
+    interrupt, threads = signal.getsignal(signal.SIGINT), torch.get_num_threads()
+    beside_gpu = trainer.strategy.root_device.type == "cuda"  # where the cores are for the games
+    torch.set_num_threads(cli.config.threads or (1 if beside_gpu else min(threads, usable_cores())))
+    try:
+        trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=checkpoint, weights_only=True)
+    except MisconfigurationException as error:
+        raise InputError(first_line(error)) from error
+    except RunError as error:
+        raise RunError(f"{error}; the last good checkpoint in {run} is kept") from error
+    except SystemExit as exit:  # Lightning turns Ctrl-C into status 1, and SIGTERM into status 0
+        advice = f"continue with: {command('fit', '--resume', run)}"
+        if isinstance(exit.__context__, KeyboardInterrupt):
+            raise KeyboardInterrupt(f"stopped by SIGINT; {advice}") from None
+        if not isinstance(exit, SIGTERMException):
+            raise
+        print(f"bimpala: stopped by SIGTERM; {advice}", file=sys.stderr)
+        raise SystemExit(128 + signal.SIGTERM) from None
+    finally:
+        if signal.getsignal(signal.SIGINT) is not interrupt:
+            signal.signal(signal.SIGINT, interrupt)
+        torch.set_num_threads(threads)
+    if trainer.is_global_zero:
+        print(ending(trainer, run))
+
+
+@rank_zero_only
+def _announce(settings: dict[str, Any], trainer: Trainer, run: Run) -> None:
+    """Say where the run is, and give its settings to the loggers."""
+    print(f"Run folder: {run}  (curves: tensorboard --logdir {shlex.quote(str(run))})", file=sys.stderr)
+    chosen = {key: value for key, value in flatten(settings) if value is not None}
+    for logger in trainer.loggers:
+        if isinstance(logger, TensorBoardLogger) and isinstance(trainer.lightning_module, PPO):
+            # TensorBoard shows hyperparameters only beside a declared metric. Lightning would also log a value for it.
+            shown = {key: x if isinstance(x, int | float | str) else str(x) for key, x in chosen.items()}
+            for summary in hparams(shown, {"charts/episodic_return": 0, "charts/held_out_return": 0}):
+                logger.experiment.file_writer.add_summary(summary)
+        else:
+            logger.log_hyperparams(chosen)
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Silence Lightning's banners and its advice where that does not apply, and undo its choice of kernels after."""
+    with warnings.catch_warnings(), contextlib.ExitStack() as undo:
+        for message in _QUIET:
+            warnings.filterwarnings("ignore", message)
+        for logger in (logging.getLogger(f"lightning.{part}") for part in ("pytorch", "fabric")):
+            undo.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.WARNING)
+        undo.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
+        yield

@@ -1,0 +1,169 @@
+"""The LightningCLI: its options, and the trainer that it builds around a run folder."""
+
+import json
+from typing import Any, NoReturn
+
+import torch
+import yaml
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar, Timer
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from torch.optim import Adam, AdamW, Optimizer
+
+from bimpala.callbacks import AttentionMaps, HeldOut, SpectraLogger, StepsBar
+from bimpala.dual import Recorder, Tape
+from bimpala.errors import InputError, check_range, first_line
+from bimpala.ppo.module import PPO, TOTAL_STEPS
+from bimpala.run import Run
+from bimpala.run.settings import flatten
+from bimpala.run.writer import RunWriter
+from bimpala.training.configs import bundled, chosen
+
+#: Callbacks with a key of their own, so that `--held_out.levels 8` tunes one and `--held_out null` removes it.
+CALLBACKS: dict[str, type[Callback]] = {
+    kind.config_key: kind for kind in (Recorder, Tape, HeldOut, AttentionMaps, SpectraLogger)
+}
+
+_NAMING = ("--model", "--model.class_path", "--help", "-h")
+
+
+class TimeLimit(Timer):
+    """Lightning's timer counts the time before a resume too, so a run that it had stopped could never go on."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+
+class _Parser(LightningArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        raise InputError(_gist(message)) from ex
+
+
+class FitCLI(LightningCLI):
+    """Train an agent, or any other Lightning module, from a config."""
+
+    def __init__(self, layers: list[dict[str, Any]], words: list[str]) -> None:
+        """`layers` are configs, the later over the earlier, and `words` the command line, which is over them all."""
+        self._layers, self._words = layers, words
+        super().__init__(
+            args=[],
+            run=False,
+            parser_class=_Parser,
+            parser_kwargs={"prog": "bimpala fit", "description": FitCLI.__doc__},
+            save_config_callback=None,
+            seed_everything_default=1,
+            trainer_defaults={"deterministic": True, "devices": 1, "enable_model_summary": False},
+            load_from_checkpoint_support=False,  # a checkpoint then holds no class path
+        )
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.epilog = (
+            f"--config also takes a bundled name: {', '.join(bundled())}. "
+            "--run_dir DIR sets the run folder (default: logs/<config>/version_<n>). "
+            "--resume [DIR] continues a run (default: --run_dir, or the config's latest version). "
+            "--ckpt_path FILE continues from a checkpoint in a new run."
+        )
+        parser.add_argument("--total_steps", type=int | None, help="Environment steps to train for, under PPO.")
+        parser.link_arguments("total_steps", "model.init_args.total_steps", lambda n: TOTAL_STEPS if n is None else n)
+        parser.add_argument("--checkpoint_seconds", type=float, default=30.0, help="Time between checkpoints.")
+        parser.add_argument("--threads", type=int | None, help="Torch's CPU threads (default: 1 beside a GPU).")
+        for key, kind in CALLBACKS.items():
+            parser.add_argument(f"--{key}", type=kind | None, help=(kind.__doc__ or "").splitlines()[0])
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        def arguments(settings: dict[str, Any] | None) -> list[str]:
+            return [f"--config={json.dumps(layer, default=str)}" for layer in chosen(self._layers, settings)]
+
+        given = {key: value for layer in self._layers for key, value in flatten(layer)}
+        named = {"model.class_path", "model"} & given.keys() or any(
+            word.partition("=")[0] in _NAMING for word in self._words
+        )
+        if self._layers and not named:
+            raise InputError("the config names no model: begin it with `base: ppo`, or with another config's name")
+        settings = None
+        if any("only_if" in layer for layer in self._layers):
+            words = [word for word in self._words if not word.startswith("--print_config")]
+            plain = parser.parse_args([*arguments(None), *words])
+            settings = dict(flatten(yaml.safe_load(parser.dump(plain, skip_none=False))))
+        super().parse_arguments(parser, [*arguments(settings), *self._words])
+        check_range("seed_everything", self.config.seed_everything, 0, 2**32 - 1)
+        if self.config.threads is not None:
+            check_range("threads", self.config.threads, 1, 1024)
+
+    def instantiate_classes(self) -> None:
+        """Build the model and the data, so that bad settings are refused before there is a run folder."""
+        self.settings = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
+        try:
+            super().instantiate_classes()
+        except (ValueError, TypeError) as error:
+            raise InputError(_gist(str(error))) from error
+        if self.config.total_steps is not None and not isinstance(self.model, PPO):
+            raise InputError("total_steps is for PPO; limit this model with --trainer.max_epochs")
+
+    def instantiate_trainer(self, **options: Any) -> Any:
+        """Not with the other classes: a trainer needs the run folder."""
+        return super().instantiate_trainer(**options) if options else None
+
+    def build_trainer(self, run: Run, resumed_step: int | None) -> Trainer:
+        given = self.config_init.trainer
+        callbacks = [*_listed(given.callbacks), *filter(None, (self.config_init[key] for key in CALLBACKS))]
+        options: dict[str, Any] = {"default_root_dir": str(run), "max_time": None}
+        check_range("accumulate_grad_batches", given.accumulate_grad_batches, 1, 10**6)
+        if any(word in str(given.strategy) for word in ("spawn", "fork", "notebook")):
+            raise InputError(f"the strategy {given.strategy} is not supported: use ddp")
+        if not given.fast_dev_run:
+            saving = {"seconds": self.config.checkpoint_seconds, "checkpoints": given.enable_checkpointing is not False}
+            callbacks.append(RunWriter(run, self.settings, **saving))
+            options["enable_checkpointing"] = True
+        for callback in callbacks:
+            if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:
+                callback.dirpath = run.extra_checkpoints
+        if given.logger in (None, True):
+            # On a resume, TensorBoard drops what the killed run logged after its last checkpoint.
+            purge = None if resumed_step is None else resumed_step + 1
+            options["logger"] = TensorBoardLogger(run.path, "", "", default_hp_metric=False, purge_step=purge)
+        if isinstance(self.model, PPO):
+            options["log_every_n_steps"] = 1  # only quiets a warning: PPO logs once an iteration
+            options["gradient_clip_val"] = given.gradient_clip_val or 0  # in a config, null means no clipping
+            if given.precision is None and given.accelerator in ("auto", "gpu", "cuda") and _has_bfloat16_gpu():
+                options["precision"] = "bf16-mixed"
+            if given.enable_progress_bar is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
+                callbacks.append(StepsBar())
+        try:
+            if given.max_time is not None:  # stop at the end of an epoch, where a run can be resumed
+                callbacks.append(TimeLimit(given.max_time, interval="epoch"))
+            return self.instantiate_trainer(callbacks=callbacks, **options)
+        except (MisconfigurationException, ValueError, TypeError) as error:
+            raise InputError(first_line(error)) from error
+
+    @staticmethod
+    def configure_optimizers(lightning_module: LightningModule, optimizer: Optimizer, lr_scheduler: Any = None) -> Any:
+        if isinstance(lightning_module, PPO) and type(optimizer) in (Adam, AdamW):
+            for group in optimizer.param_groups:
+                if group["fused"] is None and not group["foreach"]:
+                    group["fused"] = True
+        return LightningCLI.configure_optimizers(lightning_module, optimizer, lr_scheduler)
+
+
+def _has_bfloat16_gpu() -> bool:
+    return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def _listed(value: Any) -> list[Any]:
+    return [] if value is None else value if isinstance(value, list) else [value]
+
+
+def _gist(message: str) -> str:
+    """The informative lines of a jsonargparse error, which explains each member of a union that failed."""
+    noise = (
+        "Does not validate against",
+        "Subtypes:",
+        "Errors:",
+        "Given value",
+        "Expected a <class 'NoneType'>",
+        "Problem with given class_path",
+    )
+    lines = [line.strip(" -") for line in message.splitlines()]
+    return " ".join(dict.fromkeys(line[:300] for line in lines if line and not line.startswith(noise)))

@@ -1,0 +1,136 @@
+"""The page, in a real browser."""
+
+import base64
+import io
+import shlex
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import bimpala
+from bimpala import eigen
+from bimpala.eigen.survey import principal_direction
+from bimpala.envs import play
+from bimpala.nn import Origin
+from bimpala.report.page import write_report
+
+QUIET = "--disable-background-networking --disable-component-update --disable-sync --disable-quic --no-first-run"
+NAME = "it's <b>a $run {{ 1 }} <!--<script>"
+LEVELS, STEPS, SEED = [1_000_001, 7], 6, 3
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if (chromium := shutil.which("chromium")) is None:
+        pytest.skip("there is no chromium on PATH")
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=QUIET.split())
+
+
+@pytest.fixture(scope="module")
+def run(small_run, tmp_path_factory):
+    folder = shutil.copytree(small_run, tmp_path_factory.mktemp("report") / NAME)
+    write_report(folder, folder / "report.html", levels=LEVELS, max_steps=STEPS, seed=SEED)
+    return folder
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a page offline. The test fails if its script does, or if it asks for any other file."""
+    context, problems = browser.new_context(offline=True), []
+
+    def visit(path, width=1366):
+        page = context.new_page()
+        page.set_viewport_size({"width": width, "height": 800})
+        page.on("pageerror", lambda error: problems.append(error))
+        page.on("console", lambda message: problems.append(message.text))
+        page.on("request", lambda request: request.url == path.as_uri() or problems.append(request.url))
+        page.goto(path.as_uri())
+        page.wait_for_selector(".chance")
+        return page
+
+    yield visit
+    context.close()
+    assert problems == []
+
+
+def pixels(uri):
+    return np.asarray(Image.open(io.BytesIO(base64.b64decode(uri.partition(",")[2]))))
+
+
+def numbers(page, selector):
+    return [float(text.replace("−", "-").rstrip("%")) for text in page.locator(selector).all_inner_texts()]
+
+
+@torch.no_grad()
+def test_keys_and_slider_show_the_agents_own_frames_and_numbers(run, visit):
+    agent, page = bimpala.load(run), visit(run / "report.html")
+    episodes = play(agent, LEVELS, max_steps=STEPS, seed=SEED)
+
+    def check(episode, step):
+        frame = episodes[episode].frames[step]
+        assert page.inner_text("#position") == f"step {step} / {len(episodes[episode].actions) - 1}"
+        assert np.array_equal(pixels(page.get_attribute("#frame", "src")), frame)
+        (logits,), (value,) = agent(frame[None])
+        p = 100 * logits.softmax(dim=0).numpy()
+        moves = [p[:3].sum(), p[3], p[5], p[6:9].sum(), p[4] + p[9:].sum()]
+        assert numbers(page, ".chance span:last-child") == pytest.approx(moves, abs=0.051)
+        assert numbers(page, "#value") == pytest.approx([float(value)], abs=6e-4)
+
+    check(0, 0)
+    for key, place in (("ArrowLeft", (0, 0)), ("ArrowRight", (0, 1)), ("]", (1, 0)), ("[", (0, 0))):
+        page.keyboard.press(key)
+        check(*place)
+    page.locator("#step").fill("3")
+    check(0, 3)
+    page.locator("#step").press("ArrowLeft")  # once, though both the slider and the page listen
+    check(0, 2)
+    page.click("#toggle")
+    page.locator("#position", has_text="step 5").wait_for()
+    check(0, 5)
+    assert page.inner_text("#toggle") == "Play"
+
+
+def test_the_pages_command_gives_the_pages_training_frames(run, visit, cli):
+    page = visit(run / "report.html")
+    page.locator("#step").fill("4")
+    _, *words = shlex.split(page.inner_text("#attribute"))
+    answer = cli.json(*words, "--top", 3, "--out", "answer")
+    assert numbers(page, "#supporting b") == pytest.approx([sample["score"] for sample in answer["top"]], rel=6e-3)
+    assert f"at step {answer['opposing'][0]['id']}" in page.locator("#opposing figure").first.inner_text()
+    assert pixels(page.locator("#opposing img").first.get_attribute("src")).shape == (64, 64, 3)
+
+
+def test_an_eigenfilter_is_drawn_where_it_is_active(run, visit):
+    agent, page, site = bimpala.load(run), visit(run / "report.html"), "stage1.block1.gate"
+    page.select_option("#site", site)
+    x = eigen.layer_input(agent, site, play(agent, LEVELS[:1], max_steps=1)[0].frames)
+    expected = eigen.decompose(agent, site, principal_direction(agent, site)).activations(x)[0, 1]
+    drawn = pixels(page.locator("#activations canvas").nth(1).evaluate("canvas => canvas.toDataURL()")).astype(float)
+    redness = (drawn[..., 0] - drawn[..., 2])[::8, ::8]  # the canvas is twice the frame, and the map a quarter of it
+    assert np.corrcoef(redness.ravel(), expected.ravel())[0, 1] > 0.98
+
+
+def test_names_stay_text_and_nothing_overflows_a_phone(run, visit):
+    page = visit(run / "report.html", width=360)
+    assert page.inner_text("h1") == str(run)
+    assert shlex.split(page.inner_text("#probes .command")) == ["bimpala", "probe", str(run)]
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+    sections = ["Play", "Learning", "Policy", "Probes", "Spectra", "Ablations", "Causal tests"]
+    assert page.locator("nav a").all_inner_texts() == sections
+
+
+def test_a_relu_agent_of_another_game_has_only_the_parts_that_apply(visit, tmp_path):
+    agent = bimpala.Agent(gate="relu", channels=4, hidden=8)
+    agent.origin = Origin("plunder")
+    bimpala.save(agent, tmp_path / "relu.safetensors")
+    report = write_report(tmp_path / "relu.safetensors", tmp_path / "relu.html", levels=[1], max_steps=2)
+    page = visit(report.path)
+    page.click("#forward")
+    assert (report.missing, page.locator("nav a").all_inner_texts()) == ((), ["Play"])
+    assert (page.inner_text("#position"), page.locator(".chance").count()) == ("step 1 / 1", 15)
+    assert page.locator("#carriers, #filters, #training").count() == 0
