@@ -1,6 +1,7 @@
 """Fixtures for every test folder."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -59,7 +60,7 @@ class Command:
     """Runs `bimpala` in this process."""
 
     def __init__(self, capsys):
-        self.capsys = capsys
+        self.capsys, self.folder = capsys, Path.cwd()
 
     def run(self, *argv):
         self.capsys.readouterr()

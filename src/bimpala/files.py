@@ -7,6 +7,7 @@ import json
 import math
 import numbers
 import os
+import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -103,6 +104,22 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[s
     key = "sums" if bulk else "checksums"
     header = {**metadata, key: {name: _CHECKS[key](tensor) for name, tensor in dense.items()}}
     write_bytes(path, safetensors.torch.save(dense, {_KEY: json.dumps(header, default=plain)}))
+
+
+def read_torch(path: Path) -> Any:
+    """Read what torch.save wrote, as plain data and tensors, after checking the archive's checksums, which torch skips."""
+    try:
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                if sum(item.file_size for item in archive.filelist) > 100 * path.stat().st_size + 2**26:
+                    raise ValueError("it unpacks to over a hundred times its size")
+                if (broken := archive.testzip()) is not None:
+                    raise ValueError(f"{broken} fails its checksum")
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # unpickling damaged bytes can raise nearly anything
+        raise InputError(
+            f"{path} is damaged, or holds more than plain data and tensors: {first_line(error)}"
+        ) from error
 
 
 def check_format(path: Path, kind: str, found: object, newest: int) -> None:

@@ -14,6 +14,7 @@ from PIL import Image
 from training import ROOT, SMALL, TINY, events, wait_for
 
 import bimpala
+from bimpala.run import config_file
 from bimpala.run.settings import flatten
 from bimpala.training import configs as config
 
@@ -171,7 +172,7 @@ def test_a_config_as_people_save_it_reads_like_a_clean_one(cli, tmp_path):
         25e6,
         5e-4,
         64,
-        config.read(config.bundled()["quickstart"])["data"]["gamma"],
+        config_file.read(config.bundled()["quickstart"])["data"]["gamma"],
     ]
 
 
@@ -183,6 +184,14 @@ def test_a_config_as_people_save_it_reads_like_a_clean_one(cli, tmp_path):
         ("base: mine.yaml", "its own base"),
         ("base: ppo\nformat: 2", "upgrade"),
         ("base: ppo\nmodel: &m [*m]", "expands"),
+        (
+            "a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{9 * f'*a{i},'}]\n" for i in range(11)) + "? *a11\n: 1",
+            "expands",
+        ),
+        (
+            "a0: &a0 {x: 1}\n" + "".join(f"a{i + 1}: &a{i + 1} {{<<: [{9 * f'*a{i},'}]}}\n" for i in range(11)),
+            "expands",
+        ),
         ("base: ppo\nonly_if: {when: maze}", "only_if must be a list"),
         ("base: ppo\ntrainer: fast", "trainer"),
         ("base: ppo\ntotal_steps: !!python/name:os.system", "not valid YAML"),

@@ -124,7 +124,12 @@ def test_the_interquartile_mean_uses_only_games_that_every_agent_has(run):
 
 def test_what_is_not_a_run_is_refused(run, tmp_path):
     folder = run(1, end=0)
-    for text, message in ((None, "no curves yet"), ("{", "damaged"), ("format: 9", "upgrade"), ("format: 1", "PPO")):
+    for text, message in (
+        (None, "no curves yet"),
+        ("{", "not valid YAML"),
+        ("format: 9", "upgrade"),
+        ("format: 1", "PPO"),
+    ):
         if text:
             (folder / "config.yaml").write_text(text)
         with pytest.raises(InputError, match=message):

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import bimpala
 from bimpala.cli.allocator import keep_freed_memory
 from bimpala.cli.arguments import Parser, parser_for
-from bimpala.errors import InputError, RunError
+from bimpala.errors import InputError, RunError, first_line
 
 COMMANDS = {
     "fit": "train an agent, or any other Lightning module, from a config",
@@ -36,6 +36,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(str(error), 2)
     except RunError as error:
         return _fail(str(error), 1)
+    except (MemoryError, RuntimeError) as error:  # torch's allocators raise the second
+        if isinstance(error, RuntimeError) and not any(
+            word in str(error) for word in ("allocate memory", "out of memory")
+        ):
+            raise
+        return _fail(f"out of memory: try smaller sizes ({first_line(error)})", 1)
     except OSError as error:
         wrong_path = FileNotFoundError | FileExistsError | IsADirectoryError | NotADirectoryError | PermissionError
         place = f": {error.filename}" if error.filename else ""

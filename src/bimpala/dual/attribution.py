@@ -3,6 +3,7 @@
 import io
 import sqlite3
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
@@ -12,28 +13,29 @@ from typing import Any
 import numpy as np
 import torch
 
-from bimpala.dual.core.history import History, Settled
+from bimpala.dual.core.history import CAUSES, History, Settled
 from bimpala.dual.core.layers import Weights
 from bimpala.dual.core.questions import Question
 from bimpala.dual.core.scoring import Scorer
 from bimpala.dual.recording.history import Recorded
 from bimpala.dual.replay.experience import Experience
-from bimpala.dual.replay.history import Replayed
+from bimpala.dual.replay.history import MAX_DRIFT, Replayed
 from bimpala.dual.replay.learner import replay_device
 from bimpala.dual.results import RESIDUAL_FLOOR, Attribution, Coverage, Sample, Timeline
 from bimpala.dual.totals import Totals, open_totals
 from bimpala.envs import Environment
 from bimpala.envs.actions import action_names
 from bimpala.errors import InputError, RunError, check_range, integer
-from bimpala.files import PathLike, as_path, fingerprint
+from bimpala.files import PathLike, as_path, fingerprint, read_tensors
 from bimpala.geometry import geometry_of
+from bimpala.nn.file import FORMAT as AGENT_FORMAT
 from bimpala.ppo import PPO
 from bimpala.progress import progress
 from bimpala.run import Run
 
 MAX_TOP = 1_000_000
 MAX_GRADIENT_VALUES = 500_000_000  # queries × weights asked about; a scorer holds a few float32 copies
-_PROGRESS_FORMAT = 1
+_PROGRESS_FORMAT, _DOUBTFUL = 1, 1e-2
 
 
 @torch.no_grad()
@@ -88,12 +90,13 @@ def attribute(
             tallies.append(Totals(count, len(question.layers), span, top, experience, database, offset))
             offset += count
         measured = _scan(history, scorers, tallies, database, resumable=replay)
-        momenta, initial = history.momenta(), history.initial()
+        momenta, initial = history.momenta(), history.initial() or _first_agent(run)
         answers: list[Attribution] = []
         for scorer, tally, values in zip(scorers, tallies, measured, strict=True):
             share = _share(scorer.question.weights, initial, first, last)
-            answers += _answers(scorer.question, scorer.base(momenta), values, tally, history, experience, share)
-        return _with_frames(answers, experience) if frames and experience and experience.env else answers
+            answers += _answers(scorer, scorer.base(momenta), values, tally, history, experience, share)
+    _warn(answers)
+    return _with_frames(answers, experience) if frames and experience and experience.env else answers
 
 
 def open_history(
@@ -195,7 +198,29 @@ def _scan(
     return measured
 
 
+def _warn(answers: list[Attribution]) -> None:
+    """Once a call, of the worst."""
+    if doubtful := [answer for answer in answers if not answer.residual <= _DOUBTFUL]:
+        worst = max(doubtful, key=lambda answer: np.nan_to_num(answer.residual, nan=np.inf))
+        others = f", and {len(doubtful) - 1} other answers by over {_DOUBTFUL:.0%}" * (len(doubtful) > 1)
+        change = f"{worst.residual:.1%} of its change of {worst.output - worst.base:+.3g}"
+        warnings.warn(f"the scores miss {worst.label} by {change}{others}", stacklevel=4)
+    if (drift := answers[0].drift or 0) > MAX_DRIFT:
+        warnings.warn(
+            f"part of the replay drifted by {drift:.0%} from the run, which was trained elsewhere", stacklevel=4
+        )
+    for answer in [a for a in answers if abs(a.unattributed) > _DOUBTFUL * abs(a.output - a.base)][:1]:
+        warnings.warn(f"{answer.unattributed:+.3g} of {answer.label} is no sample's: {answer.causes[0]}", stacklevel=4)
+
+
+def _first_agent(run: Run) -> Weights:
+    file = run.saved_agents().get(0)
+    return {} if file is None else read_tensors(file, "agent file", AGENT_FORMAT)[0]
+
+
 def _share(final: Weights, initial: Weights, first: Weights, last: Weights) -> float:
+    if not final.keys() <= initial.keys():
+        return float("nan")
     whole, part = (
         torch.cat([(b[k].double() - a[k]).flatten() for k in final]) for a, b in ((initial, final), (first, last))
     )
@@ -203,7 +228,7 @@ def _share(final: Weights, initial: Weights, first: Weights, last: Weights) -> f
 
 
 def _answers(
-    question: Question,
+    scorer: Scorer,
     bases: torch.Tensor,
     measured: list[torch.Tensor],
     tally: Totals,
@@ -214,7 +239,13 @@ def _answers(
     clock = np.asarray if experience is None else experience.env_steps
     unit = "optimiser steps" if experience is None else "environment steps"
     first, last, end = clock(np.array([history.edges[0], history.edges[-1], history.total])).tolist()
-    coverage = Coverage(first, last, end, unit, share)
+    question, covered = scorer.question, (history.edges[0], history.edges[-1])
+    coverage = Coverage(*(experience.collected(*covered) if experience else (first, last)), end, unit, share, covered)
+    causes = tuple(
+        f"{layer}, in {count:,} of the optimiser steps {a:,} to {b:,}: {CAUSES[cause]}"
+        for key, (a, b, count) in scorer.causes.items()
+        for cause, layer in [key.split(" ", 1)]
+    )
     span_edges = clock(tally.steps.start - (-np.arange(tally.spans + 1) * len(tally.steps) // tally.spans))
     measured_at, env = clock(np.array(history.edges)), experience and experience.env
     for query, label in enumerate(question.labels):
@@ -233,13 +264,13 @@ def _answers(
         score, attention, records, squares = sums["time"].T
         mean, square = (total / np.maximum(records, 1) for total in (attention, squares))
         moments = (mean, np.sqrt(np.maximum(square - mean**2, 0))) if records.any() else (None, None)
-        count, size = sums["samples"][:2].tolist()
+        count, size, unattributed = *sums["samples"][:2].tolist(), float(scorer.unattributed[query])
         yield Attribution(
             label=label,
             output=output,
             base=base,
             attributed=attributed,
-            residual=abs(output - base - attributed) / max(abs(output - base), RESIDUAL_FLOOR),
+            residual=abs(output - base - attributed - unattributed) / max(abs(output - base), RESIDUAL_FLOOR),
             cancellation=size / abs(attributed) if attributed else float("nan"),
             shown=sum(abs(sample.score) for sample in supporting + opposing) / size if size else 0.0,
             samples=int(count),
@@ -254,6 +285,8 @@ def _answers(
             ),
             actions=tuple(action_names(env.actions, env)) if env else (),
             geometry=geometry_of(question.model),
+            unattributed=unattributed,
+            causes=causes,
         )
 
 

@@ -13,7 +13,7 @@ from bimpala.dual.core.layers import find
 from bimpala.dual.core.passes import pass_through, private_copy
 from bimpala.dual.core.questions import MAX_QUERIES, Eigenvalue, LayerOutput, NetworkOutput, Question, read_outputs
 from bimpala.eigen import action_weights, as_direction, decompose
-from bimpala.eigen.directions import Direction
+from bimpala.eigen.directions import Direction, check_length
 from bimpala.envs.actions import action_groups
 from bimpala.errors import InputError, check_range, integer
 from bimpala.nn.agent import Frames
@@ -33,6 +33,11 @@ def layer_output(model: nn.Module, site: str, inputs: Any, direction: Any) -> Qu
     model = private_copy(model)
     found = find(model, site)
     output, name = pass_through(model, found, inputs)[1], found.layer.name
+    alone = pass_through(model, found, inputs[:1])[1] if isinstance(inputs, Tensor) and len(inputs) > 1 else output[:1]
+    if output.ndim < 2 or len(alone) != 1 or (isinstance(inputs, Tensor) and len(output) != len(inputs)):
+        raise InputError(
+            f"{name} gives {list(output.shape)} for {len(inputs)} inputs: the batch must be its first axis"
+        )
     axis = found.layer.axis % output.ndim
     label = f"{name} along a direction"
     if isinstance(direction, Real) or getattr(direction, "ndim", None) == 0:
@@ -45,8 +50,7 @@ def layer_output(model: nn.Module, site: str, inputs: Any, direction: Any) -> Qu
         raise InputError(
             f"a direction of shape {list(direction.shape)} does not fit {name}, which gives {list(output.shape)}"
         )
-    if not direction.isfinite().all():
-        raise InputError("the direction has numbers that are not finite")
+    check_length("the direction", direction)
     return LayerOutput(model, name, inputs, direction.expand_as(output), [label] * len(output))
 
 
@@ -113,6 +117,7 @@ def eigenvalue(
     vector = as_direction(agent, site, direction, centred=centred)
     if vector.ndim != 1:
         raise InputError("an eigenvalue belongs to one direction, not to a batch")
+    check_length("the direction", vector)
     spectrum = decompose(agent, site, vector)
     indices = [integer("the eigenvalue's index", i, 0, len(spectrum.values) - 1) for i in np.atleast_1d(index)]
     filters = torch.cat([spectrum.filters.flatten(1), spectrum.offsets[:, None]], dim=1)[indices]

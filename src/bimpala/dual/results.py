@@ -40,6 +40,8 @@ class Coverage:
     Attributes:
         first, last, total: Environment steps under PPO, and otherwise optimiser steps, as `unit` says.
         share: Of the layers' change over all training, the part made in these steps: ⟨ΔW here, ΔW all⟩ / ‖ΔW all‖².
+            NaN if the weights with which training began are not known.
+        optimiser_steps: The same range. Under PPO it may begin partway through the passes over its first samples.
     """
 
     first: int
@@ -47,6 +49,7 @@ class Coverage:
     total: int
     unit: str
     share: float
+    optimiser_steps: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)
@@ -70,13 +73,13 @@ class Timeline:
 
 @dataclass(frozen=True)
 class Attribution:
-    """One query's answer: output ≈ base + attributed, the three computed independently.
+    """One query's answer: output ≈ base + attributed + unattributed, each computed independently.
 
     Attributes:
         output: The quantity, from the weights at the end of the covered steps.
         base: The quantity at their start, with weight decay and carried-in momentum.
         attributed: The sum of all samples' scores.
-        residual: |output − base − attributed| / max(|output − base|, 10⁻⁶).
+        residual: |output − base − attributed − unattributed| / max(|output − base|, 10⁻⁶).
         cancellation: Σ|score| / |Σ score|, over samples.
         shown: The share of Σ|score| that `supporting` and `opposing` hold.
         samples: How many samples were scored.
@@ -86,6 +89,7 @@ class Attribution:
         drift: Under replay, the largest distance of a replayed segment's end from its snapshot, over its length.
         actions: Under PPO in ProcGen, what each action does, by its number.
         geometry: Where the samples' `where` lies in their frames.
+        unattributed: What changes that belong to no sample did, and `causes` what they were and when they came.
     """
 
     label: str
@@ -105,3 +109,5 @@ class Attribution:
     timeline: Timeline = field(repr=False)
     actions: tuple[str, ...] = field(default=(), repr=False)
     geometry: Geometry = field(default=WHOLE_FRAME, repr=False)
+    unattributed: float = 0.0
+    causes: tuple[str, ...] = ()

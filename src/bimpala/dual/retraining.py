@@ -73,7 +73,7 @@ def verify(
     whole, experience = open_history(run, [question], True, None, env, device, module)
     assert experience is not None
     scored = open_history(run, [question], replay, steps, env, device, module)[0]
-    first, last = experience.env_steps(np.array([scored.edges[0], scored.edges[-1]])).tolist()
+    first, last = experience.collected(scored.edges[0], scored.edges[-1])
     count = max(1, round(share * (last - first)))
     check_range("the number of samples to drop", count, 1, MAX_TOP)
     answers = attribute(

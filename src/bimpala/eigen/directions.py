@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from bimpala.eigen.layers import as_float64, find_gate
 from bimpala.envs.actions import find_actions
 from bimpala.errors import InputError, check_range, first_line
-from bimpala.files import as_path
+from bimpala.files import as_path, read_torch
 
 Direction = int | str | Path | Tensor | np.ndarray | Sequence[str] | Sequence[float] | Sequence[Sequence[float]]
 MAX_FILE_BYTES = 16 * 2**20
+_NAME = re.compile(r"$|(?!(nan|inf|infinity)$)[^\W\d]", re.IGNORECASE)  # how a header begins
 
 
 def as_direction(
@@ -87,6 +88,14 @@ def _head_direction(agent: nn.Module, site: str, name: str, centred: bool) -> Fl
     return action_weights(agent, name, centred=centred) @ _head(agent, "logits")
 
 
+def check_length(what: str, direction: Tensor | np.ndarray) -> None:
+    """Refuse numbers that would overflow, or vanish, in a layer's float32."""
+    if not np.isfinite(largest := float(abs(direction).max())):
+        raise InputError(f"{what} has numbers that are not finite")
+    if largest and not 1e-15 <= largest <= 1e15:
+        raise InputError(f"{what} has a largest number of {largest:g}: scale it to between 1e-15 and 1e15")
+
+
 def read_direction(path: Path) -> Float[np.ndarray, "..."]:
     path = as_path(path)
     if not path.is_file():
@@ -94,20 +103,40 @@ def read_direction(path: Path) -> Float[np.ndarray, "..."]:
     check_range(f"the size of {path} in bytes", path.stat().st_size, 1, MAX_FILE_BYTES)
     try:
         if path.suffix.lower() == ".npy":  # mapped, so that nothing is allocated on the header's word
-            return np.lib.format.open_memmap(path, mode="r").astype(float, casting="same_kind").squeeze()
-        return _parse(path.read_text("utf-8-sig"))
+            numbers = np.lib.format.open_memmap(path, mode="r").astype(float, casting="same_kind").squeeze()
+        else:
+            numbers = _tensor(path) if path.suffix.lower() in (".pt", ".pth") else _parse(path.read_text("utf-8-sig"))
+        check_length("it", numbers)
     except UnicodeDecodeError as error:
-        raise InputError(f"{path} is neither UTF-8 text nor a .npy file") from error
+        raise InputError(f"{path} is neither UTF-8 text nor a .npy or .pt file") from error
     except (ValueError, TypeError) as error:
         raise InputError(f"cannot read a direction from {path}: {first_line(error)}") from error
+    return numbers
+
+
+def _tensor(path: Path) -> Float[np.ndarray, "..."]:
+    saved = read_torch(path)
+    found = list(saved.values()) if isinstance(saved, dict) else [saved]
+    if len(found) != 1 or not isinstance(found[0], Tensor) or found[0].is_complex():
+        raise ValueError("it must hold one tensor of real numbers")
+    check_range("its number of values", found[0].numel(), 1, MAX_FILE_BYTES)
+    return as_float64(found[0].to_dense()).squeeze().numpy()
 
 
 def _parse(text: str) -> Float[np.ndarray, " out"]:
-    """One row or one column of numbers, or a list in brackets over any number of lines."""
+    """One row or one column of numbers, with or without a header and row numbers; or a list in brackets."""
     text = re.sub("(?m)^# .*", "", text).replace("−", "-").strip()
     lines = [text.strip("[]")] if text.startswith("[") else text.splitlines()
     separator = next((mark for mark in ";," if mark in text), None)  # only one, or 1,5 2,5 would be four numbers
     rows = [cells.split(separator) for line in lines if (cells := line.replace('"', "").strip().rstrip(";,"))]
+
+    def counts(cells: list[str]) -> bool:
+        return len(cells) > 1 and [cell.strip() for cell in cells] == [str(i) for i in range(len(cells))]
+
+    if len(rows) > 1 and (_NAME.match(rows[0][0].strip()) or (len(rows) == 2 and counts(rows[0]))):
+        _, *rows = rows
+        if all(len(row) == 2 for row in rows) and counts([row[0] for row in rows]):
+            rows = [row[1:] for row in rows]
     if len(rows) > 1 and (wide := next((row for row in rows if len(row) > 1), None)):
         raise ValueError(f"give one row or one column of numbers, with decimal points; one line has {wide[:3]}")
     return np.array([float(cell) for row in rows for cell in row])

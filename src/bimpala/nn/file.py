@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bimpala.errors import InputError, first_line
-from bimpala.files import PathLike, as_path, check_format, plain, read_tensors, write_tensors
+from bimpala.errors import InputError
+from bimpala.files import PathLike, as_path, check_format, plain, read_tensors, read_torch, write_tensors
 from bimpala.nn.agent import Agent, Origin, options_of
 
 FORMAT = 3
@@ -67,14 +67,7 @@ def restore(
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
-    """Read a Lightning checkpoint as plain data, after checking the archive's checksums, which torch skips."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            if (broken := archive.testzip()) is not None:
-                raise ValueError(f"{broken} fails its checksum")
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-        if "state_dict" not in checkpoint:
-            raise ValueError("it has no state_dict")
-    except Exception as error:  # unpickling damaged bytes can raise nearly anything
-        raise InputError(f"the checkpoint {path} is damaged or is not plain data: {first_line(error)}") from error
+    checkpoint = read_torch(path)
+    if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
+        raise InputError(f"{path} is not a checkpoint: it has no state_dict")
     return checkpoint

@@ -15,7 +15,7 @@ from jaxtyping import Int, UInt8
 from lightning import LightningDataModule
 from torch import Tensor
 
-from bimpala.cores import usable_cores
+from bimpala.cores import usable_cores, usable_memory
 from bimpala.devices import background
 from bimpala.envs import Environment, ProcGen
 from bimpala.envs.vector import VectorEnv, default_workers
@@ -112,6 +112,15 @@ class Rollouts(LightningDataModule):
     def env_steps(self) -> int:
         """Environment steps handed to the trainer so far, over all ranks."""
         return self.iteration * self.size * self._trainer.world_size
+
+    def setup(self, stage: str) -> None:
+        needed, device = (1 + self.overlap) * self.size * 64 * 64 * 3, self._trainer.strategy.root_device
+        room = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else usable_memory()
+        if needed > 0.8 * room:
+            raise InputError(
+                f"the frames of num_envs × rollout_steps = {self.size:,} steps take {needed / 1e9:.1f} GB, "
+                f"and there are {room / 1e9:.1f} GB of memory for everything: lower either"
+            )
 
     def train_dataloader(self) -> "_Epochs":
         return _Epochs(self)

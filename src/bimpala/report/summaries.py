@@ -102,13 +102,15 @@ def _answer(query: Data, data: Data) -> Parts:
     yield from (f"Unattributed: {cause}." for cause in query.get("causes", ()))
     covered = query["coverage"]
     share = "an unknown share" if covered["share"] is None else f"{covered['share']:.1%}"
+    start = (covered.get("optimiser_steps") or [0])[0]
+    partly = f", from optimiser step {start:,} on" if start and covered["unit"] != "optimiser steps" else ""
     coverage = (
-        f"Covers {covered['unit']} {covered['first']:,} to {covered['last']:,} of {covered['total']:,}, "
+        f"Covers {covered['unit']} {covered['first']:,} to {covered['last']:,} of {covered['total']:,}{partly}, "
         f"which made {share} of the weight change."
     )
     if query["drift"] is not None:
         coverage += f" Replay drift: {query['drift']:.1e}."
-    elif covered["first"]:
+    elif covered["first"] or start:
         coverage += f" Earlier steps are in the base; to score them too: {_replay_command(data)}"
     yield coverage
 

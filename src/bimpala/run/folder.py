@@ -12,10 +12,10 @@ import yaml
 from torch import nn
 
 from bimpala.envs import ProcGen
-from bimpala.errors import InputError, first_line
+from bimpala.errors import InputError
 from bimpala.files import PathLike, as_path, check_format, write_bytes
 from bimpala.nn.file import read_agent, read_description
-from bimpala.run import curves
+from bimpala.run import config_file, curves
 from bimpala.run.settings import FORMAT, completed
 
 #: All that a run leaves if it ends before its first step: the lock, and what Lightning's logger writes as it opens.
@@ -65,10 +65,7 @@ class Run:
         """Every setting, nested as in config.yaml."""
         if not self.config_file.is_file():
             raise InputError(f"{self} has no config.yaml, so its settings and curves are not known")
-        try:
-            config = dict(yaml.safe_load(self.config_file.read_bytes()))
-        except (yaml.YAMLError, RecursionError, TypeError, ValueError) as error:
-            raise InputError(f"{self.config_file} is damaged: {first_line(error)}") from error
+        config = config_file.read(self.config_file)
         check_format(self.config_file, "config", config.get("format"), FORMAT)
         return config
 

@@ -25,7 +25,7 @@ from bimpala.errors import InputError, RunError, first_line
 from bimpala.files import PathLike, as_path, check_format, is_plain, plain
 from bimpala.nn.file import read_checkpoint
 from bimpala.ppo import PPO
-from bimpala.run import Run, writer
+from bimpala.run import Run, config_file, writer
 from bimpala.run.settings import check_same, class_path, flatten
 from bimpala.training import configs
 from bimpala.training.ending import command, ending
@@ -114,7 +114,7 @@ def _words(overrides: Mapping[str, Any] | Sequence[str]) -> list[str]:
         return f"--{key}={value if isinstance(value, str) else json.dumps(int(value) if whole else value)}"
 
     words = [word(*item) for item in overrides.items()] if isinstance(overrides, Mapping) else overrides
-    return ["=".join(str(configs.number(part)) for part in word.split("=")) for word in words]
+    return ["=".join(str(config_file.number(part)) for part in word.split("=")) for word in words]
 
 
 def _rank() -> int:

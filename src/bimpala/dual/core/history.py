@@ -1,7 +1,7 @@
 """What attribution needs of a history, recorded or replayed."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import torch
@@ -10,6 +10,14 @@ from torch import Tensor
 
 from bimpala.dual.core.layers import Errors, Keys, Weights
 from bimpala.dual.core.optimiser import Coefficients
+
+#: What can change a layer's weights beside its samples.
+CAUSES = {
+    "gradient": "its gradient had a part that is no sample's, as from a penalty on weights or on gradients",
+    "edit": "its gradient was changed other than by one factor, as by noise, a mask or clipping by value",
+    "state": "the optimiser's momentum was changed from outside",
+    "weights": "its weights were changed outside the optimiser, as by clamping, averaging or loading",
+}
 
 
 class Record(NamedTuple):
@@ -26,15 +34,25 @@ class Record(NamedTuple):
 
 @dataclass(frozen=True)
 class Step:
-    """One optimiser step, from either kind of history. Only replay knows the weights `before` and `after` it."""
+    """One optimiser step, from either kind of history.
+
+    Attributes:
+        path: Only from a replay: the weights before each step of this one's segment, and after the last.
+        place: This step's place in its segment.
+        pushes, jumps: What belongs to no sample: additions to the momentum, and to the weights.
+        causes: For each layer with such a part, the keys of `CAUSES` that apply.
+    """
 
     number: int
     coefficients: dict[str, Coefficients]
     gains: Weights
     records: list[Record]
     ranks: int
-    before: Weights | None = None
-    after: Weights | None = None
+    path: Sequence[Weights] = ()
+    place: int = 0
+    pushes: Weights = field(default_factory=dict)
+    jumps: Weights = field(default_factory=dict)
+    causes: dict[str, list[str]] = field(default_factory=dict)
 
 
 class Settled(NamedTuple):
@@ -57,8 +75,8 @@ class History(Protocol):
     drift: float | None
     device: torch.device
 
-    def initial(self) -> Weights:
-        """The weights with which the history began, before any folding."""
+    def initial(self) -> Weights | None:
+        """The weights with which training began, if the history began with it."""
 
     def weights(self, edge: int) -> Weights:
         """The stored weights at `edges[edge]`."""

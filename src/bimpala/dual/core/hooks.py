@@ -1,7 +1,7 @@
 """Catching a layer's keys and errors as the backward pass goes by.
 
-A tap is an identity whose backward is a custom operator. torch.compile keeps such an operator in its graph without
-looking inside, so a tapped model compiles to one graph, as an untapped one does.
+The hook is an identity whose backward is a custom operator. torch.compile keeps such an operator in its graph without
+looking inside, so a hooked model compiles to one graph, as any other does.
 """
 
 import itertools
@@ -11,23 +11,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_receivers: dict[int, Callable[[Tensor, Tensor], None]] = {}
+_receivers: dict[int, Callable[[Tensor, Tensor, Tensor], None]] = {}
 
 
 class BackwardHook:
-    """Calls `receive(keys, errors)` for each backward pass through `module`. The receiver must copy what it keeps."""
+    """Calls `receive(keys, errors, output)` for each backward pass through `module`. It must copy what it keeps."""
 
-    def __init__(self, module: nn.Module, receive: Callable[[Tensor, Tensor], None] | None) -> None:
+    def __init__(self, module: nn.Module, receive: Callable[[Tensor, Tensor, Tensor], None] | None) -> None:
         number = self._number = -1 if receive is None else next(n for n in itertools.count() if n not in _receivers)
         if receive is not None:
             _receivers[number] = receive
 
-        def hook(_: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor | None:
+        def hook(_: nn.Module, inputs: tuple[Tensor, ...], named: dict[str, Tensor], output: Tensor) -> Tensor | None:
             if not output.requires_grad:
                 return None
-            return _Identity.apply(output, inputs[0].detach().to(output.dtype), number)  # as autocast rounded them
+            keys = (inputs or [*named.values()])[0].detach().to(output.dtype)  # as autocast rounded them
+            return _Identity.apply(output, keys, number)
 
-        self._handle = module.register_forward_hook(hook, prepend=True)
+        self._handle = module.register_forward_hook(hook, with_kwargs=True)
 
     def remove(self) -> None:
         self._handle.remove()
@@ -35,24 +36,27 @@ class BackwardHook:
 
 
 @torch.library.custom_op("bimpala::deliver", mutates_args=())
-def _deliver(errors: Tensor, keys: Tensor, number: int) -> Tensor:
+def _deliver(errors: Tensor, keys: Tensor, output: Tensor, number: int) -> Tensor:
     if number in _receivers:
-        _receivers[number](keys, errors)
+        _receivers[number](keys, errors, output)
     return errors.clone()  # an operator whose result goes unused would be optimised away
 
 
 @_deliver.register_fake
-def _(errors: Tensor, keys: Tensor, number: int) -> Tensor:
+def _(errors: Tensor, keys: Tensor, output: Tensor, number: int) -> Tensor:
     return errors.clone()
+
+
+_deliver.register_autograd(lambda _, gradient: (gradient, None, None, None))  # for a penalty on a gradient
 
 
 class _Identity(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, output: Tensor, keys: Tensor, number: int) -> Tensor:
-        ctx.save_for_backward(keys)
+        ctx.save_for_backward(keys, output.detach())
         ctx.number = number
         return output.clone()  # a view could not be changed in place by the next layer
 
     @staticmethod
     def backward(ctx: Any, *errors: Tensor) -> tuple[Tensor, None, None]:
-        return _deliver(errors[0], ctx.saved_tensors[0], ctx.number), None, None
+        return _deliver(errors[0], *ctx.saved_tensors, ctx.number), None, None

@@ -66,17 +66,17 @@ class Layer:
         """Σᵢ eᵢxᵢᵀ."""
         if self.conv is None:
             errors = errors.flatten(0, -2)
-            return self._unstack(errors.T @ keys.flatten(0, -2), errors.sum(0) if self.bias else None, dim=0)
+            return self.unstack(errors.T @ keys.flatten(0, -2), errors.sum(0) if self.bias else None, dim=0)
         keys, options = self._padded(keys)
         shape = (errors.shape[1], keys.shape[1] // self.conv["groups"], *self.conv["kernel"])
         weight = conv2d_weight(keys, shape, errors, **options)
-        return self._unstack(weight, errors.sum((0, 2, 3)) if self.bias else None, dim=0)
+        return self.unstack(weight, errors.sum((0, 2, 3)) if self.bias else None, dim=0)
 
     def sample_gradients(self, keys: Keys, errors: Errors) -> Weights:
         """eᵢxᵢᵀ for each sample i, along a new first axis."""
         if self.conv is None:
             keys, errors = (x.reshape(len(x), -1, x.shape[-1]) for x in (keys, errors))
-            return self._unstack(errors.mT @ keys, errors.sum(1) if self.bias else None, dim=1)
+            return self.unstack(errors.mT @ keys, errors.sum(1) if self.bias else None, dim=1)
         # Patches as a strided view, copied once: several times faster than unfold, or a grouped convolution.
         patches = rearrange(self._pad(keys), "n c h w -> n h w c").contiguous()
         for axis in (0, 1):
@@ -86,7 +86,7 @@ class Layer:
         patches = rearrange(patches, "n h w (g c) i j -> n g (h w) (i j c)", g=groups)
         weight = rearrange(errors, "n (g o) h w -> n g o (h w)", g=groups) @ patches
         weight = rearrange(weight, "n g o (i j c) -> n (g o) c i j", i=height, c=keys.shape[1] // groups)
-        return self._unstack(weight, errors.sum((2, 3)) if self.bias else None, dim=1)
+        return self.unstack(weight, errors.sum((2, 3)) if self.bias else None, dim=1)
 
     def scores(self, keys: Keys, errors: Errors, maps: Weights) -> Float[Tensor, "query sample"]:
         """eᵢᵀ S xᵢ, for each query's S."""
@@ -120,7 +120,7 @@ class Layer:
         size = max(1, _CHUNK_VALUES // values_each)
         return zip(keys.split(size), errors.split(size), strict=True)
 
-    def _unstack(self, weight: Tensor, bias: Tensor | None, dim: int) -> Weights:
+    def unstack(self, weight: Tensor, bias: Tensor | None, dim: int) -> Weights:
         pieces = [piece for whole in (weight, bias) if whole is not None for piece in whole.chunk(len(self.parts), dim)]
         return dict(zip(self.parameters, pieces, strict=True))
 

@@ -2,7 +2,7 @@
 
     m ← momentum · m + intake · clip · g
     v ← beta2 · v + (1 − beta2) · (clip · g)²
-    W ← shrink · W − D ⊙ m,    with the gain D = rate / (√(v / correction) + eps).
+    W ← shrink · W − D ⊙ m,    with the optimiser gain D = rate / (√(v / correction) + eps).
 
 For SGD, v stays 0 and eps is 1, so that D is the learning rate.
 """
@@ -61,9 +61,31 @@ class OptimiserSteps:
     """Follows an optimiser's steps on some parameters, without ever waiting for the device."""
 
     def __init__(self, optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> None:
-        self.optimizer, self.parameters = optimizer, dict(parameters)
-        states = {name: optimizer.state.get(parameter, {}) for name, parameter in parameters.items()}
+        self.parameters = dict(parameters)
+        self.follow(optimizer)
+
+    def follow(self, optimizer: Optimizer) -> None:
+        self.optimizer = optimizer
+        self.recount()
+
+    def recount(self) -> None:
+        """Ask the optimiser how many steps each parameter has had. This does wait for the device."""
+        states = {name: self.optimizer.state.get(parameter, {}) for name, parameter in self.parameters.items()}
         self._counts = {name: int(state.get("step", "momentum_buffer" in state)) for name, state in states.items()}
+
+    def notice_resets(self) -> None:
+        self._counts |= {
+            name: 0 for name, parameter in self.parameters.items() if not self.optimizer.state.get(parameter)
+        }
+
+    def unbuffered(self, name: str) -> bool:
+        """Whether m is the gradient itself, and so is not kept: SGD without momentum."""
+        return not self.optimizer.state.get(self.parameters[name], {}).keys() & {"exp_avg", "momentum_buffer"}
+
+    def coefficients(self) -> dict[str, Coefficients]:
+        """Those of the step just taken, but for `clip`. Call this once a step."""
+        groups = {id(parameter): group for group in self.optimizer.param_groups for parameter in group["params"]}
+        return {name: self._coefficients(name, groups.get(id(p))) for name, p in self.parameters.items()}
 
     def before_clipping(self) -> None:
         self._norms = self._gradient_norms()
@@ -72,8 +94,7 @@ class OptimiserSteps:
         """Each parameter's coefficients but for `clip`, which is returned beside them, on the device."""
         # The factor is measured, so that it is right for any code that scales gradients, not only for Lightning's.
         clips = torch.where(self._norms > 0, self._gradient_norms() / self._norms, 1)
-        groups = {id(parameter): group for group in self.optimizer.param_groups for parameter in group["params"]}
-        return [self._coefficients(name, groups.get(id(p))) for name, p in self.parameters.items()], clips
+        return list(self.coefficients().values()), clips
 
     def state(self, name: str) -> tuple[Tensor, Tensor]:
         """A parameter's m and v. They are the optimiser's own tensors: copy them to keep them."""
@@ -94,7 +115,7 @@ class OptimiserSteps:
         count, lr = self._counts[name], float(group["lr"])
         if "betas" not in group:
             dampening = group["dampening"] if group["momentum"] and count > 1 else 0
-            return Coefficients(momentum=group["momentum"], intake=1 - dampening, rate=lr)
+            return Coefficients(momentum=group["momentum"] * (count > 1), intake=1 - dampening, rate=lr)
         beta1, beta2 = map(float, group["betas"])
         rate, shrink = lr / (1 - beta1**count), 1 - lr * group["weight_decay"]
-        return Coefficients(beta1, 1 - beta1, beta2, rate, 1 - beta2**count, group["eps"], shrink)
+        return Coefficients(beta1 * (count > 1), 1 - beta1, beta2, rate, 1 - beta2**count, group["eps"], shrink)

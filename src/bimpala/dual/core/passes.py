@@ -73,8 +73,27 @@ def backpropagate(chosen: Sequence[Site], loss: Callable[[], Tensor]) -> list[li
 def pass_through(model: nn.Module, site: Site, inputs: Any) -> tuple[Keys, Tensor]:
     """A layer's input and output."""
     seen: list[tuple[Keys, Tensor]] = []
-    with site.module.register_forward_hook(lambda _, x, y: seen.append((x[0].clone(), y.clone()))), torch.no_grad():
+
+    def keep(_: nn.Module, given: tuple[Tensor, ...], named: dict[str, Tensor], output: Tensor) -> None:
+        seen.append(((given or [*named.values()])[0].clone(), output.clone()))
+
+    with site.module.register_forward_hook(keep, with_kwargs=True), torch.no_grad():
         model(inputs)
     if len(seen) != 1:
         raise InputError(f"{site.layer.name} is called {len(seen)} times in a forward pass, so it has no one output")
     return seen[0]
+
+
+def output_error(site: Site, keys: Keys, output: Tensor) -> Tensor:
+    """How far a layer's output is from W·x + b, as a share of that sum's usual size."""
+    weight, bias = site.layer.stack(site.parameters)
+    expected = site.layer.apply(keys, weight, bias)
+    usual = expected.norm() + weight.norm() * keys.norm() / weight.shape[1] ** 0.5
+    return (output - expected).norm() / usual if output.shape == expected.shape else usual + torch.inf
+
+
+def not_linear(layer: str, when: str = "") -> InputError:
+    return InputError(
+        f"the output of {layer}{when} is not W·x + b for its own weights and input, so the dual form does not cover "
+        "it: a subclass, a hook or a reparametrisation changes it"
+    )

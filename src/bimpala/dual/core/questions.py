@@ -5,15 +5,16 @@ A question holds a batch of queries, and a private copy of the model whose weigh
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from bimpala.dual.core.layers import Keys, Layer, Weights, find, sites
-from bimpala.dual.core.passes import backpropagate, pass_through, private_copy
+from bimpala.dual.core.layers import Keys, Layer, Site, Weights, find, sites
+from bimpala.dual.core.passes import backpropagate, not_linear, output_error, pass_through, private_copy
 from bimpala.errors import InputError, check_range
 from bimpala.nn import Gate
 from bimpala.nn.gates import ACTIVATIONS
@@ -55,9 +56,15 @@ class LayerOutput(Question):
     def __init__(self, model: nn.Module, site: str, inputs: Any, direction: Tensor, labels: list[str]) -> None:
         super().__init__(model, [site], labels)
         self.inputs, self.direction = inputs, direction.double()
-        self.keys, _ = pass_through(self.model, self.sites[0], inputs)
+        self.keys, output = pass_through(self.model, self.sites[0], inputs)
         module = self.sites[0].module
         self.activation = ACTIVATIONS[module.kind if isinstance(module, Gate) else "bilinear"]
+        if not output.isfinite().all():
+            raise InputError(f"the output of {site} is not finite for these inputs")
+        left, right = self._halves(self.weights)
+        expected, rounding = self.activation(left) * right, max(1e-3, 16 * torch.finfo(output.dtype).eps)
+        if expected.shape != output.shape or (expected - output).norm() > rounding * expected.norm() + 1e-6:
+            raise not_linear(site)
 
     def value(self, weights: Weights) -> Values:
         left, right = self._halves(weights)
@@ -116,6 +123,15 @@ class NetworkOutput(PathQuestion):
         if others := [name for name, parameter in self.model.named_parameters() if id(parameter) not in covered]:
             raise InputError(f"{others[0]} is not part of a linear layer, a convolution or a gate: ask about one layer")
         self.frames, self.reading = frames, reading
+
+        def check(site: Site, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+            if output_error(site, inputs[0], output) > 1e-3:
+                raise not_linear(site.layer.name)
+
+        with ExitStack() as stack:
+            for site in self.sites:
+                stack.enter_context(site.mapper.register_forward_hook(partial(check, site)))
+            self.model(frames[:1])
 
     def value(self, weights: Weights) -> Values:
         return self._read(weights).double()

@@ -20,6 +20,7 @@ from bimpala.dual.core.history import Record, Step
 from bimpala.dual.core.layers import Weights
 from bimpala.dual.core.questions import LayerOutput, PathQuestion, Question, Values
 
+_RUNNING = ("kept", "decay", "unattributed", "causes")
 _MAP_SIDE = 16  # where a score fell is kept on a grid of at most this side
 
 
@@ -52,6 +53,8 @@ class Scorer:
         self.carry = {k: torch.zeros(count, *w[self._rows].shape, device=device) for k, w in question.weights.items()}
         self.kept = dict.fromkeys(question.weights, 1.0)  # how much of this step's change the later decay leaves
         self.decay = torch.zeros(count, dtype=torch.float64)
+        self.unattributed = torch.zeros_like(self.decay)
+        self.causes: dict[str, list[int]] = {}  # by "<cause> <layer>": its first and last step, and how many it had
         self.keys = None if question.keys is None else question.keys.flatten(1).float().to(device)
         self._gradient_after: Weights | None = None
 
@@ -61,12 +64,19 @@ class Scorer:
             c = step.coefficients[name]
             carry.addcmul_(gradients[name], step.gains[name][self._rows], value=self.kept[name])
             scaled[name] = carry * (-c.intake * c.clip / step.ranks)
+            if name in step.pushes:
+                self.unattributed -= _dot(carry, step.pushes[name][self._rows])
+            if name in step.jumps:
+                self.unattributed += self.kept[name] * _dot(gradients[name], step.jumps[name][self._rows])
             carry.mul_(c.momentum)
             if self._fixed:
                 self.kept[name] *= c.shrink
-            elif c.shrink != 1 and step.before is not None:
-                self.decay += (c.shrink - 1) * _dot(gradients[name], step.before[name])
+            elif c.shrink != 1:
+                self.decay += (c.shrink - 1) * _dot(gradients[name], step.path[step.place][name])
         for i, layer in enumerate(self.question.layers):
+            for cause in step.causes.get(layer.name, ()):
+                _, last, count = self.causes.get(f"{cause} {layer.name}", (0, step.number, 0))
+                self.causes[f"{cause} {layer.name}"] = [step.number, last, count + 1]
             for record in (record for record in step.records if record.layer == layer.name):
                 yield self._score(i, record, scaled)
 
@@ -95,11 +105,11 @@ class Scorer:
         whole = {name: torch.zeros(len(self.decay), *w.shape) for name, w in self.first.items()}
         for name, carry in self.carry.items():
             whole[name][:, self._rows] = carry.cpu()
-        return {"carry": whole, "kept": self.kept, "decay": self.decay}
+        return {"carry": whole, **{name: getattr(self, name) for name in _RUNNING}}
 
     def restore(self, state: dict[str, Any]) -> None:
         self.carry = self._moved({name: whole[:, self._rows] for name, whole in state["carry"].items()})
-        self.kept, self.decay = state["kept"], state["decay"]
+        vars(self).update({name: state[name] for name in _RUNNING if name in state})
 
     def end_segment(self) -> None:
         """The next step's weights come from another replay, so they need not meet this one's."""
@@ -107,8 +117,8 @@ class Scorer:
 
     def _along_step(self, step: Step) -> Weights:
         """The gradient averaged along the step by Simpson's rule, which is exact for an eigenvalue."""
-        question, before, after = self.question, step.before, step.after
-        assert isinstance(question, PathQuestion) and before is not None and after is not None
+        question, before, after = self.question, *step.path[step.place : step.place + 2]
+        assert isinstance(question, PathQuestion)
         end = self._gradient_after or question.gradient(after)
         middle = question.gradient({name: (before[name] + after[name]) / 2 for name in self.carry})
         start = self._gradient_after = question.gradient(before)

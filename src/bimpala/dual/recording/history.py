@@ -55,7 +55,7 @@ class Recorded:
         self._largest_before = list(accumulate(largest, max, initial=-(2**63)))
         self._starts: tuple[int, dict[str, tuple[torch.Tensor, ...]]] = -1, {}  # of the segment last asked for
 
-    def initial(self) -> Weights:
+    def initial(self) -> Weights | None:
         return self.indexes[0].initial_weights()
 
     def weights(self, edge: int) -> Weights:
@@ -76,27 +76,40 @@ class Recorded:
         steps = [Step(number, {}, {}, [], len(self.indexes)) for number in range(*self.edges[segment : segment + 2])]
         for layer in self.layers.values():
             by_rank = [index.steps(s[segment], layer) for index, s in zip(self.indexes, self.shards, strict=True)]
+            variances: list[Weights] = []
             for step, parts in zip(steps, zip(*by_rank, strict=True), strict=True):
                 step.coefficients.update(parts[0].coefficients)
                 step.gains.update(parts[0].gains)
-                step.records.extend(record for part in parts for record in part.records)
+                step.jumps.update(parts[0].unattributed["weight"])
+                variances.append({})
+                for part in parts:
+                    step.records.extend(part.records)
+                    step.causes.update(part.causes)
+                    variances[-1] |= part.unattributed["variance"]
+                    for name, push in part.unattributed["momentum"].items():
+                        step.pushes[name] = step.pushes.get(name, 0) + push / len(parts)
             if not by_rank[0][0].gains:
-                _rebuild_gains(layer, steps, self._start(segment, 2))
+                _rebuild_gains(layer, steps, self._start(segment, 2), variances)
+        for name, momentum in self._start(segment, 1).items():
+            if not momentum.any():  # a new optimiser, as in a second call of `fit`, carries nothing over
+                steps[0].coefficients[name] = steps[0].coefficients[name]._replace(momentum=0.0)
         for step in reversed(steps):  # widened one at a time, so that the float32 copy stays in the cache
             gains = {name: gain.to(self.device) for name, gain in step.gains.items()}
             yield replace(step, gains=gains, records=[record.float(self.device) for record in step.records])
         yield Settled(self._largest_before[segment])
 
 
-def _rebuild_gains(layer: Layer, steps: list[Step], variances: Weights) -> None:
+def _rebuild_gains(layer: Layer, steps: list[Step], variances: Weights, stored: list[Weights]) -> None:
     """Follow the optimiser's variance forward through the steps, with the gradients that their records add up to."""
     variances = {name: variances[name].float() for name in layer.parameters}
-    for step in steps:
+    for step, known in zip(steps, stored, strict=True):
         records = (record.float() for record in step.records if record.layer == layer.name)
         gradients = [layer.gradient(record.keys, record.errors) for record in records]
         for name in layer.parameters:
             c = step.coefficients[name]
-            if c.beta2 != 1:
+            if name in known:
+                variances[name] = known[name].float()
+            elif c.beta2 != 1:
                 gradient = sum((each[name] for each in gradients), torch.zeros(())) / step.ranks
                 variances[name] = c.next_variance(variances[name], gradient)
             step.gains[name] = c.gain(variances[name])

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from jaxtyping import Int
 from torch import Tensor
 
@@ -55,6 +56,16 @@ class Piece:
     @property
     def file(self) -> str:
         return f"piece-{self.first:09d}-{self.last:09d}.safetensors"
+
+
+def arithmetic(device: torch.device, threads: int) -> str:
+    """What decides how sums round. Where it is the same, a replay gives the run's weights bit for bit."""
+    if device.type == "cuda":
+        return f"torch {torch.__version__}, {torch.cuda.get_device_name(device)}"
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return (
+        f"torch {torch.__version__}, {model and model[1]}, {torch.backends.cpu.get_cpu_capability()}, {threads} threads"
+    )
 
 
 def snapshot_file(iteration: int) -> str:
@@ -117,6 +128,11 @@ class Experience:
         steps = [self.settings["step"], *(self.header(piece)["step"] for piece in self.pieces)]
         iterations = [self.snapshots[0], *(piece.last for piece in self.pieces)]
         return np.rint(np.interp(optimiser_steps, steps, iterations) * self.per_iteration).astype(int)
+
+    def collected(self, first: int, last: int) -> tuple[int, int]:
+        """The environment steps on which a range of optimiser steps trained: all those of its iterations."""
+        low, high = self.env_steps(np.array([first, last])).tolist()
+        return low - low % self.per_iteration, high + -high % self.per_iteration
 
     def describe(self, ids: Int[np.ndarray, " sample"]) -> dict[str, np.ndarray]:
         """Each sample's level, episode_step, action, advantage and checksum, and the id that began its `episode`."""

@@ -18,14 +18,14 @@ from bimpala.dual.core.layers import Weights, find
 from bimpala.dual.core.optimiser import OptimiserSteps
 from bimpala.dual.core.passes import backpropagate
 from bimpala.dual.core.questions import Question
-from bimpala.dual.replay.experience import Experience
+from bimpala.dual.replay.experience import Experience, arithmetic
 from bimpala.dual.replay.learner import Learner, Snapshot, replay_device, tapped_layers
 from bimpala.dual.replay.updates import Update, Updates
 from bimpala.errors import InputError
 from bimpala.ppo import PPO
 from bimpala.progress import duration
 
-MAX_DRIFT = 0.05
+MAX_DRIFT, _ROUNDING_DRIFT = 0.05, 1e-4
 _KEPT_BYTES = 2**30  # of a segment's records
 
 
@@ -94,8 +94,8 @@ class Replayed:
         known = "" if math.isnan(seconds) else f" ({duration(seconds)})"
         return f"one to two times as long as training took{known}"
 
-    def initial(self) -> Weights:
-        return Snapshot(self.experience, self.experience.snapshots[0]).weights
+    def initial(self) -> Weights | None:
+        return None if self.experience.snapshots[0] else Snapshot(self.experience, 0).weights
 
     def weights(self, edge: int) -> Weights:
         iteration = self.iterations[edge]
@@ -110,12 +110,8 @@ class Replayed:
         learner, experience = self.learner, self.experience
         learner.start_from(Snapshot(experience, self.iterations[segment]))
         taped = self.updates.between(*self.iterations[segment : segment + 2])
-        steps, weights, taken, room = (
-            OptimiserSteps(learner.optimizer, self._parameters),
-            [learner.weights()],
-            [],
-            _KEPT_BYTES,
-        )
+        steps, weights, room = OptimiserSteps(learner.optimizer, self._parameters), [learner.weights()], _KEPT_BYTES
+        taken = []
         with learner.rounding_as_trained(), closing(taped):
             for update in taped:
                 records = learner.backward(update)
@@ -125,19 +121,32 @@ class Replayed:
                 learner.step(update)
                 rows, clips = steps.after_step()
                 gains = {name: c.gain(steps.state(name)[1]) for name, c in zip(self._parameters, rows, strict=True)}
-                taken.append((update, rows, clips, gains, records if complete and room >= 0 else []))
+                used = {k: p.grad.clone() for k, p in self._parameters.items() if self.module and p.grad is not None}
+                taken.append((update, rows, clips, gains, used, records if complete and room >= 0 else []))
                 weights.append(learner.weights())
             self._check_drift(weights[0], weights[-1], segment)
 
             while taken:
-                (update, rows, clips, gains, records), after = taken.pop(), weights.pop()
+                update, rows, clips, gains, used, records = taken.pop()
                 each = zip(self._parameters, rows, clips.tolist(), strict=True)
                 coefficients = {name: row._replace(clip=clip) for name, row, clip in each}
-                records = [record.float() for record in records] or self._records(update, weights[-1])
+                records = [record.float() for record in records] or self._records(update, weights[len(taken)])
                 number = self.edges[segment] + len(taken)
-                yield Step(number, coefficients, gains, records, experience.ranks, weights[-1], after)
+                step = Step(number, coefficients, gains, records, experience.ranks, weights, len(taken))
+                self._find_penalties(step, used)
+                yield step
                 if update.plan.first == 0:
                     yield Settled(update.plan.iteration * experience.per_iteration - 1)
+
+    def _find_penalties(self, step: Step, used: Weights) -> None:
+        """A subclass's loss term may read a weight directly, and that part of the gradient is no sample's."""
+        for layer in (site.layer for site in self._sites if used):
+            parts = [layer.gradient(r.keys, r.errors) for r in step.records if r.layer == layer.name]
+            for name in used.keys() & layer.parameters:
+                c = step.coefficients[name]
+                rest = used[name] - c.clip / step.ranks * sum(part[name] for part in parts)
+                if rest.norm() > (2**-5 if self.learner.mixed else 1e-3) * used[name].norm() + 1e-7:
+                    step.pushes[name], step.causes[layer.name] = c.intake * rest, ["gradient"]
 
     def _records(self, update: Update, weights: Weights) -> list[Record]:
         self._frozen.adopt(self.learner.settings | {"compiled": False})
@@ -156,13 +165,22 @@ class Replayed:
         stored = self.weights(segment + 1)
         miss, length = (distance(stored, other) for other in (replayed, start))
         drift = miss / max(length, 1e-30)
-        if not drift <= MAX_DRIFT:
+        trained = self.learner.settings
+        alike = trained.get("arithmetic") == arithmetic(self.device, torch.get_num_threads()) and trained["ranks"] <= 2
+        limit = _ROUNDING_DRIFT if alike and self._subclass else MAX_DRIFT
+        # Elsewhere only the first segment can refuse, so that nobody waits for a refusal. Later drift is warned of.
+        if not drift <= (limit if alike or segment == len(self.edges) - 2 else math.inf):
             first, last = (i * self.experience.per_iteration for i in self.iterations[segment : segment + 2])
-            trained = self.learner.settings
+            cause = f"replay as the run was trained ({trained['device']}, {trained['threads']} threads, {trained['machine']})"
+            if self._subclass:
+                cause = (
+                    f"`module` must equal the run's {self._subclass}, which may change the loss only in `extra_loss`"
+                )
+            elif alike:
+                cause = "something that the tape does not hold changed training, such as dropout or a callback"
             raise InputError(
-                f"replaying steps {first:,} to {last:,} drifted by {drift:.1%} of their weight change, past the limit "
-                f"of {MAX_DRIFT:.0%}: replay as the run was trained ({trained['device']}, "
-                f"{trained['threads']} threads, {trained['machine']})"
+                f"replaying steps {first:,} to {last:,} drifted by {drift:.2%} of their weight change, past the limit "
+                f"of {limit:.2%}: {cause}"
             )
         self.drift = max(self.drift or 0.0, drift)
 

@@ -177,5 +177,5 @@ def tapped_layers(network: nn.Module, settings: dict[str, Any]) -> set[str]:
     return {find(network, name).layer.name for name in settings["tapped"]}
 
 
-def _catch(caught: list[tuple[str, Tensor, Tensor]], layer: str, keys: Tensor, errors: Tensor) -> None:
+def _catch(caught: list[tuple[str, Tensor, Tensor]], layer: str, keys: Tensor, errors: Tensor, _: Tensor) -> None:
     caught.append((layer, keys.clone(), errors.to(torch.float32, copy=True)))

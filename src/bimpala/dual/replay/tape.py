@@ -1,5 +1,6 @@
 """The callback that writes a PPO run's tape."""
 
+import math
 import platform
 import sys
 import time
@@ -23,6 +24,7 @@ from bimpala.dual.replay.experience import (
     UNREPLAYED_METHODS,
     Piece,
     PlannedStep,
+    arithmetic,
     listing,
     snapshot_file,
 )
@@ -35,17 +37,22 @@ from bimpala.ppo import PPO
 from bimpala.ppo.module import module_state, named_parameters
 from bimpala.run.writer import callbacks_of, run_of
 
+_CLOSEST = 16
+
 
 class Tape(Callback):
     """Keeps what is needed to find any sample's frame and to replay the run: about 30 bytes a step, and snapshots.
 
     Args:
         every: Iterations between snapshots. Replay holds the frames and weights of this many in memory.
+        spare_bytes: Snapshots come more often while they take no more than this in all, down to every 16 optimiser
+            steps. A short stretch leaves rounding no time to grow, so the run also replays on another kind of CPU.
     """
 
     config_key = "tape"
 
-    def __init__(self, *, every: int = 24) -> None:
+    def __init__(self, *, every: int = 24, spare_bytes: int = 100_000_000) -> None:
+        self.spare_bytes = integer("the tape's `spare_bytes`", spare_bytes, 0, 10**15)
         self.every = integer("the tape's `every`", every, 1, 10_000)
         self._thread: ThreadPoolExecutor | None = None
         self._jobs: list[Future[None]] = []
@@ -61,16 +68,22 @@ class Tape(Callback):
         snapshots, pieces = listing(self._folder)
         if snapshots and self._first == 0:
             raise InputError(f"{self._folder} already holds a tape: give the trainer another default_root_dir")
-        self._run = fingerprint(self._module.network.state_dict())
+        self._run = weights = fingerprint(self._module.network.state_dict())
         if snapshots:  # resumed: drop what is about to be trained again
             first = self._folder / snapshot_file(snapshots[0])
             self._run = read_tensors(first, "tape snapshot", FORMAT, [])[1]["run"]
+            for piece in (piece for piece in pieces if piece.last == self._first):
+                if read_tensors(self._folder / piece.file, "tape piece", FORMAT, [])[1]["weights"] != weights:
+                    raise InputError(f"the tape in {self._folder} does not lead to these weights")
             stale = [snapshot_file(i) for i in snapshots if i > self._first]
             for name in stale + [piece.file for piece in pieces if piece.last > self._first]:
                 (self._folder / name).unlink()
         self._iterations: list[dict[str, np.ndarray]] = []
         self._plan: list[PlannedStep] = []
         self._batch = self._taken = 0
+        snapshot = 3 * sum(parameter.nbytes for parameter in pl_module.parameters())
+        affordable = math.ceil(self._module.iterations * snapshot / max(self.spare_bytes, 1))
+        self._every = min(self.every, max(affordable, math.ceil(_CLOSEST / trainer.num_training_batches)))
         self._clock = time.monotonic()
         self._thread = background("tape", pl_module.device)
         if trainer.is_global_zero and (reason := _settings(trainer, self._module)["obstacle"]):
@@ -95,7 +108,7 @@ class Tape(Callback):
             return
         order = data.order.astype(np.int16 if data.size <= 2**15 else np.int32)
         self._iterations.append(data.rollout.columns | {"order": order})
-        if data.iteration % self.every == 0:
+        if data.iteration % self._every == 0:
             self._write_piece(trainer)
             self._snapshot(trainer)
 
@@ -199,5 +212,6 @@ def _settings(trainer: Trainer, module: PPO) -> dict[str, Any]:
         "tapped": [name for recorder in callbacks_of(trainer, Recorder) for name in recorder.layers],
         "device": module.device.type,
         "threads": torch.get_num_threads(),
+        "arithmetic": arithmetic(module.device, torch.get_num_threads()),
         "machine": f"{platform.machine()}, torch {torch.__version__}",
     }

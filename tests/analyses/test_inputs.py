@@ -1,0 +1,88 @@
+"""Files and sizes as people bring them."""
+
+import resource
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from training import TINY
+
+from bimpala import InputError, analyses
+from bimpala.analyses.frames import read_image
+from bimpala.eigen.directions import read_direction
+
+pytestmark = pytest.mark.usefixtures("cli")
+
+
+def saved(pixels, name, side=None, how=Image.Resampling.NEAREST):
+    image = Image.fromarray(pixels)
+    (image.resize((side, side), how) if side else image).save(name)
+    return Path(name)
+
+
+def test_deep_and_enlarged_images_give_the_frame(frames):
+    frame = frames[1].numpy()
+    grey = frame[..., 0]
+    assert np.array_equal(read_image(saved(257 * grey.astype(np.uint16), "deep.png")), np.dstack([grey] * 3))
+    for side in (512, 500):
+        assert np.array_equal(read_image(saved(frame, "large.png", side)), frame)
+    with pytest.warns(UserWarning, match="only near the original"):
+        assert np.abs(read_image(saved(frame, "smooth.png", 512, Image.Resampling.BICUBIC)) - 1.0 * frame).mean() < 5
+
+
+@pytest.mark.parametrize(
+    ("pixels", "name", "cause"),
+    [
+        (np.full((64, 64), 0.5, np.float32), "float.tiff", "ambiguous"),
+        (np.full((64, 64), 4000, np.uint16), "deep.tiff", "ambiguous"),
+        (np.zeros((64, 64, 4), np.uint8), "clear.png", "transparent"),
+        (np.zeros((64, 96), np.uint8), "wide.png", "96 × 64"),
+    ],
+)
+def test_an_image_that_could_be_misread_is_refused(pixels, name, cause):
+    with pytest.raises(InputError, match=cause):
+        read_image(saved(pixels, name))
+
+
+@pytest.mark.parametrize("text", ["weight\n1\n-2e0\n3", "a,b,c\r\n1,-2,3", ",w\n0,1\n1,-2\n2,3", "0,1,2\n1,-2,3"])
+def test_a_direction_may_have_a_header(text):
+    Path("u.csv").write_text(text)
+    assert read_direction(Path("u.csv")).tolist() == [1, -2, 3]
+
+
+def test_a_direction_may_be_a_tensor_and_must_be_of_a_usable_size(cli, small_run):
+    for tensor in (torch.nn.Parameter(torch.tensor([[1, -2, 3]]).bfloat16()), {"u": torch.tensor([1, -2, 3])}):
+        torch.save(tensor, "u.pt")
+        assert read_direction(Path("u.pt")).tolist() == [1, -2, 3]
+    torch.save(torch.nn.Linear(1, 1), "u.pt")
+    assert "more than plain data" in cli.refusal("decompose", "maze", "--direction=u.pt")
+    Path("u.txt").write_text("1e40 " * 16)
+    for command in ("decompose", "attribute"):
+        assert "1e+40: scale it" in cli.refusal(command, small_run, "--site=fc", "--direction=u.txt")
+
+
+def test_sizes_past_any_use_get_one_line(cli, monkeypatch):
+    assert "at most 19 digits" in cli.refusal("evaluate", "maze", "--levels=1e999999999")
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (8 * 10**9, -1))
+    assert "take 12.9 GB" in cli.refusal("fit", *TINY, "--data.num_envs=4096", "--data.rollout_steps=256")
+
+
+def test_many_queries_are_all_saved_before_a_few_are_drawn(small_run, monkeypatch):
+    drawn = []
+
+    def savefig(_, path, **__):
+        drawn.append(len(analyses.load("o")["queries"]))
+        path.touch()
+
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", savefig)
+    analyses.attribute(small_run, level=range(9), top=1, out="o")
+    assert drawn == [9] * 8
+
+
+def test_a_partly_kept_history_covers_every_sample_that_it_lists(train, frames):
+    run = train("--recorder.budget=150e3")
+    answer = analyses.attribute(run, replay=False, top=256, out="o").result[0]
+    earliest = min(sample.id for sample in answer.attended)
+    assert answer.coverage.optimiser_steps[0] % 4 and answer.coverage.first == earliest - earliest % 64 > 0
