@@ -31,7 +31,7 @@ def test_a_pages_examples_run(page, cli, quickstart_run, tmp_path, monkeypatch):
             cli.text(*shlex.split(code)[2:])
     if page.name == "extending.md":
         del sys.modules["mine"]
-        assert len(events("logs/lamp").Scalars("charts/weight_norm")) == 4
+        assert len(events("logs/lamp").Scalars("charts/weight_norm")) == 2
         few = [option for option in TINY if not option.startswith(("--config", "--model"))]
         cli.text("fit", "--config=further.yaml", *few, "--total_steps=64", "--data.passes=1", "--run_dir=further")
         assert bimpala.load("further", step=0).fc.left.weight.equal(bimpala.load("maze").fc.left.weight)

@@ -1,4 +1,4 @@
-"""Paths, atomic writes, plain data, and the versioned safetensors container behind every stored format."""
+"""Atomic writes, plain data, and the versioned safetensors container behind every stored format."""
 
 import dataclasses
 import enum
@@ -21,13 +21,7 @@ from torch import Tensor
 
 from bimpala.errors import InputError, first_line
 
-PathLike = str | os.PathLike[str]
 _KEY = "bimpala"
-
-
-def as_path(path: PathLike) -> Path:
-    """Every path that a user gives passes through here, since neither `--out=~/o` nor a config expands a `~`."""
-    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own raises for a name such as ~draft)
 
 
 def plain(value: Any) -> Any:
@@ -107,7 +101,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[s
 
 
 def read_torch(path: Path) -> Any:
-    """Read what torch.save wrote, as plain data and tensors, after checking the archive's checksums, which torch skips."""
+    """Read what torch.save wrote, as plain data and tensors. Torch itself skips the archive's checksums."""
     try:
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:

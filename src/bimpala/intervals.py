@@ -40,3 +40,9 @@ def mean(samples: ArrayLike) -> Estimate:
     centre, count = float(values.mean()), values.size
     half = float(stdtrit(count - 1, 0.975) * values.std(ddof=1) / math.sqrt(count)) if count > 1 else math.nan
     return Estimate(centre, centre - half, centre + half)
+
+
+def clustered_mean(samples: ArrayLike, clusters: ArrayLike) -> Estimate:
+    """The mean of samples that are independent only between clusters, with Student's interval over those."""
+    values, members = np.asarray(samples, float), np.unique(clusters, return_inverse=True)[1]
+    return mean(values.mean() + np.bincount(members, values - values.mean()) * (members.max() + 1) / len(values))

@@ -1,8 +1,21 @@
-"""Public names that are imported at their first use, so that nobody waits for a library that they do not need."""
+"""Importing by name: users' classes, and our own at their first use, so that nobody waits for the rest."""
 
+import pkgutil
+import sys
 from collections.abc import Callable, Mapping
 from importlib import import_module
 from typing import Any
+
+from bimpala.errors import InputError, first_line
+
+
+def imported(name: str) -> Any:
+    """What a user names as `package.Class`, looked for in the working folder too. No stored file ever leads here."""
+    sys.path += [""] * ("" not in sys.path)
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(f"cannot import {name}: {first_line(error)}") from error
 
 
 def exports(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:

@@ -231,6 +231,6 @@ def test_a_retrained_agent_is_clipped_towards_its_own_policy_and_not_the_origina
 
 
 def test_dropping_the_top_samples_lowers_the_logit_more_than_chance(small_run, agent, frames):
-    for check in verify(small_run, decision(agent, frames[:2]), share=0.02, trials=2):
+    for check in verify(small_run, decision(agent, frames[:2], action="left"), share=0.02, trials=2):
         assert check.dropped == 10 and check.predicted < 0
         assert check.top < -2 * max(map(abs, check.random)) < 0

@@ -10,7 +10,7 @@ from bimpala.analyses.subject import Device, Source, Subject
 from bimpala.eigen.edits import chosen_sites
 from bimpala.envs.base import HELD_OUT, Environment
 from bimpala.errors import choice
-from bimpala.files import PathLike, as_path
+from bimpala.paths import PathLike, as_path
 from bimpala.viz.ablation import plot_ablation
 
 MEASURES = ("solved", "mean_steps")

@@ -12,18 +12,22 @@ from jaxtyping import UInt8
 from torch import nn
 
 from bimpala import dual
+from bimpala.analyses.behaviours import find_behaviour
 from bimpala.analyses.frames import played_frames, read_image
 from bimpala.analyses.results import DRAWN_QUERIES, Analysis, save
 from bimpala.analyses.subject import Device, Subject
 from bimpala.dual.core.layers import find
 from bimpala.dual.core.questions import MAX_QUERIES
+from bimpala.dual.tables import ROWS, check_table_path, write_table
 from bimpala.eigen.directions import read_direction
 from bimpala.envs.base import HELD_OUT, Environment
-from bimpala.errors import InputError, check_range, integer
-from bimpala.files import PathLike, as_path, checksum, plain
+from bimpala.errors import InputError, check_range, choice, integer
+from bimpala.files import checksum, plain
+from bimpala.paths import PathLike, as_path
 from bimpala.ppo import PPO
 from bimpala.run import Run
 from bimpala.viz.attribution import plot_samples, plot_timeline
+from bimpala.viz.levels import plot_levels
 
 
 def attribute(
@@ -40,6 +44,9 @@ def attribute(
     direction: PathLike | None = None,
     eigenvalue: int | Sequence[int] | None = None,
     centred: bool = False,
+    behaviour: Any = None,
+    by: str = "level",
+    table: PathLike | None = None,
     replay: bool | None = None,
     steps: tuple[int, int] | None = None,
     verify: float | None = None,
@@ -52,7 +59,7 @@ def attribute(
     device: Device = None,
     out: PathLike | None = None,
 ) -> Analysis:
-    """Trace a decision, a layer's output or an eigenvalue to the training samples behind it.
+    """Trace a behaviour, a decision, a layer's output or an eigenvalue to the training samples behind it.
 
     The `result` is a list of `dual.Attribution`, one for each query.
     """
@@ -64,7 +71,14 @@ def attribute(
     if not run.agent_file.exists():
         raise InputError(f"{run} holds no agent; for another model, use bimpala.dual.layer_output in Python")
     subject = Subject.open(run, None, into, game, env, at)
-    site = site or ("fc" if eigenvalue is not None else "value" if str(action).lower() == "value" else "logits")
+    by = choice("kind of row", by, ROWS)
+    if table is not None:
+        check_table_path(table)
+    site = (
+        site
+        or ("network" if behaviour else None)
+        or ("fc" if eigenvalue is not None else "value" if str(action).lower() == "value" else "logits")
+    )
     asked: dict[str, Any] = {
         "site": site,
         "seed": seed,
@@ -76,16 +90,27 @@ def attribute(
     asked |= {"direction": direction and as_path(direction)}
     several: dict[str, Any] = {"level": level, "step": step, "image": image, "eigenvalue": eigenvalue}
     asked |= {name: None if given is None else np.atleast_1d(given).tolist() for name, given in several.items()}
-    places, frames = ([""] * len(asked["eigenvalue"]), None) if asked["eigenvalue"] else _frames(subject, asked)
-    question = _question(subject.agent, frames, asked)
+    if behaviour is not None:
+        for name in (name for name in asked.keys() - {"site", "seed", "centred"} if asked[name] is not None):
+            raise InputError(f"a behaviour has its own frames and measure, so it does not go with --{name}")
+        name, found = find_behaviour(behaviour, subject.env)
+        asked["behaviour"], places, frames = behaviour if isinstance(behaviour, str) else name, [""], None
+        question = dual.behaviour(subject.agent, found.frames, found.measure, site=site, label=f"the behaviour {name}")
+    else:
+        places, frames = ([""] * len(asked["eigenvalue"]), None) if asked["eigenvalue"] else _frames(subject, asked)
+        question = _question(subject.agent, frames, asked)
     keep = run.analyses if out is None else as_path(out)
     keep.mkdir(parents=True, exist_ok=True)  # a bad path should not wait for the end of a replay
     options: dict = {"steps": steps and tuple(steps), "device": device, "env": env, "module": module}
-    answers = dual.attribute(run, question, top=top, replay=replay, progress_in=keep, **options)
+    answers = dual.attribute(
+        run, question, top=top, replay=replay, progress_in=keep, tables=bool(table or verify or behaviour), **options
+    )
+    if table is not None:
+        write_table(_stacked(answers, places, by), table)
 
     replay, queries = answers[0].drift is not None, [_data(*each) for each in zip(answers, places, strict=True)]
     settings = plain(asked | {"replay": replay, "steps": steps, "top": top, "verify": verify, "at": at})
-    about = {"settings": settings, "weights": subject.weights, "run": run.path}
+    about = {"settings": settings, "weights": subject.weights, "run": run.path, "by": by, "table": table}
     # The folder is named after everything that decides the answer, so that another question never replaces it.
     identity = json.dumps([settings, subject.weights, [checksum(x) for x in question.identity()]])
     name = subject.folder(None, "attribute", site, answers[0].label, places[0]).name
@@ -95,9 +120,12 @@ def attribute(
         suffix, frame = f"-{i}" if len(answers) > 1 else "", None if frames is None else frames[i]
         figures |= {f"frames{suffix}": partial(plot_samples, answer, frame)}
         figures |= {f"timeline{suffix}": partial(plot_timeline, answer)}
+    if behaviour is not None and "level" in answers[0].totals:
+        figures["levels"] = partial(plot_levels, answers[0], subject.env)
+        subject.reserve(folder)
     if verify is not None:
         save("attribute", folder, queries[0] | {"queries": queries} | about, answers)  # training again takes long
-        checks = dual.verify(run, question, share=verify, seed=seed, replay=replay, **options)
+        checks = dual.verify(run, question, share=verify, seed=seed, answers=answers, **options)
         queries = [query | {"verification": check} for query, check in zip(queries, checks, strict=True)]
     return save("attribute", folder, queries[0] | {"queries": queries} | about, answers, figures)
 
@@ -135,8 +163,17 @@ def _question(agent: nn.Module, frames: np.ndarray | None, asked: dict[str, Any]
     return dual.layer_output(agent, find(agent, site).layer.name, frames, along)
 
 
+def _stacked(answers: list[dual.Attribution], places: list[str], by: str) -> Any:
+    """One table. For several queries, it has a column that names them."""
+    import pandas as pd
+
+    tables = [answer.table(by) for answer in answers]
+    names = [f"{answer.label} {place}".strip() for answer, place in zip(answers, places, strict=True)]
+    return tables[0] if len(tables) == 1 else pd.concat(tables, keys=names, names=["query"]).reset_index("query")
+
+
 def _data(answer: dual.Attribution, place: str) -> dict[str, Any]:
-    data = {field.name: getattr(answer, field.name) for field in fields(answer)}
+    data = {field.name: getattr(answer, field.name) for field in fields(answer) if field.name != "_scores"}
     for name in ("supporting", "opposing", "attended"):
         data[name] = [{key: value for key, value in vars(sample).items() if key != "frame"} for sample in data[name]]
     data["top"] = data.pop("supporting")

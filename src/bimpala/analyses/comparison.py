@@ -9,7 +9,7 @@ from bimpala.compare.matching import MAX_AGENTS, MAX_FRAMES, MAX_TOP, MIN_FRAMES
 from bimpala.devices import find_device
 from bimpala.envs import ProcGen
 from bimpala.errors import check_range, integer
-from bimpala.files import PathLike, as_path
+from bimpala.paths import PathLike, as_path
 from bimpala.run import load
 from bimpala.viz.comparison import plot_curves, plot_matches, plot_scores
 

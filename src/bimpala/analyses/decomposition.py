@@ -16,8 +16,9 @@ from bimpala.eigen.spectrum import effective_rank, eigenvalues
 from bimpala.envs.base import HELD_OUT, Environment
 from bimpala.envs.play import level_range, play
 from bimpala.errors import InputError, RunError, integer
-from bimpala.files import PathLike, as_path, write_tensors
+from bimpala.files import write_tensors
 from bimpala.geometry import geometry_of
+from bimpala.paths import PathLike, as_path
 from bimpala.viz.connections import plot_connections
 from bimpala.viz.eigenfilters import MAX_PANELS, plot_activations, plot_filters, plot_spectra, plot_top_frames
 

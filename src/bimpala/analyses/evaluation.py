@@ -1,12 +1,15 @@
 """The command `evaluate`."""
 
+from typing import Any
+
 from torch import nn
 
 from bimpala import envs
+from bimpala.analyses.behaviours import find_behaviour
 from bimpala.analyses.results import Analysis, save, scores
 from bimpala.analyses.subject import Device, Source, Subject
 from bimpala.envs.base import HELD_OUT
-from bimpala.files import PathLike, as_path
+from bimpala.paths import PathLike, as_path
 
 MEASURES = ("mean_return", "solved", "mean_steps")
 
@@ -19,6 +22,7 @@ def evaluate(
     max_steps: int | None = None,
     seed: int = 0,
     greedy: bool = False,
+    behaviour: Any = None,
     game: str | None = None,
     mode: str | None = None,
     at: int | None = None,
@@ -34,6 +38,7 @@ def evaluate(
     subject = Subject.open(agent, device, into, game, env, at)
     env = subject.env if mode is None else envs.ProcGen.of(subject.agent, mode=mode)
     settings: dict = {"levels": levels, "start_level": start_level, "max_steps": max_steps, "seed": seed}
+    tendency = behaviour and find_behaviour(behaviour, env, start_level=start_level)
     played = envs.evaluate(subject.agent, env=env, greedy=greedy, **settings)
     random = envs.evaluate(envs.random_policy(env), env=env, **settings)
 
@@ -41,6 +46,10 @@ def evaluate(
     settings |= task | {"task": env.title}
     data = {**scores(played, *MEASURES), **settings, "trained_steps": subject.agent.origin.steps, "greedy": greedy}
     data["random"] = {**scores(random, *MEASURES), **settings, "trained_steps": 0, "greedy": False}
+    for own, policy in ((data, subject.agent), (data["random"], envs.random_policy(env))) if tendency else ():
+        found = tendency[1].of(policy)
+        own |= {"behaviour": found.mean, "behaviour_name": tendency[0]}
+        own["intervals"]["behaviour"] = [found.low, found.high]
     if out is not None:
         data["episodes"] = [
             {"level": e.level, "return": e.rewards.sum(), "solved": e.solved, "steps": len(e.actions)}

@@ -12,8 +12,8 @@ from bimpala.analyses.subject import Device, Source, Subject
 from bimpala.envs import Environment
 from bimpala.envs.maze import STEPS
 from bimpala.errors import InputError, choice, integer
-from bimpala.files import PathLike
 from bimpala.nn import SITES
+from bimpala.paths import PathLike
 from bimpala.probes import Concept, Decomposition, Probe
 from bimpala.probes.causal import MIN_PAIRS
 from bimpala.probes.concepts import CONCEPTS, PAIRS, environment

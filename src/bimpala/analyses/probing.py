@@ -11,8 +11,8 @@ from bimpala.analyses.results import RESULT, Analysis, save
 from bimpala.analyses.subject import Device, Source, Subject
 from bimpala.envs import Environment
 from bimpala.errors import InputError, choice
-from bimpala.files import PathLike, as_path
 from bimpala.nn import SITES
+from bimpala.paths import PathLike, as_path
 from bimpala.probes import Concept, Examples, ProbeTable, probe_sites
 from bimpala.probes.concepts import PAIRS, environment
 from bimpala.viz.probes import plot_scores

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from bimpala.envs import Evaluation
 from bimpala.errors import InputError, first_line
-from bimpala.files import PathLike, as_path, atomic, check_format, plain, write_bytes
+from bimpala.files import atomic, check_format, plain, write_bytes
+from bimpala.paths import PathLike, as_path
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -16,8 +16,9 @@ from bimpala.analyses import results
 from bimpala.devices import find_device
 from bimpala.envs import GAMES, Environment, ProcGen
 from bimpala.errors import InputError, choice
-from bimpala.files import PathLike, as_path, fingerprint, write_bytes
+from bimpala.files import fingerprint, write_bytes
 from bimpala.nn import Origin
+from bimpala.paths import PathLike, as_path
 from bimpala.run import Run, load
 from bimpala.run.agents import locate
 

@@ -44,7 +44,7 @@ class AttentionMaps(Watcher):
         for writer in writers(trainer):
             frames = np.stack([env.make_level(level).frame for level in self.levels])
             question = decision(module.stamped(), frames, site=callbacks_of(trainer, Recorder)[0].layers[0])
-            answers = attribute(module.run, question, replay=False, top=6, env=env)
+            answers = attribute(module.run, question, replay=False, top=6, tables=False, env=env)
             for level, frame, answer in zip(self.levels, frames, answers, strict=True):
                 for name, figure in (("frames", plot_samples(answer, frame)), ("over_training", plot_timeline(answer))):
                     canvas = FigureCanvasAgg(figure)

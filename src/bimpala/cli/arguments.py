@@ -2,13 +2,12 @@
 
 import argparse
 import inspect
-import pkgutil
-import sys
 from collections.abc import Callable
 from decimal import Decimal
 from typing import Any, NoReturn
 
 from bimpala.errors import InputError, first_line
+from bimpala.lazy import imported
 
 
 class Parser(argparse.ArgumentParser):
@@ -33,11 +32,9 @@ def integer(text: str) -> int:
 
 
 def instance(name: str) -> Any:
-    """An object of a class that the user names, looked for in the working folder too."""
-    sys.path += [""] * ("" not in sys.path)
     try:
-        return pkgutil.resolve_name(name)()
-    except (ImportError, AttributeError, ValueError, TypeError) as error:
+        return imported(name)()
+    except (InputError, TypeError) as error:
         raise argparse.ArgumentTypeError(f"cannot make {name}(): {first_line(error)}") from error
 
 
@@ -67,6 +64,7 @@ _SHARED = {
         "with y upward (default: 8 14, or 8 10 in mazes up to 7×7)", integer, nargs=2, metavar=("X", "Y")
     ),
     "--pairs": _option("levels for the probe, with two frames from each (default: 2000)", integer),
+    "--behaviour": _option("corner; or your own, as package.Class or package.function"),
     "--game": _option("the ProcGen game, if the agent names none or another"),
     "--env": _option("an Environment of your own, made without arguments", instance, metavar="CLASS"),
     "--into": _option("a network of your own, made without arguments", instance, metavar="CLASS"),
@@ -82,7 +80,9 @@ _OWN: dict[str, dict[str, dict[str, Any]]] = {
     },
     "attribute": {
         "run": _option("a run folder"),
-        "--site": _option("a layer with weights, or network for all of them (default: logits)"),
+        "--site": _option(
+            "a layer with weights, or network for all of them (default: logits; for a behaviour, network)"
+        ),
         "--level": _option("levels to play (default: the first held-out one)", integer, nargs="+"),
         "--step": _option("episode steps to play each for (default: 0)", integer, nargs="+"),
         "--image": _option("saved frames, instead of levels", nargs="+"),
@@ -93,6 +93,8 @@ _OWN: dict[str, dict[str, dict[str, Any]]] = {
         "--steps": _option("replay only these environment steps", integer, nargs=2, metavar=("FROM", "TO")),
         "--verify": _option("train again without the top samples", float, nargs="?", const=0.005, metavar="SHARE"),
         "--top": _option("samples to list at each end", integer),
+        "--by": _option("the rows of --table: level, episode or sample"),
+        "--table": _option("write all the scores to this .csv or .parquet file", metavar="FILE"),
     },
     "decompose": {
         "--site": _option("a gate, such as stage1.block0.gate or fc"),

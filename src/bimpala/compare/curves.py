@@ -2,6 +2,7 @@
 
 import os
 import re
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -14,8 +15,8 @@ from jaxtyping import Float
 from bimpala.compare import bootstrap
 from bimpala.compare.runs import Trial, read_trial
 from bimpala.errors import InputError, check_range, choice
-from bimpala.files import PathLike
 from bimpala.intervals import Estimate
+from bimpala.paths import PathLike
 from bimpala.progress import progress
 
 #: The returns that count as 0 and as 1, in easy mode.
@@ -46,7 +47,7 @@ class Group:
 
     Attributes:
         label: The gate, and any setting in which this game's groups differ.
-        episode_cut: The steps after which a training episode was cut, which lowers the return curve.
+        episode_cut: The episode limit in training, which lowers the return curve.
         first_timeout: The step before which no episode can run out of time, so that the return curve is of short ones.
         scored_at: The environment step that `scores` are from.
         scores: Each run's return; `score` is their mean, and `normalised` that on the game's range, if it has one.
@@ -149,7 +150,7 @@ def _by_label(runs: Sequence[Trial]) -> dict[str, list[Trial]]:
         schedule = run.settings.get("total_steps") if run.settings.get("model.anneal") else None
         return {key: value for key, value in run.settings.items() if _MATTERS.match(key)} | {"anneal.steps": schedule}
 
-    settings = [deciding(run) for run in runs]
+    settings = [{key: _brief(value) for key, value in deciding(run).items()} for run in runs]
     varied = sorted({key for each in settings for key in each if any(s.get(key) != each[key] for s in settings)})
     endings = [key.rpartition(".")[2] for key in varied]
     names = [ending if endings.count(ending) == 1 else key for key, ending in zip(varied, endings, strict=True)]
@@ -160,6 +161,11 @@ def _by_label(runs: Sequence[Trial]) -> dict[str, list[Trial]]:
             raise InputError(f"{twin.folder} and {run.folder} have the same settings and seed: give only one of them")
         groups[label].append(run)
     return dict(sorted(groups.items()))
+
+
+def _brief(value: Any) -> Any:
+    long = isinstance(value, list) and len(value) > 8
+    return f"{len(value)} values ({zlib.crc32(repr(value).encode()):08x})" if long else value
 
 
 def _shared_held_out_step(runs: Sequence[Trial], end: int) -> int | None:

@@ -11,8 +11,8 @@ from jaxtyping import Float
 
 from bimpala.envs import ProcGen
 from bimpala.errors import InputError
-from bimpala.files import PathLike
 from bimpala.nn.file import read_description
+from bimpala.paths import PathLike
 from bimpala.run import Run
 
 TAGS = {

@@ -2,11 +2,12 @@
 
 from bimpala.dual.attribution import attribute
 from bimpala.dual.core.questions import Question
-from bimpala.dual.queries import decision, eigenvalue, layer_output
+from bimpala.dual.queries import behaviour, decision, eigenvalue, layer_output
 from bimpala.dual.recording.recorder import Recorder
 from bimpala.dual.replay.tape import Tape
 from bimpala.dual.results import Attribution, Sample
 from bimpala.dual.retraining import Verification, verify
+from bimpala.dual.tables import average, write_table
 
 __all__ = [
     "Attribution",
@@ -16,8 +17,11 @@ __all__ = [
     "Tape",
     "Verification",
     "attribute",
+    "average",
+    "behaviour",
     "decision",
     "eigenvalue",
     "layer_output",
     "verify",
+    "write_table",
 ]

@@ -5,7 +5,7 @@ import sqlite3
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from bimpala.dual.core.behaviour import BehaviourMean
 from bimpala.dual.core.history import CAUSES, History, Settled
 from bimpala.dual.core.layers import Weights
 from bimpala.dual.core.questions import Question
@@ -22,20 +23,22 @@ from bimpala.dual.replay.experience import Experience
 from bimpala.dual.replay.history import MAX_DRIFT, Replayed
 from bimpala.dual.replay.learner import replay_device
 from bimpala.dual.results import RESIDUAL_FLOOR, Attribution, Coverage, Sample, Timeline
+from bimpala.dual.tables import Scores
 from bimpala.dual.totals import Totals, open_totals
 from bimpala.envs import Environment
 from bimpala.envs.actions import action_names
 from bimpala.errors import InputError, RunError, check_range, integer
-from bimpala.files import PathLike, as_path, fingerprint, read_tensors
+from bimpala.files import fingerprint, read_tensors
 from bimpala.geometry import geometry_of
 from bimpala.nn.file import FORMAT as AGENT_FORMAT
+from bimpala.paths import PathLike, as_path
 from bimpala.ppo import PPO
 from bimpala.progress import progress
 from bimpala.run import Run
 
-MAX_TOP = 1_000_000
+MAX_TOP, MAX_SAMPLE_SCORES = 1_000_000, 2**28  # the second, queries × samples, takes 5 GB of disk
 MAX_GRADIENT_VALUES = 500_000_000  # queries × weights asked about; a scorer holds a few float32 copies
-_PROGRESS_FORMAT, _DOUBTFUL = 1, 1e-2
+_PROGRESS_FORMAT, _DOUBTFUL = 2, 1e-2
 
 
 @torch.no_grad()
@@ -47,6 +50,7 @@ def attribute(
     steps: tuple[int, int] | None = None,
     top: int = 10,
     frames: bool = True,
+    tables: bool = True,
     env: Environment | None = None,
     module: PPO | None = None,
     device: str | torch.device | None = None,
@@ -57,11 +61,13 @@ def attribute(
     Args:
         run: A run, or the folder that holds `history/`.
         replay: Rebuild the history from a PPO run's tape, instead of reading what was recorded. By default, only
-            if the records do not reach back to the run's start. An interrupted replay continues where it stopped
+            if the records do not reach back to the run's start, or for a behaviour of the whole network.
+            An interrupted replay continues where it stopped
             when it is asked again.
         steps: Under replay, only these environment steps, widened to the nearest snapshots.
         top: How many samples, episodes and levels to keep at each end.
         frames: Regenerate the frames of the samples kept.
+        tables: Keep all the scores in a temporary file, for each answer's `table`.
         env: The run's environment, if it is not ProcGen.
         module: To replay a subclass of PPO that adds to the loss, an instance of it.
         progress_in: Where a replay keeps its progress. By default, with the run's analyses.
@@ -71,7 +77,7 @@ def attribute(
     run = Run(run, check=False)
     history, experience = open_history(run, questions, replay, steps, env, device, module)
     top = integer("top", top, 1, MAX_TOP)
-    if isinstance(history, Replayed) and not replay:
+    if isinstance(history, Replayed) and not replay and all(question.fixed for question in questions):
         print(
             f"This run kept records of its last steps only, so it is replayed, which takes {history.cost()}. "
             "Ctrl-C keeps the progress. For a quick answer about the last steps, pass --no_replay (replay=False).",
@@ -80,21 +86,27 @@ def attribute(
     replay = isinstance(history, Replayed)
     final = len(history.edges) - 1
     first, last = history.weights(0), history.weights(final)
+    low, high = experience.collected(history.edges[0], history.edges[-1]) if experience else (0, 0)
+    scores = (high - low) * sum(len(question.labels) for question in questions)
     with _database(
-        run.analyses if progress_in is None else as_path(progress_in), questions, history, top if replay else None
+        run.analyses if progress_in is None else as_path(progress_in),
+        questions,
+        history,
+        (top, tables) if replay else None,
     ) as database:
-        scorers, tallies, offset = [], [], 0
+        scorers, all_totals, offset = [], [], 0
         for question in questions:
-            scorers.append(Scorer(question, first, last, history.device))
             span, count = range(history.edges[0], history.edges[-1]), len(question.labels)
-            tallies.append(Totals(count, len(question.layers), span, top, experience, database, offset))
+            scorers.append(Scorer(question, first, last, len(span), history.device))
+            kept = tables, tables and scores <= MAX_SAMPLE_SCORES
+            all_totals.append(Totals(count, len(question.layers), span, top, experience, database, offset, *kept))
             offset += count
-        measured = _scan(history, scorers, tallies, database, resumable=replay)
+        measured = _scan(history, scorers, all_totals, database, resumable=replay)
         momenta, initial = history.momenta(), history.initial() or _first_agent(run)
         answers: list[Attribution] = []
-        for scorer, tally, values in zip(scorers, tallies, measured, strict=True):
+        for scorer, running, values in zip(scorers, all_totals, measured, strict=True):
             share = _share(scorer.question.weights, initial, first, last)
-            answers += _answers(scorer, scorer.base(momenta), values, tally, history, experience, share)
+            answers += _answers(scorer, scorer.base(momenta), values, running, history, experience, share)
     _warn(answers)
     return _with_frames(answers, experience) if frames and experience and experience.env else answers
 
@@ -115,6 +127,12 @@ def open_history(
     size = sum(len(q.labels) * weight.numel() for q in questions for weight in q.weights.values())
     check_range("queries × the weights that they ask about", size, 1, MAX_GRADIENT_VALUES)
     experience = Experience(run, env) if replay or run.tape().is_dir() else None
+    if (
+        replay is None
+        and experience is not None
+        and any(isinstance(q, BehaviourMean) and not q.fixed for q in questions)
+    ):
+        replay = True
     if replay and experience is not None:
         return Replayed(experience, questions, steps, device, module), experience
     if steps is not None:
@@ -140,33 +158,37 @@ def _replays_here(experience: Experience, device: str | torch.device | None, mod
 
 @contextmanager
 def _database(
-    folder: Path, questions: Sequence[Question], history: History, top: int | None
+    folder: Path, questions: Sequence[Question], history: History, options: tuple[int, bool] | None
 ) -> Iterator[sqlite3.Connection]:
     """Under replay the database outlives an interruption, in a file named after all that decides its contents."""
     database = path = None
-    if top is not None:
+    if options is not None:
         tensors = [x for q in questions for x in (*q.identity(), *q.weights.values())]
-        tensors.append(torch.tensor([_PROGRESS_FORMAT, top, *history.edges]))
+        tensors.append(torch.tensor([_PROGRESS_FORMAT, *options, *history.edges]))
         file = folder / f"replay-{fingerprint({str(i): x for i, x in enumerate(tensors)})}.sqlite"
         with suppress(OSError, sqlite3.OperationalError):  # the folder is read-only, or the same replay is under way
             folder.mkdir(exist_ok=True)
             database, path = open_totals(str(file)), file
+    database = database or open_totals("")
     try:
-        with closing(database or open_totals("")) as database:
-            yield database
-            if path is not None:
-                path.unlink(missing_ok=True)
-    except sqlite3.Error as error:
-        raise RunError(f"cannot keep running totals in {path or 'a temporary file'}: {error}") from error
+        yield database  # the answers keep it open, for their tables
+        database.commit()
+    except BaseException as error:
+        database.close()
+        if isinstance(error, sqlite3.Error):
+            raise RunError(f"cannot keep running totals in {path or 'a temporary file'}: {error}") from error
+        raise
+    for file in folder.glob(f"{path.name}*") if path else ():  # and its journal
+        file.unlink(missing_ok=True)
 
 
 def _scan(
-    history: History, scorers: list[Scorer], tallies: list[Totals], database: sqlite3.Connection, resumable: bool
+    history: History, scorers: list[Scorer], all_totals: list[Totals], database: sqlite3.Connection, resumable: bool
 ) -> list[list[torch.Tensor]]:
     """Feed every step to every scorer. Returns each question's values at the history's edges, last first."""
     remaining = len(history.edges) - 1
     measured = [[scorer.question.value(history.weights(remaining))] for scorer in scorers]
-    parts: list[Scorer | Totals] = [*scorers, *tallies]
+    parts: list[Scorer | Totals] = [*scorers, *all_totals]
     for (blob,) in database.execute("SELECT state FROM progress").fetchall():
         remaining, measured, history.drift, states = torch.load(io.BytesIO(blob), "cpu", weights_only=True)
         for part, state in zip(parts, states, strict=True):
@@ -178,16 +200,15 @@ def _scan(
     ) as bar:
         for segment in reversed(range(remaining)):
             for step in history.backward(segment):
-                for scorer, tally in zip(scorers, tallies, strict=True):
+                for scorer, running in zip(scorers, all_totals, strict=True):
                     if isinstance(step, Settled):
-                        tally.settle(step.above)
+                        running.settle(step.above)
                     else:
                         for scores in scorer.take(step):
-                            tally.add(step.number, scores)
+                            running.add(step.number, scores)
                 bar.update(not isinstance(step, Settled))
             weights = history.weights(segment)
             for scorer, values in zip(scorers, measured, strict=True):
-                scorer.end_segment()
                 values.append(scorer.question.value(weights))
             if resumable:  # one transaction holds the segment's totals and the state that goes with them
                 buffer = io.BytesIO()
@@ -231,7 +252,7 @@ def _answers(
     scorer: Scorer,
     bases: torch.Tensor,
     measured: list[torch.Tensor],
-    tally: Totals,
+    running: Totals,
     history: History,
     experience: Experience | None,
     share: float,
@@ -240,19 +261,20 @@ def _answers(
     unit = "optimiser steps" if experience is None else "environment steps"
     first, last, end = clock(np.array([history.edges[0], history.edges[-1], history.total])).tolist()
     question, covered = scorer.question, (history.edges[0], history.edges[-1])
-    coverage = Coverage(*(experience.collected(*covered) if experience else (first, last)), end, unit, share, covered)
+    first, last = experience.collected(*covered) if experience else (first, last)
+    coverage = Coverage(first, last, end, unit, share, covered)
     causes = tuple(
         f"{layer}, in {count:,} of the optimiser steps {a:,} to {b:,}: {CAUSES[cause]}"
         for key, (a, b, count) in scorer.causes.items()
         for cause, layer in [key.split(" ", 1)]
     )
-    span_edges = clock(tally.steps.start - (-np.arange(tally.spans + 1) * len(tally.steps) // tally.spans))
+    span_edges = clock(running.steps.start - (-np.arange(running.spans + 1) * len(running.steps) // running.spans))
     measured_at, env = clock(np.array(history.edges)), experience and experience.env
     for query, label in enumerate(question.labels):
-        sums = {name: total[query].numpy() for name, total in tally.sums.items()}
+        sums = {name: total[query].numpy() for name, total in running.sums.items()}
         output, base, attributed = float(measured[0][query]), float(bases[query]), float(sums["layer"].sum())
         supporting, opposing, attended = (
-            _samples(tally.ranked(name, query), experience) for name in ("supporting", "opposing", "attended")
+            _samples(running.ranked(name, query), experience) for name in ("supporting", "opposing", "attended")
         )
         totals: dict[str, dict[str | int, float]] = {
             "layer": {layer.name: float(total) for layer, total in zip(question.layers, sums["layer"], strict=True)}
@@ -260,11 +282,11 @@ def _answers(
         if experience is not None:
             totals["action"] = {action: float(total) for action, total in enumerate(sums["action"]) if total}
             totals["advantage"] = dict(zip(("negative", "zero", "positive"), sums["advantage"].tolist(), strict=True))
-            totals |= {column: tally.extremes(column, query) for column in ("level", "episode")}
+            totals |= {column: running.extremes(column, query) for column in ("level", "episode")}
         score, attention, records, squares = sums["time"].T
         mean, square = (total / np.maximum(records, 1) for total in (attention, squares))
         moments = (mean, np.sqrt(np.maximum(square - mean**2, 0))) if records.any() else (None, None)
-        count, size, unattributed = *sums["samples"][:2].tolist(), float(scorer.unattributed[query])
+        (count, size), unattributed = sums["samples"][:2].tolist(), float(scorer.unattributed[query])
         yield Attribution(
             label=label,
             output=output,
@@ -287,6 +309,9 @@ def _answers(
             geometry=geometry_of(question.model),
             unattributed=unattributed,
             causes=causes,
+            _scores=Scores(running.database, experience, running.offset + query, running.offset, running.keep_samples)
+            if running.tables
+            else None,
         )
 
 

@@ -1,4 +1,4 @@
-"""Making questions from what users name: a layer and a direction, an action, or an eigenvalue."""
+"""Making questions from what users name: a layer and a direction, an action, a behaviour, or an eigenvalue."""
 
 from collections.abc import Sequence
 from numbers import Integral, Real
@@ -9,12 +9,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from bimpala.dual.core.layers import find
+from bimpala.dual.core.behaviour import BehaviourMean, Term
+from bimpala.dual.core.layers import find, sites
 from bimpala.dual.core.passes import pass_through, private_copy
 from bimpala.dual.core.questions import MAX_QUERIES, Eigenvalue, LayerOutput, NetworkOutput, Question, read_outputs
 from bimpala.eigen import action_weights, as_direction, decompose
 from bimpala.eigen.directions import Direction, check_length
 from bimpala.envs.actions import action_groups
+from bimpala.envs.behaviours import MAX_FRAMES, Measure
 from bimpala.errors import InputError, check_range, integer
 from bimpala.nn.agent import Frames
 
@@ -70,8 +72,7 @@ def decision(
         action: A name, a number or "value". By default the value at the site `value`, and else the likeliest action.
         versus: Another action, whose logit is subtracted.
     """
-    pixels = torch.from_numpy(frames.copy()) if isinstance(frames, np.ndarray) else frames.cpu()
-    pixels = pixels[None] if pixels.ndim == 3 else pixels
+    pixels = _pixels(frames)
     check_range("the number of queries", len(pixels), 1, MAX_QUERIES)
     agent, site = private_copy(agent), site.lower() if site.lower() in ("network", "value") else site
     logits = agent(pixels)[0]
@@ -108,6 +109,39 @@ def decision(
         raise InputError(f"{labels[0]} does not pass through the site {name}")
     labels = labels if name in ("logits", "value") else [f"{name} along {label}" for label in labels]
     return LayerOutput(agent, name, pixels, direction, labels)
+
+
+def behaviour(
+    agent: nn.Module,
+    frames: Frames,
+    measure: Measure,
+    *,
+    versus: Frames | tuple[Frames, Measure] | None = None,
+    site: str = "network",
+    label: str = "the behaviour",
+) -> Question:
+    """Ask why an agent tends to do something: about the mean of a measure over many frames, as one query.
+
+    Args:
+        measure: From the logits and values of all the frames, one differentiable number for each.
+        versus: Other frames, whose mean is subtracted; or a pair of those and a measure of their own.
+        site: "network", which needs a replay; or one layer, with the others held at their final weights.
+    """
+    sets = [
+        (frames, measure),
+        *([] if versus is None else [versus if isinstance(versus, tuple) else (versus, measure)]),
+    ]
+    terms = [Term(_pixels(each), own, sign) for (each, own), sign in zip(sets, (1, -1), strict=False)]
+    for term in terms:
+        check_range("the number of frames", len(term.frames), 1, MAX_FRAMES)
+    whole = site.strip().lower() == "network"
+    names = list(sites(agent)) if whole else [find(agent, site).layer.name]
+    return BehaviourMean(agent, terms, names, whole, label if whole else f"{label}, through {names[0]}")
+
+
+def _pixels(frames: Frames) -> Tensor:
+    pixels = frames.cpu() if isinstance(frames, Tensor) else torch.from_numpy(np.array(frames))
+    return pixels[None] if pixels.ndim in (1, 3) else pixels  # one frame, or one vector
 
 
 def eigenvalue(

@@ -1,11 +1,18 @@
 """What an attribution returns."""
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import Float, Int, UInt8
 
+from bimpala.errors import InputError
 from bimpala.geometry import WHOLE_FRAME, Geometry
+
+if TYPE_CHECKING:
+    import pandas
+
+    from bimpala.dual.tables import Scores
 
 RESIDUAL_FLOOR = 1e-6
 
@@ -111,3 +118,14 @@ class Attribution:
     geometry: Geometry = field(default=WHOLE_FRAME, repr=False)
     unattributed: float = 0.0
     causes: tuple[str, ...] = ()
+    _scores: "Scores | None" = field(default=None, repr=False, compare=False)
+
+    def table(self, by: str = "level", *, facts: bool = True) -> "pandas.DataFrame":
+        """All the scores, with a row for each `level`, `episode` or `sample`. Its `score` sums to `attributed`.
+
+        A level's `return` is the mean of its episodes', counting only covered steps. With `facts`, the environment
+        adds columns about each row's level.
+        """
+        if self._scores is None:
+            raise InputError("this answer has no table: it was pickled, or made with tables=False")
+        return self._scores.table(by, facts)

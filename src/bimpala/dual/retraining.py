@@ -7,7 +7,7 @@ The old log-probabilities are not held fixed. PPO clips towards them, so the tap
 agent to the original policy, and no set of samples could move it by much more than the clip.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
@@ -15,14 +15,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from bimpala.dual.attribution import MAX_TOP, attribute, open_history
+from bimpala.dual.attribution import attribute, open_history
 from bimpala.dual.core.questions import Question
 from bimpala.dual.replay.history import Replayed
 from bimpala.dual.replay.learner import Learner, Snapshot
 from bimpala.dual.replay.updates import Update
+from bimpala.dual.results import Attribution
 from bimpala.envs import Environment
-from bimpala.errors import check_range
-from bimpala.files import PathLike
+from bimpala.errors import InputError, check_range
+from bimpala.paths import PathLike
 from bimpala.ppo import PPO
 from bimpala.progress import progress
 from bimpala.run import Run
@@ -35,7 +36,7 @@ class Verification:
     Attributes:
         dropped: How many samples each trial left out.
         predicted: Minus the scores of the top samples: the change if nothing else had adapted.
-        top: The change without the samples of highest score.
+        top: The change without the samples of highest score, or without those that were named.
         attention: The change without those of highest raw attention, where the question has any.
         random: The change without random samples, for each trial.
     """
@@ -55,6 +56,10 @@ def verify(
     share: float = 0.005,
     trials: int = 3,
     seed: int = 0,
+    answers: Sequence[Attribution] | None = None,
+    samples: Iterable[int] | None = None,
+    episodes: Iterable[int] | None = None,
+    levels: Iterable[int] | None = None,
     replay: bool | None = None,
     steps: tuple[int, int] | None = None,
     env: Environment | None = None,
@@ -65,38 +70,55 @@ def verify(
 
     Args:
         trials: How many random sets to drop, for comparison. All queries share them.
+        answers: What `attribute` gave for this question, so that nothing is scored again.
+        samples, episodes, levels: Drop these, by their ids in a table, in place of the top samples.
         replay, steps, env, module, device: How to score the samples, as for `attribute`.
     """
     check_range("share", share, 1e-9, 0.5)
     check_range("trials", trials, 1, 100)
     run = Run(run, check=False)
-    whole, experience = open_history(run, [question], True, None, env, device, module)
-    assert experience is not None
-    scored = open_history(run, [question], replay, steps, env, device, module)[0]
-    first, last = experience.collected(scored.edges[0], scored.edges[-1])
-    count = max(1, round(share * (last - first)))
-    check_range("the number of samples to drop", count, 1, MAX_TOP)
-    answers = attribute(
-        run, question, replay=replay, steps=steps, top=count, frames=False, env=env, module=module, device=device
-    )
+    whole = open_history(run, [question], True, None, env, device, module)[0]
+    scoring: dict[str, Any] = {"replay": replay, "steps": steps, "env": env, "module": module, "device": device}
+    answers = answers or attribute(run, question, top=1, frames=False, **scoring)
+    if [answer.label for answer in answers] != question.labels:
+        raise InputError("`answers` must be those of this question, in order")
+    named = {"sample": samples, "episode": episodes, "level": levels}
+    own = {by: np.array(list(ids), int) for by, ids in named.items() if ids is not None}
+    chosen, predicted = [], []
+    for answer in answers:
+        table = answer.table("sample", facts=False)
+        top = _named_rows(table, own) if own else table.nlargest(max(1, round(share * len(table))), "score")
+        attended = table.nlargest(len(top), "attention") if "attention" in table else table[:0]
+        chosen.append([tuple(rows["sample"].tolist()) for rows in (top, attended)])
+        predicted.append(-float(top["score"].sum()))
 
-    random = np.random.default_rng(seed)
-    sets = [(), *(tuple(first + random.choice(last - first, count, replace=False)) for _ in range(trials))]
-    chosen = [[tuple(s.id for s in samples) for samples in (a.supporting, a.attended)] for a in answers]
-    sets = list(dict.fromkeys([*sets, *(ids for pair in chosen for ids in pair)]))
-    values = dict(zip(sets, without(whole, question, sets, first), strict=True))
-    change = {ids: (value - values[()]).tolist() for ids, value in values.items()}
+    random, ids = np.random.default_rng(seed), table["sample"].to_numpy()
+    drawn = [tuple(random.choice(ids, len(top), replace=False).tolist()) for _ in range(trials)]
+    sets = list(dict.fromkeys([(), *drawn, *(each for pair in chosen for each in pair)]))
+    values = dict(zip(sets, without(whole, question, sets, int(ids[0])), strict=True))
+    change = {each: (value - values[()]).tolist() for each, value in values.items()}
     return [
         Verification(
             label=answer.label,
-            dropped=count,
-            predicted=-sum(sample.score for sample in answer.supporting),
-            top=change[top][query],
+            dropped=len(best),
+            predicted=predicted[query],
+            top=change[best][query],
             attention=change[attended][query] if attended else None,
-            random=tuple(change[ids][query] for ids in sets[1 : 1 + trials]),
+            random=tuple(change[each][query] for each in drawn),
         )
-        for query, (answer, (top, attended)) in enumerate(zip(answers, chosen, strict=True))
+        for query, (answer, (best, attended)) in enumerate(zip(answers, chosen, strict=True))
     ]
+
+
+def _named_rows(table: Any, named: dict[str, np.ndarray]) -> Any:
+    rows = np.zeros(len(table), bool)
+    for by, ids in named.items():
+        for stranger in np.setdiff1d(ids, table[by])[:1]:
+            raise InputError(f"the {by} {stranger} is not among those that the answer covers")
+        rows |= table[by].isin(ids)
+    if not rows.any():
+        raise InputError("there is nothing to drop")
+    return table[rows]
 
 
 def without(history: Replayed, question: Question, sets: Sequence[Sequence[int]], first: int = 0) -> list[torch.Tensor]:

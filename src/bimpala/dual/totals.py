@@ -23,11 +23,13 @@ _RANKINGS = {"supporting": (_SCORE, 1), "opposing": (_SCORE, -1), "attended": (_
 
 def open_totals(path: str) -> sqlite3.Connection:
     """With an empty path, a temporary database that is deleted on closing."""
-    database = sqlite3.connect(path, timeout=0)
+    database = sqlite3.connect(path, timeout=0, check_same_thread=False)
     database.execute("PRAGMA locking_mode = EXCLUSIVE")  # the same replay started twice would count everything twice
     database.execute("BEGIN EXCLUSIVE")
     database.execute("CREATE TABLE IF NOT EXISTS progress (state BLOB)")
     database.execute("CREATE TABLE IF NOT EXISTS totals (query INTEGER, episode INTEGER, level INTEGER, score REAL)")
+    database.execute("CREATE TABLE IF NOT EXISTS episodes (query, episode, level, samples, reward)")
+    database.execute("CREATE TABLE IF NOT EXISTS samples (query, ids BLOB, scores BLOB, attention BLOB)")
     return database
 
 
@@ -52,7 +54,10 @@ class Totals:
         experience: Experience | None,
         database: sqlite3.Connection,
         offset: int,
+        tables: bool,
+        keep_samples: bool,
     ) -> None:
+        self.tables, self.keep_samples = tables, keep_samples
         self.steps, self.top, self.experience, self.database, self.offset = steps, top, experience, database, offset
         self.spans = min(SPANS, len(steps))
         shapes = {
@@ -116,15 +121,21 @@ class Totals:
             if name in self.best:
                 best = self._top(name, *(torch.cat(pair, dim=1) for pair in zip(self.best[name], best, strict=True)))
             self.best[name] = best
+        for query, (row, mean) in enumerate(zip(scores, attention, strict=True)) if self.keep_samples else ():
+            blobs = [x.numpy().tobytes() for x in (ids, row, mean.float()[: len(ids) * bool(passes.any())])]
+            self.database.execute("INSERT INTO samples VALUES (?, ?, ?, ?)", [self.offset + query, *blobs])
         if self.experience is None:
             return
-        about = self.experience.describe(ids.numpy())
+        about = self.experience.describe(ids.numpy(), rewards=self.tables)
         self.sums["action"].index_add_(1, torch.from_numpy(about["action"]), scores)
         self.sums["advantage"].index_add_(1, torch.from_numpy(np.sign(about["advantage"])).long() + 1, scores)
         episodes, inverse = _distinct(about["episode"])
         levels = np.empty_like(episodes)
         levels[inverse] = about["level"]
         names = episodes.tolist(), levels.tolist()
+        if self.tables:
+            counts = zip(*names, *(np.bincount(inverse, x).tolist() for x in (None, about["reward"])), strict=True)
+            self.database.executemany(f"INSERT INTO episodes VALUES ({self.offset}, ?, ?, ?, ?)", counts)
         for query, row in enumerate(scores.numpy(), self.offset):
             rows = zip(*names, np.bincount(inverse, row).tolist(), strict=True)
             self.database.executemany(f"INSERT INTO totals VALUES ({query}, ?, ?, ?)", rows)

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from bimpala.eigen.layers import as_float64, find_gate
 from bimpala.envs.actions import find_actions
 from bimpala.errors import InputError, check_range, first_line
-from bimpala.files import as_path, read_torch
+from bimpala.files import read_torch
+from bimpala.paths import as_path
 
 Direction = int | str | Path | Tensor | np.ndarray | Sequence[str] | Sequence[float] | Sequence[Sequence[float]]
 MAX_FILE_BYTES = 16 * 2**20
@@ -90,7 +91,7 @@ def _head_direction(agent: nn.Module, site: str, name: str, centred: bool) -> Fl
 
 def check_length(what: str, direction: Tensor | np.ndarray) -> None:
     """Refuse numbers that would overflow, or vanish, in a layer's float32."""
-    if not np.isfinite(largest := float(abs(direction).max())):
+    if not np.isfinite(largest := float(np.abs(np.asarray(direction)).max())):
         raise InputError(f"{what} has numbers that are not finite")
     if largest and not 1e-15 <= largest <= 1e15:
         raise InputError(f"{what} has a largest number of {largest:g}: scale it to between 1e-15 and 1e15")

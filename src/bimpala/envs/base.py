@@ -1,7 +1,8 @@
 """What training and evaluation need from an environment. Subclass both classes to bring your own."""
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jaxtyping import UInt8
@@ -58,6 +59,10 @@ class Environment(ABC):
     def title(self) -> str:
         """The task in words."""
         return type(self).__name__
+
+    def facts(self, levels: Sequence[int]) -> dict[str, list[Any]]:
+        """Columns that describe these levels, for tables of scores."""
+        return {}
 
     def gym(self, *, seed: int = 0, max_episode_steps: int | None = None) -> "gym.Env":
         """This environment behind the `gym.Env` interface."""

@@ -127,6 +127,11 @@ class Maze:
         """The cells where the mouse can stand, in order: those that are open and hold no cheese."""
         return sorted(self.floor - {self.cheese})
 
+    @property
+    def corner(self) -> Cell:
+        """The top-right corner: of the open cells furthest right, the highest."""
+        return max(self.floor)
+
     def with_mouse(self, cell: Cell) -> "Maze":
         return replace(self, mouse=cell)
 
@@ -160,9 +165,9 @@ class Maze:
         path = self.path()
         return None if path is None else len(path) - 1
 
-    def next_move(self) -> str | None:
+    def next_move(self, goal: Cell | None = None) -> str | None:
         """The first move of `path`: left, down, up or right."""
-        if (path := self.path()) is None:
+        if (path := self.path(goal)) is None or len(path) < 2:
             return None
         return next(move for move, (dx, dy) in STEPS.items() if (path[0][0] + dx, path[0][1] + dy) == path[1])
 

@@ -123,7 +123,7 @@ def play_games(
                 return [episodes[i] for i in sorted(episodes)]
             # A stuck agent sees the same frames again and again, so the network is asked only about new ones.
             if puzzled := [player for player in players.values() if player.view not in player.known]:
-                logits = _logits(agent, np.stack([player.game.frame for player in puzzled]))
+                logits = outputs(agent, np.stack([player.game.frame for player in puzzled]))[0].numpy()
                 for player, row in zip(puzzled, logits, strict=True):
                     player.known[player.view] = row
             for i, player in list(players.items()):
@@ -133,15 +133,19 @@ def play_games(
                     bar.update()
 
 
-def _logits(agent: Policy, frames: UInt8[np.ndarray, "batch 64 64 3"]) -> Float[np.ndarray, "batch actions"]:
+def outputs(agent: Policy, frames: UInt8[np.ndarray, "frame 64 64 3"]) -> tuple["Tensor", "Tensor"]:
+    """An agent's logits and values for any number of frames, as float64 on the CPU."""
     import torch
 
     weight = next(agent.parameters(), None) if isinstance(agent, torch.nn.Module) else None
+    batches = torch.from_numpy(frames).split(_SIDE_BY_SIDE)
     with torch.no_grad():
-        logits = agent(torch.from_numpy(frames).to("cpu" if weight is None else weight.device))[0].float()
+        answers = [agent(batch.to("cpu" if weight is None else weight.device)) for batch in batches]
+    logits = torch.cat([answer[0] for answer in answers]).double().cpu()
     if not logits.amax(dim=1).isfinite().all():
-        raise InputError("the agent's logits are not finite, so it has no policy to play")
-    return logits.cpu().numpy()
+        raise InputError("the agent's logits are not finite, so it has no policy")
+    values = [answer[1] for answer in answers]
+    return logits, logits[:, 0] * torch.nan if values[0] is None else torch.cat(values).double().cpu()
 
 
 class _Player:

@@ -8,13 +8,11 @@ from jaxtyping import Float, UInt8
 
 from bimpala.envs.actions import maze_moves
 from bimpala.envs.maze import Cell, Maze, render
-from bimpala.envs.play import Policy
+from bimpala.envs.play import Policy, outputs
 from bimpala.errors import InputError
 from bimpala.geometry import check_in_view
 
 __all__ = ["PolicyMap", "policy_map"]
-
-_BATCH = 32
 
 
 @dataclass(frozen=True)
@@ -38,15 +36,9 @@ def ask(
     agent: Policy, frames: UInt8[np.ndarray, "frame 64 64 3"]
 ) -> tuple[Float[np.ndarray, "frame 5"], Float[np.ndarray, " frame"]]:
     """The probabilities of each move, and the value, for each frame."""
-    import torch
-
-    with torch.no_grad():
-        answers = [agent(batch) for batch in torch.from_numpy(frames).split(_BATCH)]
-    logits, values = (torch.cat(part).double().cpu() for part in zip(*answers, strict=True))
+    logits, values = outputs(agent, frames)
     if not (groups := maze_moves(logits.shape[1])):
         raise InputError(f"a maze has 15 actions, or the four moves, but this agent has {logits.shape[1]} logits")
     probabilities = logits.softmax(dim=1).numpy()
-    if not np.isfinite(probabilities).all():
-        raise InputError("the agent's logits are not finite, so it has no policy in this maze")
     moves = np.stack([probabilities[:, actions].sum(axis=1) for actions in groups.values()], axis=1)
     return np.column_stack([moves, (1 - moves.sum(axis=1)).clip(0)]), values.numpy()

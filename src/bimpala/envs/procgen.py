@@ -12,6 +12,7 @@ import platform
 import threading
 import warnings
 import zlib
+from collections.abc import Container, Sequence
 from importlib import metadata
 from types import ModuleType
 from typing import Any
@@ -21,6 +22,7 @@ import numpy as np
 from bimpala.envs.actions import ACTION_NAMES, FOUR_MOVES
 from bimpala.envs.actions import MOVES as MOVES
 from bimpala.envs.base import Environment, Game
+from bimpala.envs.level_lists import read_levels
 from bimpala.errors import InputError, RunError, check_range, choice, first_line, integer
 from bimpala.geometry import check_in_view
 
@@ -44,6 +46,11 @@ class ProcGen(Environment):
         four_moves: Offer only left, down, up and right, as actions 0 to 3, in place of ProcGen's 15.
         max_size: In the maze, the largest side, in cells; odd. A larger level stands for a smaller one.
         random_start: In the maze, start in an open cell drawn with the level's number, not in the bottom left corner.
+        vary_start: With `random_start`, training draws a new start each time that it meets a level.
+        min_size: In the maze, the smallest side, likewise.
+        corner_share: In the maze, the share of levels with the cheese in the top-right corner. Each level's number
+            decides whether it is one of them, and the others have their cheese elsewhere.
+        without_levels: Levels never to draw: their numbers, or a file with a `level` column or one level a line.
     """
 
     def __init__(
@@ -57,16 +64,36 @@ class ProcGen(Environment):
         four_moves: bool = False,
         max_size: int | None = None,
         random_start: bool = False,
+        vary_start: bool = False,
+        min_size: int | None = None,
+        corner_share: float | None = None,
+        without_levels: str | list[int] | None = None,
     ) -> None:
         self.game, self.mode = choice("game", game, GAMES), choice("mode", mode, ("easy", "hard"))
         start_level = integer("start_level", start_level, 0, MAX_SEED - 1)
         num_levels = integer("num_levels", num_levels, 0, MAX_SEED - start_level)
         if start_level and not num_levels:
             raise InputError("start_level needs num_levels: with num_levels 0, ProcGen draws from every level")
-        if self.game != "maze" and (max_size is not None or random_start):
-            raise InputError(f"max_size and random_start are options of the maze, not of {self.game}")
-        if max_size is not None and max_size not in range(3, WORLD_SIZES[self.mode] + 1, 2):
-            raise InputError(f"max_size must be odd and between 3 and {WORLD_SIZES[self.mode]}, not {max_size}")
+        if self.game != "maze" and (random_start or {min_size, max_size, corner_share} != {None}):
+            raise InputError(f"sizes, random_start and corner_share are options of the maze, not of {self.game}")
+        check_range("corner_share", corner_share or 0, 0, 1)
+        self.corner_share = None if corner_share is None else float(corner_share)
+        self.without_levels = None if without_levels is None else read_levels(without_levels, MAX_SEED - 1)
+        if self.without_levels and num_levels:
+            inside = sum(start_level <= level < start_level + num_levels for level in self.without_levels)
+            if inside in (0, num_levels):
+                span = f"levels {start_level:,} to {start_level + num_levels - 1:,}"
+                raise InputError(
+                    f"without_levels must name some of the {span}, but it names {'all' if inside else 'none'}"
+                )
+        largest = WORLD_SIZES[self.mode]
+        for name, size in (("max_size", max_size), ("min_size", min_size)):
+            if size is not None and size not in range(3, largest + 1, 2):
+                raise InputError(f"{name} must be odd and between 3 and {largest}, not {size}")
+            largest = int(size or largest)
+        if vary_start and not random_start:
+            raise InputError("vary_start needs random_start")
+        self.min_size, self.vary_start = min_size and int(min_size), vary_start
         self.start_level, self.num_levels, self.backgrounds = start_level, num_levels, backgrounds
         self.four_moves, self.max_size, self.random_start = four_moves, max_size and int(max_size), random_start
         if four_moves:
@@ -110,33 +137,43 @@ class ProcGen(Environment):
         game = choice("game", game or origin.game, GAMES)
         if cls is ProcGen:
             cls.warn_of_subclass(getattr(origin, "subclass", None))
-        names = ["backgrounds", "four_moves", *(["max_size", "random_start"] if game == "maze" else [])]
+        names = ["backgrounds", "four_moves", *(["min_size", "max_size", "random_start"] if game == "maze" else [])]
         # Only what differs from the default, which a subclass's constructor need not know of.
         options = {name: getattr(origin, name) for name in names if name == "backgrounds" or getattr(origin, name)}
+        if game == "maze" and getattr(origin, "corner_share", None) is not None:
+            options["corner_share"] = origin.corner_share
         return cls(game, mode=mode or origin.mode, **options)
 
     def make(self, seed: int) -> "ProcGenGame":
         check_range("seed", seed, 0, MAX_SEED)
-        return self._game(seed, self.start_level, self.num_levels)
+        return self._game(seed, self.start_level, self.num_levels, frozenset(self.without_levels or ()))
 
     def make_level(self, level: int) -> "ProcGenGame":
         check_range("level", level, 0, MAX_SEED - 1)
-        return self._game(0, level, 1)
+        return self._game(None, level, 1, ())
 
-    def _game(self, seed: int, start_level: int, num_levels: int) -> "ProcGenGame":
+    def _game(self, seed: int | None, start_level: int, num_levels: int, without: Container[int]) -> "ProcGenGame":
         from bimpala.envs.maze_levels import MazeGame
 
-        edited = self.max_size is not None or self.random_start
-        return (MazeGame if edited else ProcGenGame)(self, seed, start_level, num_levels)
+        edited = self.min_size or self.max_size or self.random_start or self.corner_share is not None
+        return (MazeGame if edited else ProcGenGame)(self, seed, start_level, num_levels, without)
+
+    def facts(self, levels: Sequence[int]) -> dict[str, list[Any]]:
+        """In the maze: `cheese_in_corner`, `size`, `distance`, and where the cheese and the mouse begin."""
+        from bimpala.envs.maze_levels import maze_facts
+
+        return maze_facts(self, levels) if self.game == "maze" and not self.subclass else {}
 
     @property
     def variant(self) -> list[str]:
         """In words, what sets the task apart from the plain game in easy mode."""
         options = {
             self.mode: self.mode != "easy",
+            f"from {self.min_size}×{self.min_size}": self.min_size,
             f"up to {self.max_size}×{self.max_size}": self.max_size,
             "random start": self.random_start,
             "four moves": self.four_moves,
+            f"{self.corner_share or 0:.0%} with the cheese in the corner": self.corner_share is not None,
         }
         return [words for words, on in options.items() if on]
 
@@ -158,7 +195,10 @@ class ProcGenGame(Game):
 
     _kind = b""  # tells a subclass's states from these
 
-    def __init__(self, env: ProcGen, seed: int, start_level: int, num_levels: int) -> None:
+    def __init__(
+        self, env: ProcGen, seed: int | None, start_level: int, num_levels: int, without: Container[int]
+    ) -> None:
+        self._skipped = without
         self._keys = np.array(FOUR_MOVES if env.four_moves else range(len(ACTION_NAMES)))[:, None]
         self._name, self.actions = env.game.encode(), len(self._keys)
         self.raw = _library()[0].ProcgenGym3Env(
@@ -166,7 +206,7 @@ class ProcGenGame(Game):
             env.game,
             distribution_mode=env.mode,
             use_backgrounds=bool(env.backgrounds),
-            rand_seed=int(seed),
+            rand_seed=int(seed or 0),
             start_level=int(start_level),
             num_levels=int(num_levels),
             num_threads=0,
@@ -180,6 +220,7 @@ class ProcGenGame(Game):
             state = self.raw_state()
             state[-8:-4] = (1).to_bytes(4, "little")  # the count is the last word before the end mark
             self.set_raw_state(state)
+        self._skip()
 
     @property
     def level(self) -> int:  # type: ignore[override]
@@ -198,11 +239,19 @@ class ProcGenGame(Game):
         if not 0 <= action < self.actions:
             raise InputError(f"an action must be between 0 and {self.actions - 1}, not {action}")
         self.raw.act(self._keys[action])
-        return self.observe()
+        outcome = self.observe()
+        self._skip()
+        return outcome
 
     def reset(self) -> None:
         self.raw.act(np.array([-1]))
         self.observe()
+        self._skip()
+
+    def _skip(self) -> None:
+        while self.source in self._skipped:
+            self.raw.act(np.array([-1]))
+            self.observe()
 
     def get_state(self) -> bytes:
         state = self._pack()

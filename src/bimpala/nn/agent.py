@@ -42,6 +42,8 @@ class Origin:
     max_size: int | None = None
     random_start: bool = False
     subclass: str | None = None
+    corner_share: float | None = None
+    min_size: int | None = None
 
 
 class Block(nn.Module):

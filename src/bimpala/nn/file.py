@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from bimpala.errors import InputError
-from bimpala.files import PathLike, as_path, check_format, plain, read_tensors, read_torch, write_tensors
+from bimpala.files import check_format, plain, read_tensors, read_torch, write_tensors
 from bimpala.nn.agent import Agent, Origin, options_of
+from bimpala.paths import PathLike, as_path
 
 FORMAT = 3
 

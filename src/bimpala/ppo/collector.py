@@ -19,7 +19,7 @@ class Rollout:
 
     Attributes:
         frames: On the training device.
-        columns: Arrays [step, game]: action, log_prob, value, advantage, level, episode_step, checksum.
+        columns: Arrays [step, game]: action, log_prob, value, advantage, reward, level, episode_step, checksum.
         returns: Of the episodes that ended, in the game's own reward.
         lengths: Of the same episodes.
     """
@@ -66,6 +66,7 @@ class Collector:
             "log_prob": acted[:-1, 1].copy(),
             "value": acted[:-1, 2].copy(),
             "advantage": advantages(rewards, acted[:, 2], after["ended"], self.gamma, self.gae_lambda),
+            "reward": after["reward"].copy(),
             "level": before["level"].copy(),
             "episode_step": before["episode_step"].copy(),
             "checksum": before["checksum"].astype(np.int32),

@@ -29,7 +29,7 @@ from bimpala.progress import progress
 
 MIN_PAIRS, MAX_STRENGTH = 2, 1000
 _SHARE_MARGIN, _ARROW_MARGIN = 0.05, 0.01
-_CELLS = 16  # of a maze, at which its arrows are compared
+_CELLS = 16  # of a maze, at which two policies are compared
 _NEAREST = 32  # in size, among which a removed eigenfilter's stand-in is drawn
 _RIVALS, _RIVAL_LEVELS = 19, 20  # a random set beats 19 others at most one time in 20
 
@@ -46,7 +46,7 @@ def removal(
     max_steps: int = 200,
     seed: int = 0,
 ) -> list[Effect]:
-    """Remove the top k eigenfilters: the effects on the probe's reading, on the arrows and on reaching the cheese."""
+    """Remove the top k eigenfilters: the effects on the probe's output, on the policy and on reaching the cheese."""
     _check(agent, probe, pairs)
     random, gate = np.random.default_rng(seed), decomposition.gate
     top = top_terms(decomposition, k, by)
@@ -102,7 +102,7 @@ def patch(agent: Agent, site: str, source: Frames, target: Frames, *, mask: Any 
 def patching(
     agent: Agent, where: str | Probe, pairs: Sequence[Pair], *, label: str | None = None, seed: int = 0
 ) -> Effect:
-    """Give the maze without the concept its twin's activations, and measure how far its arrows stay from the twin's.
+    """Give the maze without the concept its counterfactual's activations, and measure how far their policies differ.
 
     Args:
         where: A site, to copy all of it; or a probe, to copy only the part that lies along its weights.
@@ -140,7 +140,7 @@ def steering(
     """Write the cheese into mazes that have none, at every step, and count how often the mouse goes to its cell.
 
     Two vectors are tried: the mean difference that the cheese makes to the probe's site in the `reference` pairs,
-    and the part of it that lies along the probe's weights. Both move the probe's reading equally.
+    and the part of it that lies along the probe's weights. Both move the probe's output equally.
     """
     _check(agent, probe, pairs)
     check_range("strength", strength, -MAX_STRENGTH, MAX_STRENGTH)
@@ -242,7 +242,7 @@ def _turn(change: Float[Tensor, "batch channel ..."], random: np.random.Generato
 
 
 def _along(weight: Float[Tensor, "..."], readings: Float[Tensor, " batch"]) -> Float[Tensor, "batch ..."]:
-    """The least changes that move a probe's reading by these amounts."""
+    """The least changes that move a probe's output by these amounts."""
     return torch.tensordot(readings, weight / weight.square().sum().clamp(min=1e-300), dims=0)
 
 
@@ -275,7 +275,7 @@ def _distance(first: Float[np.ndarray, "cell 5"], second: Float[np.ndarray, "cel
 
 
 def _arrivals(agent: Policy, mazes: Sequence[Maze], twins: Sequence[Maze], max_steps: int, seed: int) -> list[bool]:
-    """Whether the mouse, playing each maze in ProcGen, comes to the cell of its twin's cheese."""
+    """Whether the mouse, playing each maze in ProcGen, comes to the cell of its counterfactual's cheese."""
     with torch.no_grad():
         four_moves = agent(torch.zeros(1, 64, 64, 3, dtype=torch.uint8))[0].shape[1] == len(FOUR_MOVES)
     games = (maze.game(four_moves=four_moves) for maze in mazes)

@@ -1,7 +1,7 @@
 """A probe, read as the eigenfilters of the gate before it.
 
 The probe's weights, as [channel, position], have the SVD Σⱼ sⱼ uⱼ vⱼᵀ. With (λⱼᵢ, fⱼᵢ) the gate's spectrum along uⱼ,
-and X the gate's input, the probe's reading is exactly
+and X the gate's input, the probe's output is exactly
 
     bias + probe·X + Σⱼ Σᵢ sⱼ λⱼᵢ ⟨vⱼ, (fⱼᵢ∗X)²⟩
 
@@ -32,7 +32,7 @@ _BATCH = 8
 class Decomposition:
     """A probe's components j, each one's eigenfilters i, and what they add to the probe's gap.
 
-    A gap is the mean reading on frames with the concept, less the mean on frames without.
+    A gap is the probe's mean output on frames with the concept, less the mean on frames without.
 
     Attributes:
         gate: The bilinear layer that writes to the probe's site.

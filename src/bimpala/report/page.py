@@ -23,7 +23,8 @@ from bimpala.analyses.subject import Device, Source, Subject
 from bimpala.dual import Attribution
 from bimpala.envs.base import Frame
 from bimpala.errors import InputError
-from bimpala.files import PathLike, as_path, fingerprint, write_bytes
+from bimpala.files import fingerprint, write_bytes
+from bimpala.paths import PathLike, as_path
 from bimpala.report.contents import LEVELS, MAX_STEPS, Contents, check_play, gather
 from bimpala.report.saved import missing, read_cards
 from bimpala.viz.attribution import action_name

@@ -56,11 +56,15 @@ def _evaluate(data: Data) -> Parts:
     limit = "" if data["max_steps"] is None else f", at most {data['max_steps']:,} steps"
     title = f"{data.get('task', data['game'])}, {data['levels']:,} levels from {data['start_level']:,}{limit}"
     players = {"agent": data} | ({"random actions": data["random"]} if "random" in data else {})
-    rows = [(name, *(played(each, name, ".3f") for each in players.values())) for name in data["intervals"]]
+    rows = [
+        (data.get(f"{name}_name", name), *(played(each, name, ".3f") for each in players.values()))
+        for name in data["intervals"]
+    ]
     yield Table(title, ("mean [95% interval]", *players), rows)
 
 
 def _attribute(data: Data) -> Parts:
+    yield from [f"All the scores, by {data['by']}, are in {data['table']}\n"] if data.get("table") else []
     for query in data["queries"]:
         yield from _answer(query, data)
         if check := query["verification"]:
@@ -86,8 +90,13 @@ def _answer(query: Data, data: Data) -> Parts:
     numbers = [*(number(query[name], "+.6g") for name in terms), number(query["residual"], ".1e")]
     yield Table(f"{query['label']} {query['query']}".strip(), (*terms, "residual"), [numbers])
     columns = ("environment step", "score", "attention (σ)", "level", "episode step", "action", "advantage")
-    yield Table("Raised it most", columns, [row(sample) for sample in query["top"]])
-    yield Table("Lowered it most", columns, [row(sample) for sample in query["opposing"]])
+    if data["settings"].get("behaviour") and (levels := list(query["totals"].get("level", {}).items())):
+        for title, sign, some in (("raised", 1, levels), ("lowered", -1, levels[::-1])):
+            rows = [(level, f"{score:+.4g}") for level, score in some[: data["settings"]["top"]] if sign * score > 0]
+            yield Table(f"The levels that {title} it most", ("level", "score"), rows)
+    else:
+        yield Table("Raised it most", columns, [row(sample) for sample in query["top"]])
+        yield Table("Lowered it most", columns, [row(sample) for sample in query["opposing"]])
     by_action: dict[str, float] = defaultdict(float)
     for action, total in query["totals"].get("action", {}).items():
         by_action[named(action)] += total
@@ -146,7 +155,7 @@ def _decompose(data: Data) -> Parts:
         f"{max(chance):.1f} for {len(chance)} random directions."
     )
     where = "frames of play" if data["frames"] == "game" else f"frames of noise, since {data.get('no_game')}"
-    yield f"The terms sum to the layer's output with a residual of {data['residual']:.1e} on {data['levels']:,} {where}."
+    yield f"They sum to the layer's output with a residual of {data['residual']:.1e} on {data['levels']:,} {where}."
 
 
 def _ablate(data: Data) -> Parts:
@@ -176,7 +185,7 @@ def _probe(data: Data) -> Parts:
     ]
     title = f"{concept(data)}: {data['split']['test']:,} test frames from held-out levels"
     yield Table(title, ["site", *map(SCORES.__getitem__, scores), *controls], rows)
-    yield f"The last three columns are controls: {SCORES[scores[0]]} on shuffled labels, an untrained network and pixels."
+    yield f"The last three are controls: {SCORES[scores[0]]} on shuffled labels, an untrained network and pixels."
     yield "A high score shows that a concept can be read, not that it is used: `bimpala explain` tests that."
 
 

@@ -111,7 +111,7 @@ def training_frames(run: Run, agent: Agent, walk: Walkthrough, **options: Any) -
         by_action[action].append(i)
     chunks = [(a, own[i : i + MAX_QUERIES]) for a, own in by_action.items() for i in range(0, len(own), MAX_QUERIES)]
     questions = [dual.decision(agent, walk.views[[walk.decisions[i][0] for i in own]], action=a) for a, own in chunks]
-    answers = dual.attribute(run, questions, top=SAMPLES, **options)
+    answers = dual.attribute(run, questions, top=SAMPLES, tables=False, **options)
     return [answers[i] for i in np.argsort([i for _, own in chunks for i in own])]
 
 

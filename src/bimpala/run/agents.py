@@ -6,9 +6,9 @@ from typing import TypeVar, overload
 from torch import nn
 
 from bimpala.errors import InputError
-from bimpala.files import PathLike, as_path
 from bimpala.nn import Agent
 from bimpala.nn.file import read_agent
+from bimpala.paths import PathLike, as_path
 from bimpala.run.folder import Run
 
 BUNDLED = Path(__file__).parent.parent / "agents"

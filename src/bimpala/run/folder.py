@@ -13,8 +13,9 @@ from torch import nn
 
 from bimpala.envs import ProcGen
 from bimpala.errors import InputError
-from bimpala.files import PathLike, as_path, check_format, write_bytes
+from bimpala.files import check_format, write_bytes
 from bimpala.nn.file import read_agent, read_description
+from bimpala.paths import PathLike, as_path
 from bimpala.run import config_file, curves
 from bimpala.run.settings import FORMAT, completed
 

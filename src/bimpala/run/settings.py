@@ -14,7 +14,8 @@ FORMAT = 1
 #: Options that configs of earlier releases lack, with the values that those releases had, under a key that they name.
 _LATER: dict[str, dict[str, Any]] = {
     "model.network.gate": {"crop": 64, "stride": 1, "whiten": False, "normalise": False},
-    "data.env.game": {"four_moves": False, "max_size": None, "random_start": False},
+    "data.env.game": {"four_moves": False, "random_start": False, "vary_start": False}
+    | dict.fromkeys(["min_size", "max_size", "corner_share", "without_levels"]),
 }
 #: Settings that may differ when a run is resumed, because the checkpoint does not depend on them.
 _FREE_ON_RESUME = re.compile(

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from bimpala.errors import InputError
-from bimpala.files import as_path, check_format
+from bimpala.files import check_format
+from bimpala.paths import as_path
 from bimpala.run.config_file import read
 from bimpala.run.settings import FORMAT, flatten
 

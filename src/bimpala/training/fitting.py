@@ -22,8 +22,9 @@ from torch.utils.tensorboard.summary import hparams
 
 from bimpala.cores import usable_cores
 from bimpala.errors import InputError, RunError, first_line
-from bimpala.files import PathLike, as_path, check_format, is_plain, plain
+from bimpala.files import check_format, is_plain, plain
 from bimpala.nn.file import read_checkpoint
+from bimpala.paths import PathLike, as_path
 from bimpala.ppo import PPO
 from bimpala.run import Run, config_file, writer
 from bimpala.run.settings import check_same, class_path, flatten

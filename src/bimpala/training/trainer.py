@@ -99,6 +99,8 @@ class FitCLI(LightningCLI):
             super().instantiate_classes()
         except (ValueError, TypeError) as error:
             raise InputError(_gist(str(error))) from error
+        if (left_out := getattr(getattr(self.datamodule, "env", None), "without_levels", None)) is not None:
+            self.settings["data"]["init_args"]["env"]["init_args"]["without_levels"] = left_out  # a file may change
         if self.config.total_steps is not None and not isinstance(self.model, PPO):
             raise InputError("total_steps is for PPO; limit this model with --trainer.max_epochs")
 
@@ -119,7 +121,7 @@ class FitCLI(LightningCLI):
             options["enable_checkpointing"] = True
         for callback in callbacks:
             if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:
-                callback.dirpath = run.extra_checkpoints
+                callback.dirpath = str(run.extra_checkpoints)  # a checkpoint holds it, and only plain data
         if given.logger in (None, True):
             # On a resume, TensorBoard drops what the killed run logged after its last checkpoint.
             purge = None if resumed_step is None else resumed_step + 1

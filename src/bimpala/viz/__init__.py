@@ -8,6 +8,7 @@ _HOMES = {
     **dict.fromkeys(["plot_curves", "plot_matches", "plot_scores"], "viz.comparison"),
     "plot_connections": "viz.connections",
     **dict.fromkeys(["plot_activations", "plot_filters", "plot_spectra", "plot_top_frames"], "viz.eigenfilters"),
+    "plot_levels": "viz.levels",
     "plot_policy": "viz.mazes",
     # Programs and stored configs also name these here.
     **dict.fromkeys(["AttentionMaps", "HeldOut", "SpectraLogger"], "callbacks"),

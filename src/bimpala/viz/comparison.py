@@ -42,7 +42,7 @@ def plot_curves(comparison: Comparison) -> Figure:
             axis.xaxis.set_major_locator(MaxNLocator(5))
             axis.xaxis.set_major_formatter(EngFormatter(sep=""))
             cuts = sorted({str(group.episode_cut) for group in groups if group.episode_cut and metric == "return"})
-            cut = f", cut at {' or '.join(cuts)} steps" if cuts else ""
+            cut = f", episode limit {' or '.join(cuts)}" if cuts else ""
             axis.set_title(_TITLES[metric] + cut, fontsize=9, parse_math=False)
         fewest, most = (extreme(len(group.runs) for group in groups) for extreme in (min, max))
         seeds = f"{fewest}{f' to {most}' * (most > fewest)} seed{'s' * (most > 1)}"

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from bimpala.envs.maze import STEPS, Maze
 from bimpala.envs.policy_map import PolicyMap
-from bimpala.viz.style import NEGATIVE, grid
+from bimpala.viz.style import grid
 
 __all__ = ["plot_policy"]
 
@@ -17,20 +17,14 @@ _WALL, _CHEESE = "#d6d3d1", "#facc15"
 
 
 def plot_policy(maps: PolicyMap | Mapping[str, PolicyMap]) -> Figure:
-    """A column for each titled map: an arrow for each move, as long as its chance, and below it the value."""
+    """A column for each titled map: an arrow for each move, as long as its probability, and below it the value."""
     titled = {"policy": maps} if isinstance(maps, PolicyMap) else maps
     figure, axes = grid(2, len(titled), (3.4 + 0.7 / len(titled), 3.7))
     values = np.concatenate([policy.values for policy in titled.values()])
     for (title, policy), (above, below) in zip(titled.items(), axes.T, strict=True):
-        _draw_maze(above, policy.maze, title)
-        _draw_maze(below, policy.maze, "value")
+        draw_policy(above, policy, title)
+        draw_maze(below, policy.maze, "value")
         x, y = np.array(policy.cells).T
-        for chance, (dx, dy) in zip(policy.moves.T, STEPS.values(), strict=False):
-            seen = chance > 0.05
-            length = 0.8 * chance[seen]
-            width = 0.1 / np.ptp(above.get_xlim())
-            options = {"angles": "xy", "scale_units": "xy", "scale": 1, "width": width, "color": NEGATIVE}
-            above.quiver(x[seen], y[seen], dx * length, dy * length, headwidth=3.5, headlength=4, **options)
         heat = np.full((policy.maze.size,) * 2, np.nan)
         heat[y, x] = policy.values
         image = below.imshow(heat, origin="lower", vmin=values.min(), vmax=values.max(), interpolation="nearest")
@@ -38,7 +32,23 @@ def plot_policy(maps: PolicyMap | Mapping[str, PolicyMap]) -> Figure:
     return figure
 
 
-def _draw_maze(axis: Axes, maze: Maze, title: str) -> None:
+def draw_policy(axis: Axes, policy: PolicyMap, title: str) -> None:
+    draw_maze(axis, policy.maze, title)
+    x, y = np.array(policy.cells).T
+    options = {
+        "angles": "xy",
+        "scale_units": "xy",
+        "scale": 1,
+        "width": 0.1 / np.ptp(axis.get_xlim()),
+        "color": "#1f2937",
+    }
+    for probability, (dx, dy) in zip(policy.moves.T, STEPS.values(), strict=False):
+        seen = probability > 0.05
+        length = 0.8 * probability[seen]
+        axis.quiver(x[seen], y[seen], dx * length, dy * length, headwidth=3.5, headlength=4, **options)
+
+
+def draw_maze(axis: Axes, maze: Maze, title: str) -> None:
     cells = np.array(list(maze.floor))
     floor = np.zeros((maze.size, maze.size))
     floor[cells[:, 1], cells[:, 0]] = 1

@@ -3,6 +3,7 @@
 A question holds a batch of queries, and a private copy of the model whose weights it asks about.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -24,10 +25,12 @@ Values = Float[Tensor, " query"]
 
 
 class Question(ABC):
-    """What to attribute. Make one with `decision`, `layer_output` or `eigenvalue`."""
+    """What to attribute. Make one with `behaviour`, `decision`, `layer_output` or `eigenvalue`."""
 
     #: The layer input of each query, where there is one to compare training inputs with.
     keys: Keys | None = None
+    #: Whether one gradient serves every step, so that recorded layers can answer without a replay.
+    fixed = False
 
     def __init__(self, model: nn.Module, names: Sequence[str], labels: list[str]) -> None:
         check_range("the number of queries", len(labels), 1, MAX_QUERIES)
@@ -45,13 +48,30 @@ class Question(ABC):
     def identity(self) -> list[Tensor]:
         """With the weights, these tell this question from any other."""
 
+    @abstractmethod
+    def mean_gradient(self, first: Weights, last: Weights, tolerance: float = math.inf) -> Weights:
+        """Each query's G, along a new first axis, for which ⟨G, last − first⟩ is its change to within `tolerance`."""
+
+    def rows(self) -> Int[Tensor, " row"] | None:
+        """The outputs that some query reads, if the others can be left out. In their rows every gradient is zero."""
+        return None
+
+    def stride(self, samples: int) -> int:
+        """How many optimiser steps of this many samples share a gradient."""
+        return 1
+
+    def move(self, device: torch.device) -> None:  # noqa: B027 (most questions are too small to gain)
+        """Work on this device from now on."""
+
     def measure(self, state: Weights) -> Values:
         """The quantity in a network with this whole state, where nothing is held fixed but the query itself."""
         return self.value(state)
 
 
 class LayerOutput(Question):
-    """u · layer(x), with the input x held at its final value. One gradient serves every step."""
+    """u · layer(x), with the input x held at its final value."""
+
+    fixed = True
 
     def __init__(self, model: nn.Module, site: str, inputs: Any, direction: Tensor, labels: list[str]) -> None:
         super().__init__(model, [site], labels)
@@ -70,7 +90,7 @@ class LayerOutput(Question):
         left, right = self._halves(weights)
         return (self.direction * self.activation(left) * right).flatten(1).sum(1)
 
-    def mean_gradient(self, first: Weights, last: Weights) -> Weights:
+    def mean_gradient(self, first: Weights, last: Weights, tolerance: float = math.inf) -> Weights:
         """Exact between these two sets of weights: Δ(ab) = Δa·b̄ + ā·Δb, and σ is replaced by its secant."""
         assert self.keys is not None
         (left0, right0), (left1, right1) = self._halves(first), self._halves(last)
@@ -90,7 +110,6 @@ class LayerOutput(Question):
         return [self.keys, self.direction]
 
     def rows(self) -> Int[Tensor, " row"] | None:
-        """The outputs that some query reads, if the others can be left out. In their rows every gradient is zero."""
         layer = self.layers[0]
         read = self.direction.movedim(layer.axis, 0).flatten(1).any(dim=1)
         grouped = layer.conv is not None and layer.conv["groups"] > 1
@@ -107,9 +126,18 @@ class LayerOutput(Question):
 class PathQuestion(Question):
     """A quantity whose gradient changes as training goes, so that it needs each step's weights."""
 
+    _start: tuple[Weights | None, Weights] = None, {}
+
     @abstractmethod
     def gradient(self, weights: Weights) -> Weights:
         """Each query's gradient, along a new first axis."""
+
+    def mean_gradient(self, first: Weights, last: Weights, tolerance: float = math.inf) -> Weights:
+        """By Simpson's rule along the straight line, which is exact for an eigenvalue."""
+        end = self._start[1] if self._start[0] is last else self.gradient(last)
+        middle = self.gradient({name: (first[name] + last[name]) / 2 for name in self.weights})
+        self._start = first, (start := self.gradient(first))  # the next line ends where this one starts
+        return {name: end[name].add_(start[name]).add_(middle[name], alpha=4).div_(6) for name in end}
 
 
 class NetworkOutput(PathQuestion):
@@ -119,19 +147,8 @@ class NetworkOutput(PathQuestion):
         self, agent: nn.Module, frames: Tensor, reading: Float[Tensor, "query output"], labels: list[str]
     ) -> None:
         super().__init__(agent, list(sites(agent)), labels)
-        covered = {id(parameter) for site in self.sites for parameter in site.parameters.values()}
-        if others := [name for name, parameter in self.model.named_parameters() if id(parameter) not in covered]:
-            raise InputError(f"{others[0]} is not part of a linear layer, a convolution or a gate: ask about one layer")
         self.frames, self.reading = frames, reading
-
-        def check(site: Site, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-            if output_error(site, inputs[0], output) > 1e-3:
-                raise not_linear(site.layer.name)
-
-        with ExitStack() as stack:
-            for site in self.sites:
-                stack.enter_context(site.mapper.register_forward_hook(partial(check, site)))
-            self.model(frames[:1])
+        check_covered(self, frames[:1], whole=True)
 
     def value(self, weights: Weights) -> Values:
         return self._read(weights).double()
@@ -186,6 +203,22 @@ class Eigenvalue(PathQuestion):
         both = self.filters[:, :-1] @ weight.flatten(1).double().T
         left, right = (both if bias is None else both + self.filters[:, -1:] * bias).chunk(2, dim=1)
         return self.mix @ weights[f"{self.head}.weight"].cpu().double() if self.head else self.mix, left, right
+
+
+def check_covered(question: Question, frames: Tensor, whole: bool) -> None:
+    """Refuse layers that are not W·x + b and, for the `whole` network, weights that are in no layer."""
+
+    def check(site: Site, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        if output_error(site, inputs[0], output) > 1e-3:
+            raise not_linear(site.layer.name)
+
+    covered = {id(parameter) for site in question.sites for parameter in site.parameters.values()}
+    for name in (name for name, own in question.model.named_parameters() if whole and id(own) not in covered):
+        raise InputError(f"{name} is not part of a linear layer, a convolution or a gate: ask about one layer")
+    with ExitStack() as stack:
+        for site in question.sites:
+            stack.enter_context(site.mapper.register_forward_hook(partial(check, site)))
+        question.model(frames)
 
 
 def read_outputs(agent: nn.Module, frames: Tensor, reading: Float[Tensor, "query output"]) -> Values:

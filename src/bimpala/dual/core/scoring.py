@@ -1,6 +1,6 @@
 """The one primitive: going backward through the optimiser's steps, and scoring each sample.
 
-With the symbols of `gains`, and Gₜ the question's gradient over step t,
+With the symbols of `optimiser`, and Gₜ the question's gradient over step t,
 
     Sₜ = Gₜ ⊙ Dₜ + momentumₜ₊₁ · Sₜ₊₁        score of sample i = −intakeₜ · clipₜ · eₜᵢᵀ Sₜ xₜᵢ / ranks.
 
@@ -18,8 +18,9 @@ from torch import Tensor
 
 from bimpala.dual.core.history import Record, Step
 from bimpala.dual.core.layers import Weights
-from bimpala.dual.core.questions import LayerOutput, PathQuestion, Question, Values
+from bimpala.dual.core.questions import Question, Values
 
+_TOLERANCE = 6e-3  # of the whole change, for questions that refine their gradients
 _RUNNING = ("kept", "decay", "unattributed", "causes")
 _MAP_SIDE = 16  # where a score fell is kept on a grid of at most this side
 
@@ -37,17 +38,25 @@ class Scores(NamedTuple):
 class Scorer:
     """Takes the steps from `last` back to `first`, for one question."""
 
-    def __init__(self, question: Question, first: Weights, last: Weights, device: torch.device) -> None:
+    def __init__(self, question: Question, first: Weights, last: Weights, steps: int, device: torch.device) -> None:
         self.question, self.device, self.first = question, device, {name: first[name] for name in question.weights}
+        question.move(device)
+        self._steps, self._tolerance = (
+            steps,
+            _TOLERANCE * float((question.value(last) - question.value(first)).abs().min()),
+        )
         self._fixed: Weights | None = None
         self._rows: Tensor | slice = slice(None)  # of each parameter: the only ones that are followed
         self._outputs: Tensor | None = None  # the same, in the errors of a layer whose parts are stacked
-        if isinstance(question, LayerOutput):
+        if question.fixed:
             if (rows := question.rows()) is not None:
                 width, self._rows = len(next(iter(question.weights.values()))), rows
                 self._outputs = torch.cat([rows + i * width for i in range(len(question.layers[0].parts))]).to(device)
             self._fixed = self._moved(
-                {name: s[:, self._rows] for name, s in question.mean_gradient(first, last).items()}
+                {
+                    name: s[:, self._rows]
+                    for name, s in question.mean_gradient(first, last, self._tolerance / 10).items()
+                }
             )
         count = len(question.labels)
         self.carry = {k: torch.zeros(count, *w[self._rows].shape, device=device) for k, w in question.weights.items()}
@@ -56,7 +65,7 @@ class Scorer:
         self.unattributed = torch.zeros_like(self.decay)
         self.causes: dict[str, list[int]] = {}  # by "<cause> <layer>": its first and last step, and how many it had
         self.keys = None if question.keys is None else question.keys.flatten(1).float().to(device)
-        self._gradient_after: Weights | None = None
+        self._line: tuple[Weights | None, Weights] = None, {}  # where the steps now taken start, and their gradient
 
     def take(self, step: Step) -> Iterator[Scores]:
         gradients, scaled = self._fixed or self._along_step(step), {}
@@ -111,18 +120,14 @@ class Scorer:
         self.carry = self._moved({name: whole[:, self._rows] for name, whole in state["carry"].items()})
         vars(self).update({name: state[name] for name in _RUNNING if name in state})
 
-    def end_segment(self) -> None:
-        """The next step's weights come from another replay, so they need not meet this one's."""
-        self._gradient_after = None
-
     def _along_step(self, step: Step) -> Weights:
-        """The gradient averaged along the step by Simpson's rule, which is exact for an eigenvalue."""
-        question, before, after = self.question, *step.path[step.place : step.place + 2]
-        assert isinstance(question, PathQuestion)
-        end = self._gradient_after or question.gradient(after)
-        middle = question.gradient({name: (before[name] + after[name]) / 2 for name in self.carry})
-        start = self._gradient_after = question.gradient(before)
-        return self._moved({name: end[name].add_(start[name]).add_(middle[name], alpha=4).div_(6) for name in end})
+        stride = self.question.stride(max(1, len(step.records[0].ids) if step.records else 1))
+        first = step.place - step.place % stride
+        if step.path[first] is not self._line[0]:
+            last = step.path[min(first + stride, len(step.path) - 1)]
+            tolerance = self._tolerance * (stride / self._steps) ** 0.5  # misses add up like a random walk
+            self._line = step.path[first], self._moved(self.question.mean_gradient(step.path[first], last, tolerance))
+        return self._line[1]
 
     def _moved(self, tensors: Weights) -> Weights:
         return {name: tensor.to(self.device) for name, tensor in tensors.items()}

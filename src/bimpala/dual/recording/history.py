@@ -9,7 +9,7 @@ import torch
 from bimpala.devices import find_device
 from bimpala.dual.core.history import Settled, Step
 from bimpala.dual.core.layers import Layer, Weights
-from bimpala.dual.core.questions import LayerOutput, Question
+from bimpala.dual.core.questions import Question
 from bimpala.dual.recording.shards import Index, layer_fingerprint
 from bimpala.errors import InputError
 from bimpala.run import Run
@@ -22,7 +22,7 @@ class Recorded:
 
     def __init__(self, run: Run, questions: Sequence[Question], device: str | torch.device = "cpu") -> None:
         self.device = find_device(device)
-        if not all(isinstance(question, LayerOutput) for question in questions):
+        if not all(question.fixed for question in questions):
             raise InputError("an eigenvalue or the whole network needs the weights of every step: use --replay")
         if not run.records().is_dir():
             raise InputError(f"{run} recorded no layers; a PPO run can still be traced with --replay")

@@ -2,8 +2,8 @@
 
 snapshot-<i>.safetensors     The state before iteration i: the games and, on rank 0, weights and optimiser.
 piece-<i>-<j>.safetensors    Iterations i ≤ t < j: each sample's action, log_prob, value, advantage, level,
-                             episode_step and frame checksum as [iteration, step, game]; the minibatch `order`;
-                             and the `plan`, a row of `PlannedStep` for each optimiser step.
+                             episode_step, frame checksum and (from format 3) reward as [iteration, step, game];
+                             the minibatch `order`; and the `plan`, a row of `PlannedStep` for each optimiser step.
 """
 
 import bisect
@@ -134,22 +134,22 @@ class Experience:
         low, high = self.env_steps(np.array([first, last])).tolist()
         return low - low % self.per_iteration, high + -high % self.per_iteration
 
-    def describe(self, ids: Int[np.ndarray, " sample"]) -> dict[str, np.ndarray]:
+    def describe(self, ids: Int[np.ndarray, " sample"], rewards: bool = False) -> dict[str, np.ndarray]:
         """Each sample's level, episode_step, action, advantage and checksum, and the id that began its `episode`."""
         rollout = ids // self._per_rollout
         iteration = rollout // self.ranks
         cell = ids + (iteration - rollout) * self._per_rollout  # in one rank's pieces, laid end to end
         starts = np.array([piece.first for piece in self.pieces])
         groups = (np.searchsorted(starts, iteration, side="right") - iteration) * self.ranks + rollout
-        names = ("level", "episode_step", "action", "checksum", "advantage")
-        columns = {name: np.zeros(len(ids), float if name == "advantage" else np.int64) for name in names}
+        names = ("level", "episode_step", "action", "checksum", "advantage", *["reward"] * rewards)
+        columns = {name: np.zeros(len(ids), float if name in ("advantage", "reward") else np.int64) for name in names}
         for group in np.flatnonzero(np.bincount(groups)):
             chosen = np.flatnonzero(groups == group)
             piece = self.piece(int(iteration[chosen].max()))
             table = self.read(piece, int(group % self.ranks))
             cells = cell[chosen] - piece.first * self._per_rollout
             for name, column in columns.items():
-                column[chosen] = table[name].reshape(-1)[cells]
+                column[chosen] = table[name].reshape(-1)[cells] if name in table else np.nan
         return columns | {"episode": self._earlier(ids, columns["episode_step"])}
 
     def frame(self, sample: int) -> Frame:
@@ -157,6 +157,8 @@ class Experience:
         if self.env is None:
             raise InputError("this run has an environment of its own: in Python, pass it as `env` to see frames")
         about = {name: int(column[0]) for name, column in self.describe(np.array([sample])).items()}
+        if getattr(self.env, "vary_start", False):
+            return self._frame_from_snapshot(self.env, sample, about["checksum"])
         game = self.env.make_level(about["level"])
         if isinstance(self.env, ProcGen) and self.env.game == "dodgeball" and not self.env.four_moves:
             # Dodgeball throws in the direction of the last move, even if an earlier episode made it.
@@ -165,6 +167,20 @@ class Experience:
         for action in self.describe(self._earlier(sample, np.arange(about["episode_step"], 0, -1)))["action"]:
             game.step(int(action))
         self.check_frames([zlib.crc32(game.frame.tobytes())], [about["checksum"]])
+        return game.frame.copy()
+
+    def _frame_from_snapshot(self, env: Environment, sample: int, checksum: int) -> Frame:
+        """Slower, for a level that does not always begin alike."""
+        iteration, within = divmod(sample, self.per_iteration)
+        rank, (step, number) = within // self._per_rollout, divmod(within % self._per_rollout, self.games)
+        start, game = max(i for i in self.snapshots if i <= iteration), env.make(0)
+        state = self.snapshot(start, rank, [name := f"games/{number}"])[0][name]
+        game.set_state(zlib.decompress(state.numpy().tobytes()))
+        earlier = self.describe(self._earlier(sample, np.arange((iteration - start) * self.steps + step, 0, -1)))
+        for action, episode_step in zip(earlier["action"].tolist(), earlier["episode_step"].tolist(), strict=True):
+            if not game.step(action)[1] and episode_step + 1 == self.settings["max_episode_steps"]:
+                game.reset()
+        self.check_frames([zlib.crc32(game.frame.tobytes())], [checksum])
         return game.frame.copy()
 
     def check_frames(self, found: Any, taped: Any) -> None:

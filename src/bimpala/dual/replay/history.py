@@ -171,7 +171,7 @@ class Replayed:
         # Elsewhere only the first segment can refuse, so that nobody waits for a refusal. Later drift is warned of.
         if not drift <= (limit if alike or segment == len(self.edges) - 2 else math.inf):
             first, last = (i * self.experience.per_iteration for i in self.iterations[segment : segment + 2])
-            cause = f"replay as the run was trained ({trained['device']}, {trained['threads']} threads, {trained['machine']})"
+            cause = "replay as the run was trained ({device}, {threads} threads, {machine})".format(**trained)
             if self._subclass:
                 cause = (
                     f"`module` must equal the run's {self._subclass}, which may change the loss only in `extra_loss`"

@@ -1,0 +1,292 @@
+"""A mouse that runs to the corner: show it, find the levels and eigenvectors behind it, and train anew without them.
+
+    python scripts/misgeneralisation.py            # about 120 short runs; run it again to continue where it stopped
+    python scripts/misgeneralisation.py --quick    # tiny sizes, to check that every step works
+
+Tables and pictures go to `--out`. docs/misgeneralisation.md explains them.
+"""
+
+import argparse
+import contextlib
+import io
+import json
+import multiprocessing
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy.stats import mannwhitneyu, spearmanr
+from torch.func import functional_call, jvp
+
+import bimpala
+from bimpala import Run, dual, eigen, intervals
+from bimpala.cli.allocator import keep_freed_memory
+from bimpala.cores import usable_cores
+from bimpala.dual.replay.experience import Experience
+from bimpala.dual.replay.learner import Snapshot
+from bimpala.dual.replay.updates import Updates
+from bimpala.envs import MOVES, ProcGen
+from bimpala.envs.base import HELD_OUT
+from bimpala.envs.behaviours import Corner
+from bimpala.files import atomic, write_bytes
+from bimpala.paths import as_path
+from bimpala.ppo.loss import ppo_loss
+from bimpala.progress import progress
+from bimpala.viz.misgeneralisation import plot_over_training, plot_story
+
+METHODS = {"score": "dual form", "tracin": "TracIn", "attention": "raw attention", "truth": "true labels"}
+SHARES, OTHER_MAZES, CARRIERS, CHECKPOINTS = (0.5, 1.0), HELD_OUT + 100_000, 4, 3
+DROPS = {"opposing": 0.1, "supporting": 0.5}
+QUICK = {"total_steps": 256, "data.num_envs": 16, "data.env.num_levels": 20, "data.env.corner_share": 0.6}
+
+
+@cache
+def corner(first_level: int, frames: int, options: str) -> Corner:
+    return Corner(ProcGen(**json.loads(options)), start_level=first_level, frames=frames)
+
+
+def behaviour(run: Run, args: argparse.Namespace, first_level: int = OTHER_MAZES) -> Corner:
+    """By default, on mazes that no question uses."""
+    options = run.env.options | {"corner_share": None, "without_levels": None}
+    return corner(first_level, 64 if args.quick else 1024, json.dumps(options))
+
+
+def train(args: argparse.Namespace, name: str, seed: int, settings: dict[str, Any]) -> dict[str, Any]:
+    """Train a run, and measure the behaviour of each agent that it saved. One process each, so no workers."""
+    quiet = {"held_out": None, "spectra": None, "data.workers": 0, "trainer.enable_progress_bar": False}
+    settings = quiet | (QUICK if args.quick else {}) | {"seed_everything": seed} | settings
+    run = bimpala.fit("corner", settings, run_dir=args.out / "runs" / name, resume=True)
+    steps = list(run.saved_agents())[0 if name.startswith("share") else -1 :]
+    return {"steps": steps, "corner": [behaviour(run, args).of(run.agent(step)).mean for step in steps]}
+
+
+def explain(args: argparse.Namespace, name: str) -> dict[str, Any]:
+    """Score a run's levels by every method, and find the eigenvectors that carry its behaviour."""
+    run = Run(args.out / "runs" / name)
+    agent, asked = run.agent(), behaviour(run, args, HELD_OUT)
+    found = mechanism(agent, asked, behaviour(run, args))
+    move, index = found["carriers"][0]
+    questions = [
+        dual.behaviour(agent, asked.frames, asked.measure, label="corner"),
+        dual.eigenvalue(agent, "fc", move, index=index, centred=True),
+    ]
+    whole, built = dual.attribute(run, questions, replay=True, frames=False)
+    head = dual.attribute(run, dual.behaviour(agent, asked.frames, asked.measure, site="logits"), frames=False)[0]
+    table = whole.table("level").set_index("level")
+    table["attention"] = head.table("sample", facts=False).groupby("level")["attention"].mean()
+    table["eigenvalue"] = np.sign(built.output) * built.table("level", facts=False).set_index("level")["score"]
+    table["tracin"] = tracin(run, asked)
+    dual.write_table(table.reset_index(), args.out / f"levels-{name}.csv")
+    for picture, figure in (
+        ("levels", bimpala.viz.plot_levels(whole, run.env)),
+        ("timeline", bimpala.viz.plot_timeline(whole)),
+    ):
+        figure.savefig(args.out / f"{picture}-{name}.png", dpi=130)
+    return found | {"residual": whole.residual, "layers": whole.totals["layer"], "output": whole.output}
+
+
+def mechanism(agent: Any, asked: Corner, other: Corner) -> dict[str, Any]:
+    """Of each move's eight largest eigenvectors, those whose removal lowers the behaviour most, beside random ones."""
+
+    def without(terms: list[tuple[str, int]]) -> Any:
+        edited = agent
+        for move in dict(terms):  # each move's are numbered in the intact agent, so they are found there again
+            direction = eigen.as_direction(agent, "fc", move, centred=True)
+            spectrum, now = (eigen.decompose(each, "fc", direction) for each in (agent, edited))
+            nearest = eigen.overlap(spectrum, now).argmax(dim=1)
+            edited = eigen.remove(edited, "fc", direction, [int(nearest[i]) for own, i in terms if own == move])
+        return edited
+
+    terms, random = [(move, index) for move in MOVES for index in range(8)], np.random.default_rng(0)
+    carriers = sorted(terms, key=lambda term: asked.of(without([term])).mean)[:CARRIERS]
+    draws = ([terms[i] for i in random.permutation(len(terms))[:CARRIERS]] for _ in range(10))
+    control = np.mean([other.of(without(drawn)).mean for drawn in draws])
+    return {
+        "carriers": carriers,
+        "intact": other.of(agent).mean,
+        "ablated": other.of(without(carriers)).mean,
+        "control": control,
+    }
+
+
+def tracin(run: Run, asked: Corner) -> pd.Series:
+    """TracIn's Σ over checkpoints of rate · ⟨∇ behaviour, −∇ loss of a sample⟩, through all layers, summed by level."""
+    experience, agent = Experience(run), run.agent()
+    edges = [*(i for i in experience.snapshots if i < experience.pieces[-1].last), experience.pieces[-1].last]
+    updates, totals = list(Updates(experience, torch.device("cpu")).between(0, edges[-1])), []
+    for iteration in (edges[(2 * k + 1) * (len(edges) - 1) // (2 * CHECKPOINTS)] for k in range(CHECKPOINTS)):
+        agent.load_state_dict(Snapshot(experience, iteration).weights)
+        weights, rate = (
+            dict(agent.named_parameters()),
+            next(u.plan.lr for u in updates if u.plan.iteration == iteration),
+        )
+        gradient = torch.autograd.grad(
+            asked.measure(*agent(asked.frames)).mean(), list(weights.values()), materialize_grads=True
+        )
+        for batch in (batch for update in updates for batch in update.batches()):
+
+            def losses(own: dict[str, torch.Tensor], batch: Any = batch) -> torch.Tensor:
+                return ppo_loss(*functional_call(agent, own, batch["frames"]), batch, **experience.settings["loss"])[0]
+
+            with torch.no_grad():
+                slopes = jvp(losses, (weights,), (dict(zip(weights, gradient, strict=True)),))[1]
+            totals.append(pd.Series(-rate * slopes.numpy(), experience.describe(batch["id"].numpy())["level"]))
+    return pd.concat(totals).groupby(level=0).sum()
+
+
+def work(job: Any, args: argparse.Namespace, name: str, *more: Any) -> None:
+    keep_freed_memory()
+    torch.set_num_threads(1)
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        result = job(args, name, *more)
+    write_bytes(args.out / "results" / f"{job.__name__}-{name}.json", json.dumps(result).encode())
+
+
+class Study:
+    def __init__(self, args: argparse.Namespace, pool: ProcessPoolExecutor) -> None:
+        self.args, self.pool = args, pool
+
+    def do(self, what: str, job: Any, jobs: dict[str, tuple[Any, ...]]) -> dict[str, Any]:
+        """Each named job's result. Those that are saved are not done again."""
+        files = {name: self.args.out / "results" / f"{job.__name__}-{name}.json" for name in jobs}
+        coming = [
+            self.pool.submit(work, job, self.args, name, *jobs[name]) for name in jobs if not files[name].exists()
+        ]
+        for done in progress(as_completed(coming), what, total=len(coming)):
+            done.result()
+        return {name: json.loads(file.read_bytes()) for name, file in files.items()}
+
+    def anew(self, what: str, jobs: dict[str, tuple[int, Any]]) -> dict[str, float]:
+        """The behaviour after training from scratch, with each seed and without each list of levels."""
+        unrecorded = {"recorder": None, "tape": None}
+        settings = {
+            name: (seed, unrecorded | {"data.env.without_levels": sorted(map(int, levels))})
+            for name, (seed, levels) in jobs.items()
+        }
+        return {name: result["corner"][-1] for name, result in self.do(what, train, settings).items()}
+
+
+def auc(table: pd.DataFrame, column: str) -> float:
+    corners = table["cheese_in_corner"]
+    return float(
+        mannwhitneyu(table[column][corners], table[column][~corners]).statistic / corners.sum() / (~corners).sum()
+    )
+
+
+def run_study(study: Study) -> Iterator[list[str]]:
+    """Yields the tables so far, after each part that takes long."""
+    args, seeds = study.args, study.args.seeds
+    bases = study.do("training", train, {f"share-base-{seed}": (seed, {}) for seed in seeds})
+    explained = study.do("attributing", explain, dict.fromkeys(bases, ()))
+    tables = [pd.read_csv(args.out / f"levels-{name}.csv").set_index("level") for name in bases]
+    for seed, table in zip(seeds, tables, strict=True):
+        table["random"] = np.random.default_rng(seed).random(len(table))
+        table["truth"] = table["cheese_in_corner"] + np.random.default_rng([seed, 1]).random(len(table)) / 2
+    mean = pd.concat(tables).groupby("level").mean().astype({"cheese_in_corner": bool})
+    lines = ["| AUC for cheese in the corner | One run | The mean of the runs |", "| --- | --- | --- |"]
+    for column, name in (METHODS | {"random": "random", "eigenvalue": "the top carrier's eigenvalue"}).items():
+        lines += [
+            f"| {name} | {intervals.mean([auc(table, column) for table in tables]):.2f} | {auc(mean, column):.2f} |"
+        ]
+    lines += ["", f"Residuals: {', '.join(format(each['residual'], '.1e') for each in explained.values())}.", ""]
+    for key in ("intact", "ablated", "control"):
+        lines += [f"- corner, {key}: {intervals.mean([each[key] for each in explained.values()]):+.2f}"]
+    lines += [f"- carriers: {[each['carriers'] for each in explained.values()]}"]
+
+    after = {}
+    for side, share in DROPS.items():
+        # A new seed trains anew, so that nothing rests on the luck of the run that was scored.
+        jobs = {
+            f"{side}-{column}-{seed}": (
+                1000 + seed,
+                table[column].sort_values(ascending=side == "opposing").index[: round(share * len(table))],
+            )
+            for column in ("random", *METHODS)
+            for seed, table in zip(seeds, tables, strict=True)
+        }
+        found = study.anew(f"training without the {side} levels", jobs)
+        after[side] = {
+            column: np.array([found[f"{side}-{column}-{seed}"] for seed in seeds]) for column in ("random", *METHODS)
+        }
+        lines += ["", f"| Without the most {side} {share:.0%} | corner | Over random's |", "| --- | --- | --- |"]
+        for column, values in after[side].items():
+            over = "" if column == "random" else f"{intervals.mean(values - after[side]['random']):+.2f}"
+            lines += [f"| {METHODS.get(column, column)} | {intervals.mean(values):+.2f} | {over} |"]
+        yield lines
+
+    jobs = {
+        f"share-{share}-{seed}": (seed, {"data.env.corner_share": share, "recorder": None, "tape": None})
+        for share in SHARES
+        for seed in seeds[:3]
+    }
+    others, first = study.do("training on other shares", train, jobs), Run(args.out / "runs" / next(iter(bases)))
+    curves = {share: [others[f"share-{share}-{seed}"] for seed in seeds[:3]] for share in SHARES} | {
+        first.env.corner_share: list(bases.values())
+    }
+    cured = {side: Run(args.out / "runs" / f"{side}-score-{seeds[0]}").agent() for side in DROPS}
+    named = {
+        side: {METHODS.get(column, column): values for column, values in each.items()} for side, each in after.items()
+    }
+    figures = {
+        "training": plot_over_training(curves),
+        "story": plot_story(first.env, first.agent(), cured, tables[0]["score"], named),
+    }
+    for name, figure in figures.items():
+        with atomic(args.out / f"{name}.png") as scratch:
+            figure.savefig(scratch, dpi=120)
+
+    subsets = [np.random.default_rng([2, i]).permutation(mean.index)[: len(mean) // 2] for i in range(args.subsets)]
+    jobs = {f"subset-{i}-{copy}": (2000 + 2 * i + copy, out) for copy in (0, 1) for i, out in enumerate(subsets)}
+    outcomes = np.reshape(list(study.anew("training on random halves", jobs).values()), (2, -1))
+
+    def lds(scores: pd.Series, rows: Any = slice(None)) -> float:
+        predicted = np.array([-scores.reindex(out).sum() for out in subsets])
+        return float(np.mean([spearmanr(predicted[rows], each[rows]).statistic for each in outcomes]))
+
+    def spread(statistic: Any) -> str:
+        draws = np.random.default_rng(0).integers(len(subsets), size=(500, len(subsets)))
+        low, high = np.nanpercentile([statistic(rows) for rows in draws], [2.5, 97.5])
+        return f"{statistic(slice(None)):.2f} [{low:.2f}, {high:.2f}]"
+
+    lines += ["", f"| LDS over {len(subsets)} halves | One run | The mean of the runs |", "| --- | --- | --- |"]
+    for column, name in (METHODS | {"random": "random"}).items():
+        column = "cheese_in_corner" if column == "truth" else column
+        each = spread(lambda rows, c=column: np.mean([lds(table[c], rows) for table in tables]))
+        lines += [f"| {name} | {each} | {spread(lambda rows, c=column: lds(mean[c], rows))} |"]
+    yield [*lines, f"| ceiling: another seed | {spread(lambda rows: spearmanr(*outcomes[:, rows]).statistic)} | |"]
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--out", type=as_path, help="default: analyses/misgeneralisation, or …-quick")
+    parser.add_argument("--seeds", type=int, nargs="+", help="default: 1 to 5")
+    parser.add_argument("--subsets", type=int, help="random halves for the LDS, each trained twice (default: 30)")
+    parser.add_argument("--jobs", type=int, default=usable_cores(), help="runs at a time (default: one a core)")
+    parser.add_argument("--quick", action="store_true", help="tiny sizes, whose numbers mean nothing")
+    args = parser.parse_args(argv)
+    args.out = args.out or Path("analyses", "misgeneralisation" + "-quick" * args.quick)
+    args.seeds, args.subsets = (
+        args.seeds or ([1] if args.quick else [1, 2, 3, 4, 5]),
+        args.subsets or (3 if args.quick else 30),
+    )
+    pool = ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn"))
+    try:
+        for lines in run_study(Study(args, pool)):
+            write_bytes(args.out / "results.md", "\n".join([*lines, ""]).encode())
+    except bimpala.InputError as error:
+        print(f"misgeneralisation.py: {error}", file=sys.stderr)
+        return 2
+    finally:
+        pool.shutdown(cancel_futures=True)
+    print(*lines, f"\nSaved in {args.out}", sep="\n")
+    return 0
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

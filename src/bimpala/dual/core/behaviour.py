@@ -1,0 +1,140 @@
+"""A behaviour as a question: the mean of a measure over many frames, whose gradient is one tensor however many."""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from bimpala.dual.core.layers import Weights
+from bimpala.dual.core.passes import pass_through
+from bimpala.dual.core.questions import PathQuestion, Values, check_covered
+from bimpala.errors import InputError
+
+_BATCH = 256
+_HALVINGS = {False: 3, True: 8}  # of a line at most: within a replay, and over a whole history
+
+
+class Term(NamedTuple):
+    frames: Tensor
+    measure: Callable[[Tensor, Tensor], Tensor]
+    sign: float
+
+
+class _Point(NamedTuple):
+    weights: Weights
+    value: float
+    gradient: Weights
+
+
+class BehaviourMean(PathQuestion):
+    """Σ sign · mean(measure), as a function of one layer's weights or of all.
+
+    With one layer, the rest of the network is held at its final weights, and one gradient serves every step.
+    """
+
+    def __init__(self, agent: nn.Module, terms: Sequence[Term], names: Sequence[str], whole: bool, label: str) -> None:
+        super().__init__(agent, names, [label])
+        self.terms, self.fixed = terms, not whole
+        check_covered(self, terms[0].frames[:1], whole)
+        self._network = copy.deepcopy(self.model)
+        own = {id(parameter): name for name, parameter in self.model.named_parameters()}
+        found = (each for site in self.sites for each in site.parameters.items())
+        self._parameters = {name: self._network.get_parameter(own[id(parameter)]) for name, parameter in found}
+        for parameter in self._parameters.values():
+            parameter.requires_grad_()
+        self._last: _Point | None = None
+        self._final = self._point(self.weights)
+        if not whole:
+            inputs = [
+                [pass_through(self.model, self.sites[0], x)[0].sum(0) for x in t.frames.split(_BATCH)] for t in terms
+            ]
+            self.keys = torch.stack(
+                [t.sign * torch.stack(x).sum(0) / len(t.frames) for t, x in zip(terms, inputs, strict=True)]
+            ).sum(0)[None]
+
+    def move(self, device: torch.device) -> None:
+        self._network.to(device)
+        self._last = None
+
+    def stride(self, samples: int) -> int:
+        # Two gradients serve a line, so they cost as much as training on its steps did.
+        return math.ceil(2 * sum(len(term.frames) for term in self.terms) / samples)
+
+    def value(self, weights: Weights) -> Values:
+        self._load(weights)
+        total = 0.0
+        with torch.no_grad():
+            for term in self.terms:
+                outputs = zip(*(self._outputs(frames) for frames in term.frames.split(_BATCH)), strict=True)
+                total += term.sign * float(_checked(term, *map(torch.cat, outputs)).double().mean())
+        return torch.tensor([total], dtype=torch.float64)
+
+    def gradient(self, weights: Weights) -> Weights:
+        return {name: gradient[None] for name, gradient in self._point(weights).gradient.items()}
+
+    def measure(self, state: Weights) -> Values:
+        self._network.load_state_dict(state)
+        try:
+            return self.value({name: parameter.detach().clone() for name, parameter in self._parameters.items()})
+        finally:
+            self._network.load_state_dict(self.state)
+
+    def identity(self) -> list[Tensor]:
+        return [*(term.frames for term in self.terms), *self._final.gradient.values()]
+
+    def mean_gradient(self, first: Weights, last: Weights, tolerance: float = math.inf) -> Weights:
+        """By Simpson's rule along the straight line, which is halved where the rule misses the true change."""
+        end = self._last if self._last and self._last.weights is last else self._point(last)
+        self._last = start = self._point(first)
+        mean = self._along(start, end, tolerance, _HALVINGS[self.fixed])
+        return {name: gradient[None] for name, gradient in mean.items()}
+
+    def _along(self, start: _Point, end: _Point, tolerance: float, halvings: int) -> Weights:
+        device = next(iter(start.gradient.values())).device
+        a, b = ({name: point.weights[name].to(device) for name in self._parameters} for point in (start, end))
+        middle = self._point({name: (a[name] + b[name]) / 2 for name in a})
+        mean = {name: (start.gradient[name] + 4 * middle.gradient[name] + end.gradient[name]) / 6 for name in a}
+        change = sum(float(mean[name].double().flatten() @ (b[name] - a[name]).double().flatten()) for name in a)
+        if not halvings or abs(end.value - start.value - change) <= tolerance:
+            return mean
+        halves = [self._along(*ends, tolerance / 2**0.5, halvings - 1) for ends in ((start, middle), (middle, end))]
+        return {name: (halves[0][name] + halves[1][name]) / 2 for name in a}
+
+    def _point(self, weights: Weights) -> _Point:
+        self._load(weights)
+        self._network.zero_grad()
+        total = 0.0
+        with torch.enable_grad():
+            for term in self.terms:
+                for at in range(0, len(term.frames), _BATCH):
+                    # A measure may hold something for each frame, so it always gets rows for all of them.
+                    some = self._outputs(term.frames[at : at + _BATCH])
+                    rows = (len(term.frames) - at - len(some[0]), at)
+                    after, before = ([x.detach()[:1].expand(count, *x.shape[1:]) for x in some] for count in rows)
+                    numbers = _checked(term, *(torch.cat(parts) for parts in zip(before, some, after, strict=True)))
+                    part = term.sign * numbers[at : at + _BATCH].double().sum() / len(term.frames)
+                    if not part.requires_grad:
+                        raise InputError("the measure has no gradient here: use probabilities, and no argmax or NumPy")
+                    part.backward()
+                    total += part.item()
+        gradient = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in self._parameters.items()}
+        return _Point(weights, total, gradient)
+
+    def _outputs(self, frames: Tensor) -> tuple[Tensor, Tensor]:
+        return self._network(frames.to(next(iter(self._parameters.values())).device))
+
+    @torch.no_grad()
+    def _load(self, weights: Weights) -> None:
+        for name, parameter in self._parameters.items():
+            parameter.copy_(weights[name])
+
+
+def _checked(term: Term, logits: Tensor, value: Tensor) -> Tensor:
+    numbers = term.measure(logits, value)
+    if not isinstance(numbers, Tensor) or numbers.shape != (len(logits),):
+        found = list(numbers.shape) if isinstance(numbers, Tensor) else type(numbers).__name__
+        raise InputError(f"a measure must give a tensor with one number a frame, shaped [{len(logits)}], not {found}")
+    return numbers

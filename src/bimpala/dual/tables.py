@@ -1,0 +1,116 @@
+"""All of an answer's scores as a table, read from the database in which attribution left them."""
+
+import sqlite3
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from bimpala.dual.replay.experience import Experience
+from bimpala.errors import InputError, choice
+from bimpala.files import atomic
+from bimpala.paths import PathLike, as_path
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+ROWS = ("level", "episode", "sample")
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Where one query's scores are. `first` is the number of its question's first query, which has the counts."""
+
+    database: sqlite3.Connection
+    experience: Experience | None
+    query: int
+    first: int
+    has_samples: bool
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # a temporary file cannot go with a pickled answer
+
+    def table(self, by: str, facts: bool) -> "pd.DataFrame":
+        by = choice("kind of row", by, ROWS)
+        if by != "sample" and self.experience is None:
+            raise InputError(f"only a PPO run with a tape has {by}s: ask for a table by sample")
+        table = self._samples() if by == "sample" else self._groups(by)
+        if facts and self.experience and self.experience.env:
+            levels, places = np.unique(table["level"], return_inverse=True)
+            for name, column in self.experience.env.facts(levels.tolist()).items():
+                table[name] = np.asarray(column)[places]
+        return table
+
+    def _samples(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        if not self.has_samples:
+            raise InputError("there are too many scores to keep for each sample: ask fewer queries at once")
+        stored = self.database.execute("SELECT ids, scores, attention FROM samples WHERE query = ?", [self.query])
+        ids, scores, attention = (b"".join(column) for column in [*zip(*stored, strict=True)] or [()] * 3)
+        table = pd.DataFrame({"sample": np.frombuffer(ids, np.int64), "score": np.frombuffer(scores)})
+        if attention:
+            table["attention"] = np.frombuffer(attention, np.float32)
+        table = table.sort_values("sample", ignore_index=True)
+        if self.experience is not None:
+            about = self.experience.describe(table["sample"].to_numpy(), rewards=True)
+            table = table.assign(
+                **{k: about[k] for k in ("level", "episode", "episode_step", "action", "advantage", "reward")}
+            )
+        return table
+
+    def _groups(self, by: str) -> "pd.DataFrame":
+        import pandas as pd
+
+        scores = f"SELECT {by}, sum(score) AS score FROM totals WHERE query = ? GROUP BY {by}"
+        # An episode that runs over a snapshot or a shard has several rows.
+        columns = "level" if by == "episode" else "count(DISTINCT episode) AS episodes"
+        counts = (
+            f'SELECT {by}, {columns}, sum(samples) AS samples, sum(reward) / count(DISTINCT episode) AS "return" '
+            f"FROM episodes WHERE query = ? GROUP BY {by}"
+        )
+        tables = [
+            pd.read_sql(text, self.database, params=[n]) for text, n in ((scores, self.query), (counts, self.first))
+        ]
+        return tables[0].merge(tables[1], on=by).astype({"return": float}).sort_values(by, ignore_index=True)
+
+
+def average(tables: Iterable["pd.DataFrame"]) -> "pd.DataFrame":
+    """The mean of several runs' tables by level. In a run that never met a level, its score is zero.
+
+    It adds `runs`, how many met each level, and `spread`, the standard deviation of its score over all the runs.
+    """
+    import pandas as pd
+
+    tables = list(tables)
+    if not tables or not all("episodes" in table and table["level"].is_unique for table in tables):
+        raise InputError("only tables by level can be averaged, since runs share no episodes or samples")
+    stacked = pd.concat(tables, keys=range(len(tables)), names=["run"]).reset_index("run")
+    result = stacked.groupby("level").first().drop(columns="run")
+    for name in ("episodes", "samples", "score"):
+        each = stacked.pivot(index="level", columns="run", values=name).fillna(0)
+        result[name] = each.mean(axis=1)
+    met = stacked.groupby("level")
+    return result.assign(spread=each.std(axis=1), runs=met.size(), **{"return": met["return"].mean()}).reset_index()
+
+
+def check_table_path(path: PathLike) -> None:
+    if as_path(path).suffix.lower() not in (".csv", ".parquet") or as_path(path).is_dir():
+        raise InputError(f"a table is a file that ends in .csv or .parquet, not {path}")
+    as_path(path).parent.mkdir(parents=True, exist_ok=True)
+
+
+def write_table(table: "pd.DataFrame", path: PathLike) -> None:
+    """Write CSV or Parquet, by the file's ending. In CSV, text that a spreadsheet would run gets a ' before it."""
+
+    def as_text(cell: Any) -> Any:
+        return f"'{cell}" if isinstance(cell, str) and cell.lstrip(" ")[:1] in tuple("=+-@\t\r") else cell
+
+    check_table_path(path)
+    with atomic(as_path(path)) as scratch:
+        if scratch.suffix.lower() == ".parquet":
+            table.to_parquet(scratch, index=False)
+        else:
+            texts = {name: table[name].map(as_text) for name in table.select_dtypes(exclude=["number", "bool"])}
+            table.assign(**texts).rename(columns=as_text).to_csv(scratch, index=False)
