@@ -129,11 +129,12 @@ def test_the_commands_lead_from_a_behaviour_to_a_table_and_to_a_run_without_its_
     )
     assert asked["output"] == pytest.approx(played["behaviour"], abs=1e-6)
     assert "does not go with --level" in cli.refusal("attribute", "run", "--behaviour=own.value", "--level=1")
-    pd.read_csv("t.csv")[:5].to_csv("five.csv")
+    (five := pd.read_csv("t.csv")[:5]).to_csv("five.csv")
     anew = Run(train("--data.env.without_levels=five.csv", base=CORNER))
     Path("five.csv").unlink()
     (again,) = dual.attribute(anew, dual.decision(anew.agent(), anew.env.make_level(0).frame), replay=True)
-    assert anew.env.without_levels == [0, 1, 2, 3, 4] and set(again.table()["level"]) == set(range(5, 12))
+    assert anew.env.without_levels == five["level"].tolist()
+    assert set(again.table()["level"]) == set(range(12)) - set(five["level"])
     assert imbalance(again) < ROUNDING
 
 
