@@ -21,6 +21,7 @@ from bimpala.envs import MOVES, ProcGen, evaluate, random_policy
 
 AGENTS = [("bilinear", 0), ("bilinear", 0.5), ("bilinear", 2), ("relu", 0)]
 TRAINING = ["--config=quickstart", "--total_steps=150e3", "--data.workers=0", "--recorder=null", "--tape=null"]
+TRAINING += ["--data.num_envs=64", "--data.minibatch_size=128"]
 TRAINING += ["--held_out.times=1", "--spectra=null"]
 PLAY = {"levels": 500, "max_steps": 40}
 

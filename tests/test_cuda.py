@@ -21,7 +21,7 @@ TUNED = [*EAGER, "--model.compile=true", "--trainer.precision=bf16-mixed", "--re
 
 def test_the_cuda_graph_acts_like_the_eager_network_and_follows_new_weights(frames):
     torch.backends.cudnn.allow_tf32 = False
-    actor = Actor(bimpala.Agent().cuda(), 4, 15, nullcontext, compiled=False)
+    actor = Actor(bimpala.Agent().cuda(), 4, bimpala.envs.ProcGen(), nullcontext, compiled=False)
     for agent, pixels in ((bimpala.load("maze"), frames[:4]), (bimpala.Agent(), frames[4:])):
         noise = torch.from_numpy(np.random.default_rng(0).gumbel(size=(4, 15))).float()
         actor.load(agent.cuda().state_dict())

@@ -2,6 +2,7 @@
 
 Each is a quickstart run with a tiny network, stopped at step 64 of 96. format1 is in the plain maze, and its shards
 store no gains. format2 has agent files and a tape of format 2: a small agent, in small mazes with random starts.
+format3 has agent files and a tape of format 3, shards of format 2 and curves.jsonl, from the config `corner`.
 """
 
 import shutil

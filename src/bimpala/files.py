@@ -100,6 +100,16 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[s
     write_bytes(path, safetensors.torch.save(dense, {_KEY: json.dumps(header, default=plain)}))
 
 
+def foreign_tensors(path: Path) -> dict[str, Tensor] | None:
+    """The tensors of a safetensors file that another program wrote. None for any other file."""
+    try:
+        with safe_open(path, "pt") as file:
+            names = file.keys()
+            return None if _KEY in (file.metadata() or {}) else {name: file.get_tensor(name) for name in names}
+    except (SafetensorError, OSError):
+        return None
+
+
 def read_torch(path: Path) -> Any:
     """Read what torch.save wrote, as plain data and tensors. Torch itself skips the archive's checksums."""
     try:

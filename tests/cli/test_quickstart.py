@@ -16,7 +16,7 @@ from bimpala.envs.maze import Maze
 from bimpala.envs.policy_map import policy_map
 from bimpala.nn import SITES
 from bimpala.probes import Concept
-from bimpala.probes.causal import _arrivals
+from bimpala.probes.scenes import arrivals
 
 ENV = ProcGen(backgrounds=False, four_moves=True, max_size=7, random_start=True)
 
@@ -104,7 +104,7 @@ def test_causal_tests_play_the_four_moves():
     maze = Maze.from_text("C\n.\nM")
     for row, arrives in ((2, True), (3, False)):
         always = lambda frames, row=row: (99 * torch.eye(4)[row].expand(len(frames), 4), torch.zeros(len(frames)))  # noqa: E731
-        assert _arrivals(always, [maze], [maze], 2, 0) == [arrives]
+        assert arrivals(always, [maze], [maze], 2, 0) == [arrives]
 
 
 def test_probes_draw_the_agents_own_mazes(cli, run):

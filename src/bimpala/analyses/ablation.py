@@ -10,6 +10,7 @@ from bimpala.analyses.subject import Device, Source, Subject
 from bimpala.eigen.edits import chosen_sites
 from bimpala.envs.base import HELD_OUT, Environment
 from bimpala.errors import choice
+from bimpala.nn import GatedConv2d
 from bimpala.paths import PathLike, as_path
 from bimpala.viz.ablation import plot_ablation
 
@@ -41,7 +42,7 @@ def ablate(
     """
     subject = Subject.open(agent, device, into, game, env)
     gates = chosen_sites(subject.agent, basis.strip().lower(), None) and eigen.bilinear_sites(subject.agent)
-    convolutions = [site for site in gates if site != "fc"]
+    convolutions = [site for site in gates if isinstance(subject.agent.get_submodule(site), GatedConv2d)]
     groups = {"all": convolutions, "last": convolutions[-1:], **{site: [site] for site in gates}}
     names = [sites] if isinstance(sites, str) else sites
     edited = names and [site for name in names for site in groups[choice("site", name, groups)]]

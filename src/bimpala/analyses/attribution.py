@@ -23,6 +23,7 @@ from bimpala.eigen.directions import read_direction
 from bimpala.envs.base import HELD_OUT, Environment
 from bimpala.errors import InputError, check_range, choice, integer
 from bimpala.files import checksum, plain
+from bimpala.nn.sites import part
 from bimpala.paths import PathLike, as_path
 from bimpala.ppo import PPO
 from bimpala.run import Run
@@ -144,7 +145,7 @@ def _frames(subject: Subject, asked: dict[str, Any]) -> tuple[list[str], UInt8[n
     return [f"at level {level}, step {step}" for level in levels for step in steps], frames
 
 
-def _question(agent: nn.Module, frames: np.ndarray | None, asked: dict[str, Any]) -> dual.Question:
+def _question(agent: Any, frames: np.ndarray | None, asked: dict[str, Any]) -> dual.Question:
     site, given = asked["site"], [name for name in ("action", "channel", "direction") if asked[name] is not None]
     if len(given) > 1:
         raise InputError(f"give either --{given[0]} or --{given[1]}")
@@ -160,7 +161,7 @@ def _question(agent: nn.Module, frames: np.ndarray | None, asked: dict[str, Any]
     if given in ([], ["action"]):
         return dual.decision(agent, frames, site=site, action=asked["action"], versus=asked["versus"])
     along = read_direction(asked["direction"]) if asked["direction"] else asked["channel"]
-    return dual.layer_output(agent, find(agent, site).layer.name, frames, along)
+    return dual.layer_output(agent, find(agent, part(agent, site)).layer.name, frames, along)
 
 
 def _stacked(answers: list[dual.Attribution], places: list[str], by: str) -> Any:

@@ -18,9 +18,17 @@ from bimpala.envs.play import level_range, play
 from bimpala.errors import InputError, RunError, integer
 from bimpala.files import write_tensors
 from bimpala.geometry import geometry_of
+from bimpala.nn import Agent
 from bimpala.paths import PathLike, as_path
 from bimpala.viz.connections import plot_connections
-from bimpala.viz.eigenfilters import MAX_PANELS, plot_activations, plot_filters, plot_spectra, plot_top_frames
+from bimpala.viz.eigenfilters import (
+    MAX_PANELS,
+    plot_activations,
+    plot_filters,
+    plot_inputs,
+    plot_spectra,
+    plot_top_frames,
+)
 
 MAX_LEVELS = 10_000
 _EARLY_STEPS, _RANDOM_DIRECTIONS = 16, 16
@@ -68,22 +76,30 @@ def decompose(
     if channel is None:
         largest = int(vector.abs().argmax())
         spectra[f"channel {largest}, its largest"] = eigen.decompose(model, site, largest)
-    drawn: dict = {"count": top, "input_shape": model.fc_input_shape if site == "fc" else None}
+    shape = getattr(model, "fc_input_shape", None) if site == "fc" else None
+    drawn: dict = {"count": top, "input_shape": shape}
     figures = {"spectra": lambda: plot_spectra(spectra), "filters": lambda: plot_filters(spectrum, **drawn)}
+    if names := getattr(model, "input_names", None):
+        figures["filters"] = lambda: plot_inputs(spectrum, names, model.scale, count=top)
 
     frames, no_game, splits = *_frames(subject, chosen, seed, random), []
     if not no_game:
         (frame,) = played_frames(model, [level], [step], seed, subject.env)
-        x, splits = eigen.layer_input(model, site, frame[None])[0], eigen.trace(model, site, vector, frame)
-        figures |= {
-            "activations": lambda: plot_activations(spectrum, x, frame, geometry=geometry_of(model), **drawn),
-            "top_frames": lambda: plot_top_frames(eigen.top_frames(model, site, spectrum.top(top), frames), frames),
-            "connections": lambda: plot_connections(splits, frame, count=top),
-        }
+        x = eigen.layer_input(model, site, frame[None])[0]
+        figures["top_frames"] = lambda: plot_top_frames(
+            eigen.top_frames(model, site, spectrum.top(top), frames), frames
+        )
+        if frame.shape == (64, 64, 3) and (shape or x.ndim == 3):
+            figures["activations"] = lambda: plot_activations(spectrum, x, frame, geometry=geometry_of(model), **drawn)
+        if isinstance(model, Agent):
+            splits = eigen.trace(model, site, vector, frame)
+            figures["connections"] = lambda: plot_connections(splits, frame, count=top)
     about = {"site": site, "direction": name, "weights": subject.weights}
     data = {
         "values": spectrum.values,
         "residual": eigen.residual(model, site, vector, frames),
+        **({"inputs": names, "eigenvectors": spectrum.filters[:top] * model.scale.cpu()} if names else {}),
+        **({"offsets": spectrum.offsets[:top]} if names else {}),
         "rank": int(spectrum.rank),
         "effective_rank": float(spectrum.effective_rank),
         "random_effective_ranks": effective_rank(torch.stack([eigenvalues(model, site, other) for other in others])),

@@ -10,13 +10,12 @@ from bimpala.analyses.probing import folder_name, refuse_beside
 from bimpala.analyses.results import RESULT, Analysis, save
 from bimpala.analyses.subject import Device, Source, Subject
 from bimpala.envs import Environment
-from bimpala.envs.maze import STEPS
 from bimpala.errors import InputError, choice, integer
-from bimpala.nn import SITES
+from bimpala.nn import Agent
 from bimpala.paths import PathLike
 from bimpala.probes import Concept, Decomposition, Probe
 from bimpala.probes.causal import MIN_PAIRS
-from bimpala.probes.concepts import CONCEPTS, PAIRS, environment
+from bimpala.probes.concepts import CONCEPTS, PAIRS, default_concept, environment
 from bimpala.probes.explanation import check_settings
 from bimpala.probes.protocol import RANKINGS, check_probe, preceding_gate
 from bimpala.viz import probes as plots
@@ -55,11 +54,13 @@ def explain(
     subject, by = Subject.open(agent, device, into, game, env), choice("ranking", rank_by, RANKINGS)
     model, levels = subject.agent, integer("levels", levels, MIN_PAIRS, MAX_LEVELS)
     options: dict = {"k": remove, "by": by, "patch_sites": patch, "strength": strength, "max_steps": max_steps}
-    check_settings(**options)
+    check_settings(model, **options)
     where: Any = env or environment(model)
     fitted = None
     if probe is None:
-        question, site = Concept(concept or "cheese_at", cell=cell, env=where), choice("site", site or SITE, SITES)
+        question = Concept(concept or default_concept(where), cell=cell, env=where)
+        usual = SITE if isinstance(model, Agent) else next(iter(eigen.bilinear_sites(model)), model.sites[0])
+        site = choice("site", site or usual, model.sites)
     else:
         refuse_beside("probe", concept=concept, cell=cell, pairs=pairs, site=site)
         check_probe(model, fitted := Probe.load(probe))
@@ -67,9 +68,10 @@ def explain(
             raise InputError(f"{probe} was not fitted to a built-in concept: explain it with bimpala.probes.explain")
         question, site = Concept(fitted.source["concept"], cell=fitted.source.get("cell")), fitted.site
     preceding_gate(model, site)
-    label = label and choice("label", label, STEPS)
-    if (label is None) == (question.name == "next_move"):
-        raise InputError(f"next_move needs a --label ({', '.join(STEPS)}), and no other concept takes one")
+    if (label is None) == bool(question.classes):
+        needs = f"needs a --label ({', '.join(question.classes)})" if question.classes else "takes no --label"
+        raise InputError(f"{question.name} {needs}")
+    label = label and choice("label", label.replace("_", " "), question.classes)
     contrasts = question.contrasts(where, pairs=2 * levels, label=label, seed=seed)
     if fitted is None:
         examples = question.examples(where, pairs=PAIRS if pairs is None else pairs, seed=seed)
@@ -97,7 +99,7 @@ def explain(
         "spectra": lambda: plots.plot_singular_spectra(result),
         "ranking": lambda: plots.plot_ranking(found, k=_LISTED, by=by),
         "activations": lambda: plots.plot_activations(result),
-        "policy": lambda: plot_policy(result.policies),
+        **({"policy": lambda: plot_policy(result.policies)} if result.policies else {}),
         "interventions": lambda: plots.plot_interventions(result.interventions),
     }
     (folder / RESULT).unlink(missing_ok=True)  # an earlier one must never stand beside this probe

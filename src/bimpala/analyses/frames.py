@@ -10,13 +10,13 @@ from PIL import Image, ImageOps
 
 from bimpala.envs import Environment, play
 from bimpala.errors import InputError, check_range, first_line
-from bimpala.nn import Agent
+from bimpala.nn.sites import Network
 
 _MAX_STEP, _MAX_SIDE = 100_000, 4096
 
 
 def played_frames(
-    agent: Agent, levels: Sequence[int], steps: Sequence[int], seed: int, env: Environment | None = None
+    agent: Network, levels: Sequence[int], steps: Sequence[int], seed: int, env: Environment | None = None
 ) -> UInt8[np.ndarray, "frame 64 64 3"]:
     """What the agent sees after each of `steps` steps of play, for each level in turn."""
     for step in steps:

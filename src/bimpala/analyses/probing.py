@@ -11,10 +11,9 @@ from bimpala.analyses.results import RESULT, Analysis, save
 from bimpala.analyses.subject import Device, Source, Subject
 from bimpala.envs import Environment
 from bimpala.errors import InputError, choice
-from bimpala.nn import SITES
 from bimpala.paths import PathLike, as_path
 from bimpala.probes import Concept, Examples, ProbeTable, probe_sites
-from bimpala.probes.concepts import PAIRS, environment
+from bimpala.probes.concepts import PAIRS, default_concept, environment
 from bimpala.viz.probes import plot_scores
 
 _EVENTS = ".probes"  # ends the name of this command's TensorBoard files, so that it replaces no others
@@ -40,12 +39,12 @@ def probe(
     The `result` is a `probes.ProbeTable`.
     """
     subject = Subject.open(agent, device, into, game, env)
-    known = SITES
+    known = subject.agent.sites
     asked = {choice("site", site, known) for site in ([sites] if isinstance(sites, str) else sites or known)}
     sites = [site for site in known if site in asked]
     if examples is None:
         where: Any = env or environment(subject.agent)
-        question = Concept(concept or "cheese_at", cell=cell, env=where)
+        question = Concept(concept or default_concept(where), cell=cell, env=where)
         name, examples = (
             folder_name(question),
             question.examples(where, pairs=PAIRS if pairs is None else pairs, seed=seed),
@@ -61,7 +60,7 @@ def probe(
     first = table.probes[sites[0]]
     rows = {site: {**p.scores, "ridge": p.ridge, "controls": table.controls[site]} for site, p in table.probes.items()}
     data = {"sites": rows, "task": first.task, "classes": first.classes, "split": table.sizes, **examples.source}
-    files = {site: folder / "probes" / f"{site}.safetensors" for site in known}
+    files = {site: folder / "probes" / f"{site.replace('/', '-')}.safetensors" for site in known}
     for stale in (folder / RESULT, *files.values(), *folder.glob(f"tensorboard/events.*{_EVENTS}")):
         stale.unlink(missing_ok=True)
     for site, fitted in table.probes.items():

@@ -9,15 +9,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from bimpala.analyses import results
 from bimpala.devices import find_device
-from bimpala.envs import GAMES, Environment, ProcGen
+from bimpala.envs import GAMES, Environment, Gymnasium
+from bimpala.envs.base import HELD_OUT
+from bimpala.envs.origins import environment_of
 from bimpala.errors import InputError, choice
 from bimpala.files import fingerprint, write_bytes
-from bimpala.nn import Origin
+from bimpala.nn import Origin, wrap
 from bimpala.paths import PathLike, as_path
 from bimpala.run import Run, load
 from bimpala.run.agents import locate
@@ -63,20 +66,23 @@ class Subject:
             if holder := Run.holding(file):
                 run, parent = holder if file.name == holder.agent_file.name else None, holder.analyses
         origin = getattr(agent, "origin", None) or Origin()
+        agent = wrap(agent, example=None if env is None else np.stack([env.make_level(HELD_OUT).frame] * 2))
         agent.origin = replace(origin, game=choice("game", game, GAMES), subclass=None) if game else origin
+        if env is None and not agent.origin.game and (own := Gymnasium.stored(origin.gymnasium_options)):
+            agent = wrap(agent, example=np.stack([own.make_level(HELD_OUT).frame] * 2))
         weights = fingerprint(agent.state_dict())
         home = run.analyses if run else _own_folder(parent, stem, weights)
         return cls(agent.to(find_device(device or "cpu")), name, weights, run, home, env)
 
     @property
     def has_env(self) -> bool:
-        return bool(self.given_env or self.agent.origin.game)
+        return bool(self.given_env or self.agent.origin.game or self.agent.origin.gymnasium_options)
 
     @property
     def env(self) -> Any:
         if not self.has_env:
             raise InputError(f"{self.name} was not trained on a ProcGen game: name one with --game, or pass `env`")
-        return self.given_env or ProcGen.of(self.agent)
+        return self.given_env or environment_of(self.agent)
 
     def folder(self, out: PathLike | None, *words: object) -> Path:
         """Where to save: in `out`, or in a folder of the agent's that is named by the words that are not empty."""

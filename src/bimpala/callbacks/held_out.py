@@ -20,6 +20,7 @@ from bimpala.envs.play import level_range
 from bimpala.envs.procgen import MAX_SEED
 from bimpala.errors import InputError, integer
 from bimpala.ppo import PPO
+from bimpala.viz.observations import picture
 
 _SHOWN, _GIF_STEPS, _ZOOM = 4, 120, 2
 
@@ -84,7 +85,9 @@ class HeldOut(Watcher):
 
 def _side_by_side(episodes: Sequence[Episode]) -> UInt8[np.ndarray, "step height width 3"]:
     """An episode that has ended stays on its last frame, dimmed."""
-    clips = [episode.frames for episode in episodes if episode.frames is not None]
+    clips = [
+        np.stack([picture(frame) for frame in episode.frames]) for episode in episodes if episode.frames is not None
+    ]
     steps = max(len(clip) for clip in clips) + 1
     padded = np.stack([np.concatenate([clip, np.repeat(clip[-1:] // 2, steps - len(clip), 0)]) for clip in clips])
     return rearrange(padded, "episode step h w c -> step h (episode w) c").repeat(_ZOOM, 1).repeat(_ZOOM, 2)

@@ -70,7 +70,8 @@ class StepsBar(ProgressBar):
 
 def _seconds_per_step(module: PPO) -> float:
     """Time a few frames through a copy of the network: once to act, and forward and back in each pass."""
-    network, frames = copy.deepcopy(module.network), torch.zeros(32, 64, 64, 3, dtype=torch.uint8)
+    network, env = copy.deepcopy(module.network), module.rollouts.env
+    frames = torch.zeros(32, *env.shape, dtype=getattr(torch, env.dtype))
     timings = []
     for _ in range(3):
         start = time.perf_counter()

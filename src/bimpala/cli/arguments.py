@@ -48,7 +48,7 @@ def _flag(help: str, **more: Any) -> dict[str, Any]:
 
 #: Any command whose function has an argument of this name takes the option.
 _SHARED = {
-    "agent": _option("a bundled name (maze, maze_relu), a run folder, a checkpoint or an agent file"),
+    "agent": _option("a bundled name (maze, maze_relu), a run folder, a checkpoint, an agent file or a state dict"),
     "--levels": _option("how many levels", integer),
     "--start_level": _option("the first level", integer),
     "--max_steps": _option("steps allowed a level; without one, the game's own timeout", integer),
@@ -59,7 +59,9 @@ _SHARED = {
     "--channel": _option("one output of the site", integer),
     "--direction": _option("text, CSV, .npy or .pt, with a number for each output", metavar="FILE"),
     "--centred": _flag("for an action, subtract the mean row of the policy head"),
-    "--concept": _option("cheese_at (the default), mouse_at, next_move or distance"),
+    "--concept": _option(
+        "cheese_at (the default), mouse_at, next_move or distance; in heist, keys_held, next_target or gem_quadrant"
+    ),
     "--cell": _option(
         "with y upward (default: 8 14, or 8 10 in mazes up to 7×7)", integer, nargs=2, metavar=("X", "Y")
     ),

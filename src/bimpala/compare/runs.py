@@ -57,10 +57,14 @@ def read_trial(folder: PathLike) -> Trial:
     if "data.num_envs" not in settings:
         raise InputError(f"{run} is not a run of PPO")
     if settings.get("model.network.class_path") == "bimpala.load":  # the agent that it started from has the options
-        options = read_description(run.agent_file_at(None))["network"] or {}
-        settings |= {f"model.network.{name}": x for name, x in (options | {"class_path": "bimpala.Agent"}).items()}
+        about = read_description(run.agent_file_at(None))
+        kind = "bimpala.Agent" if about.get("kind") in (None, "Agent") else f"bimpala.nn.{about['kind']}"
+        settings |= {f"model.network.{k}": x for k, x in ((about["network"] or {}) | {"class_path": kind}).items()}
     gate = settings.get("model.network.gate") or settings.get("model.network.class_path") or "bilinear"
-    game, variant = settings.get("data.env.name") or settings.get("data.env.class_path", "maze"), []
+    game, variant = (
+        settings.get("data.env.name") or settings.get("data.env.id") or settings.get("data.env.class_path", "maze"),
+        [],
+    )
     if "data.env.game" in settings:
         env = ProcGen(**{name: settings[key] for name in ProcGen().options if (key := f"data.env.{name}") in settings})
         game, variant = env.game, env.variant

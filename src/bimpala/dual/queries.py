@@ -15,10 +15,13 @@ from bimpala.dual.core.passes import pass_through, private_copy
 from bimpala.dual.core.questions import MAX_QUERIES, Eigenvalue, LayerOutput, NetworkOutput, Question, read_outputs
 from bimpala.eigen import action_weights, as_direction, decompose
 from bimpala.eigen.directions import Direction, check_length
+from bimpala.eigen.layers import find_gate
 from bimpala.envs.actions import action_groups
 from bimpala.envs.behaviours import MAX_FRAMES, Measure
 from bimpala.errors import InputError, check_range, integer
+from bimpala.nn import MLP
 from bimpala.nn.agent import Frames
+from bimpala.nn.sites import Wrapped, lacks, part
 
 Action = str | int
 
@@ -72,7 +75,7 @@ def decision(
         action: A name, a number or "value". By default the value at the site `value`, and else the likeliest action.
         versus: Another action, whose logit is subtracted.
     """
-    pixels = _pixels(frames)
+    pixels = _pixels(frames, agent)
     check_range("the number of queries", len(pixels), 1, MAX_QUERIES)
     agent, site = private_copy(agent), site.lower() if site.lower() in ("network", "value") else site
     logits = agent(pixels)[0]
@@ -96,7 +99,8 @@ def decision(
     if site == "network":
         return NetworkOutput(agent, pixels, reading, [f"{label}, in the whole network" for label in labels])
 
-    found, outputs = find(agent, site), []
+    found, outputs = find(agent, part(agent, site)), []
+    heads = [part(agent, "logits"), part(agent, "value")]
 
     def keep(_: nn.Module, __: Any, output: Tensor) -> Tensor:
         outputs.append(output.requires_grad_())
@@ -105,9 +109,11 @@ def decision(
     with found.module.register_forward_hook(keep), torch.enable_grad():
         (direction,) = torch.autograd.grad(read_outputs(agent, pixels, reading).sum(), outputs[0])
     name = found.layer.name
-    if name in ("logits", "value") and not direction.any():
+    if isinstance(agent, Wrapped) and name == heads[0] and not lacks(agent, "logits"):
+        direction = reading[:, :-1].to(direction)  # the head's own logits, where a distribution would normalise them
+    if name in heads and not direction.any():
         raise InputError(f"{labels[0]} does not pass through the site {name}")
-    labels = labels if name in ("logits", "value") else [f"{name} along {label}" for label in labels]
+    labels = labels if name in heads else [f"{name} along {label}" for label in labels]
     return LayerOutput(agent, name, pixels, direction, labels)
 
 
@@ -131,17 +137,20 @@ def behaviour(
         (frames, measure),
         *([] if versus is None else [versus if isinstance(versus, tuple) else (versus, measure)]),
     ]
-    terms = [Term(_pixels(each), own, sign) for (each, own), sign in zip(sets, (1, -1), strict=False)]
+    terms = [Term(_pixels(each, agent), own, sign) for (each, own), sign in zip(sets, (1, -1), strict=False)]
     for term in terms:
         check_range("the number of frames", len(term.frames), 1, MAX_FRAMES)
     whole = site.strip().lower() == "network"
-    names = list(sites(agent)) if whole else [find(agent, site).layer.name]
+    names = list(sites(agent)) if whole else [find(agent, part(agent, site)).layer.name]
     return BehaviourMean(agent, terms, names, whole, label if whole else f"{label}, through {names[0]}")
 
 
-def _pixels(frames: Frames) -> Tensor:
+def _pixels(frames: Frames, agent: nn.Module) -> Tensor:
+    """A batch. One frame, or one vector, is a batch of one."""
     pixels = frames.cpu() if isinstance(frames, Tensor) else torch.from_numpy(np.array(frames))
-    return pixels[None] if pixels.ndim in (1, 3) else pixels  # one frame, or one vector
+    if isinstance(agent, MLP):
+        return pixels[None] if pixels.numel() == agent.fc.left.weight.shape[1] and len(pixels) > 1 else pixels
+    return pixels[None] if pixels.ndim == 1 or (pixels.ndim == 3 and pixels.dtype == torch.uint8) else pixels
 
 
 def eigenvalue(
@@ -161,6 +170,7 @@ def eigenvalue(
         head = "value" if is_value else "logits"
         mix = torch.ones(1).double() if is_value else action_weights(agent, direction, centred=centred)
     name = f"channel {direction}" if isinstance(direction, Integral) else direction if head else "a direction"
+    site, head = find_gate(agent, site)[0], head and part(agent, head)
     return Eigenvalue(agent, site, head, mix, filters, [f"eigenvalue {i} of {name} at {site}" for i in indices])
 
 

@@ -10,10 +10,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from bimpala.eigen.layers import as_float64, find_gate
+from bimpala.eigen.layers import as_float64, find_gate, last_gate
 from bimpala.envs.actions import find_actions
 from bimpala.errors import InputError, check_range, first_line
 from bimpala.files import read_torch
+from bimpala.nn.sites import lacks, part
 from bimpala.paths import as_path
 
 Direction = int | str | Path | Tensor | np.ndarray | Sequence[str] | Sequence[float] | Sequence[Sequence[float]]
@@ -70,14 +71,14 @@ def action_weights(agent: nn.Module, action: str | int, *, centred: bool = False
 
 
 def _head(agent: nn.Module, name: str) -> Float[Tensor, "row hidden"]:
-    head = getattr(agent, name, None)
+    head = None if lacks(agent, name) else agent.get_submodule(part(agent, name))
     if not isinstance(head, nn.Linear):
-        raise InputError(f"this {type(agent).__name__} has no linear head called `{name}`: give a vector instead")
+        raise InputError(f"this {type(agent).__name__} has no linear head for `{name}`: give a vector instead")
     return as_float64(head.weight)
 
 
 def _head_direction(agent: nn.Module, site: str, name: str, centred: bool) -> Float[Tensor, " hidden"]:
-    if site != "fc":
+    if site != last_gate(agent):
         raise InputError(
             f"{name!r} is no direction at {site or 'this layer'}: actions and the value read only fc linearly, "
             "so choose fc, or give a channel or a vector"

@@ -14,7 +14,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from bimpala.eigen.directions import Direction, action_weights, as_direction
-from bimpala.eigen.layers import as_float64, bilinear_sites, find_gate
+from bimpala.eigen.layers import as_float64, bilinear_sites, find_gate, last_gate
 from bimpala.eigen.spectrum import Spectrum, decompose
 from bimpala.errors import InputError, check_range, choice
 from bimpala.nn import Gate, GatedConv2d
@@ -102,7 +102,7 @@ def chosen_sites(model: nn.Module, basis: str, sites: str | Sequence[str] | None
         convolutions = [name for name, module in model.named_modules() if isinstance(module, GatedConv2d)]
         sites = ["fc"] if basis == "actions" else convolutions
     names = {find_gate(model, site)[0] for site in ([sites] if isinstance(sites, str) else sites)}
-    if basis == "actions" and names != {"fc"}:
+    if basis == "actions" and names != {last_gate(model)}:
         raise InputError("actions read only fc linearly, so the basis of actions can edit no other layer")
     if not names:
         raise InputError("there is no layer to edit: name one in `sites`")

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from bimpala.errors import InputError, choice
 from bimpala.nn import Gate
+from bimpala.nn.sites import lacks, part
 
 MAX_NUMBERS = 2**28  # 2 GiB of float64 in one result
 
@@ -30,12 +31,17 @@ def bilinear_sites(model: nn.Module) -> list[str]:
     return [name for name, gate in model.named_modules() if isinstance(gate, Gate) and gate.kind == "bilinear"]
 
 
+def last_gate(model: nn.Module) -> str | None:
+    """The bilinear layer that the heads read directly, if there is one: an agent's `fc`."""
+    return None if lacks(model, "fc") or part(model, "fc") not in bilinear_sites(model) else part(model, "fc")
+
+
 def find_gate(model: nn.Module, site: str) -> tuple[str, Gate]:
     """The bilinear layer that `site` spells, with its exact name. The name "" is the model itself."""
     gates = {name: module for name, module in model.named_modules() if isinstance(module, Gate)}
     if not gates:
         raise InputError(f"this {type(model).__name__} has no GatedConv2d or GatedLinear, so it has no eigenfilters")
-    site = choice("gated layer", site, gates)
+    site = choice("gated layer", site if site in gates else part(model, site), gates)
     if (kind := gates[site].kind) != "bilinear":
         raise InputError(
             f"{site or 'this layer'} has a {kind} gate, so its output is not a quadratic form of its input "

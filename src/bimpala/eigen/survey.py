@@ -1,16 +1,16 @@
 """A few spectra that sum up a whole model, from its weights alone."""
 
-from collections.abc import Iterable
-
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from bimpala.eigen.directions import as_direction
-from bimpala.eigen.layers import bilinear_sites, factors, find_gate
+from bimpala.eigen.directions import action_weights, as_direction
+from bimpala.eigen.layers import bilinear_sites, factors, find_gate, last_gate
 from bimpala.eigen.spectrum import eigenvalues
 from bimpala.envs.actions import MOVES, action_names
-from bimpala.nn import Agent
+from bimpala.nn.sites import Network
+
+_MOST_ACTIONS = 8
 
 
 def principal_direction(model: nn.Module, site: str) -> Float[Tensor, " out"]:
@@ -22,8 +22,10 @@ def principal_direction(model: nn.Module, site: str) -> Float[Tensor, " out"]:
     return direction * direction[direction.abs().argmax()].sign()
 
 
-def moves_and_value(agent: Agent, moves: Iterable[str] = MOVES) -> dict[str, Float[Tensor, " out"]]:
-    """The directions in `fc` of each move, centred, and of the value."""
+def moves_and_value(agent: nn.Module) -> dict[str, Float[Tensor, " out"]]:
+    """The directions in `fc` of each move, centred, and of the value. Outside ProcGen: of the first actions."""
+    names = action_names(len(action_weights(agent, 0)), getattr(agent, "origin", None))
+    moves = [move for move in MOVES if move in names] or names[:_MOST_ACTIONS]
     return {name: as_direction(agent, "fc", name, centred=name != "value") for name in [*moves, "value"]}
 
 
@@ -32,9 +34,8 @@ def survey(model: nn.Module) -> dict[str, Float[Tensor, " term"]]:
     spectra: dict[str, Tensor] = {}
     for site in bilinear_sites(model):
         directions = {"principal": principal_direction(model, site)}
-        if site == "fc" and isinstance(model, Agent):
-            names = action_names(model.logits.out_features, model.origin)
-            directions |= moves_and_value(model, [move for move in MOVES if move in names])
+        if isinstance(model, Network) and site == last_gate(model):
+            directions |= moves_and_value(model)
         values = eigenvalues(model, site, torch.stack(list(directions.values())))
         spectra |= {f"{site}/{name}": row for name, row in zip(directions, values, strict=True)}
     return spectra

@@ -2,6 +2,7 @@
 
 from bimpala.envs.actions import MOVES
 from bimpala.envs.base import Environment, Game
+from bimpala.envs.gymnasium_env import Gymnasium
 from bimpala.envs.play import Episode, Evaluation, evaluate, play, random_policy
 from bimpala.envs.procgen import GAMES, ProcGen
 
@@ -12,6 +13,7 @@ __all__ = [
     "Episode",
     "Evaluation",
     "Game",
+    "Gymnasium",
     "ProcGen",
     "evaluate",
     "play",

@@ -25,7 +25,7 @@ def action_names(count: int, task: Any) -> list[str]:
     """
     if count == len(MOVES) and getattr(task, "four_moves", False):
         return list(MOVES)
-    if count != len(ACTION_NAMES):
+    if count != len(ACTION_NAMES) or getattr(task, "gymnasium_options", None):
         return [str(action) for action in range(count)]
     if getattr(task, "game", None) != "maze":
         return list(ACTION_NAMES)

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from jaxtyping import UInt8
+from jaxtyping import Shaped
 
 if TYPE_CHECKING:
     import gym
+    import gymnasium
 
-Frame = UInt8[np.ndarray, "64 64 3"]
+Frame = Shaped[np.ndarray, "..."]  # one observation; in ProcGen, uint8 [64, 64, 3]
 HELD_OUT = 1_000_000  # the first of the levels on which agents are evaluated and explained
 
 
@@ -20,10 +21,13 @@ class Game(ABC):
     Attributes:
         frame: What the agent sees now. Callers copy it, so it may be overwritten by the next step.
         level: The seed of the level that `frame` shows.
+        cut: If the last step ended an episode only because time ran out, its last frame. Training then counts that
+            frame's value as still to come.
     """
 
     frame: Frame
     level: int
+    cut: Frame | None = None
 
     @abstractmethod
     def step(self, action: int) -> tuple[float, bool, bool]:
@@ -43,9 +47,15 @@ class Game(ABC):
 
 
 class Environment(ABC):
-    """The settings of a task, from which games are made. Worker processes receive it by pickle."""
+    """The settings of a task, from which games are made. Worker processes receive it by pickle.
+
+    Attributes:
+        shape, dtype: Of a frame, which is uint8 or float32.
+    """
 
     actions: int = 15
+    shape: tuple[int, ...] = (64, 64, 3)
+    dtype: str = "uint8"
 
     @abstractmethod
     def make(self, seed: int) -> Game:
@@ -66,6 +76,12 @@ class Environment(ABC):
 
     def gym(self, *, seed: int = 0, max_episode_steps: int | None = None) -> "gym.Env":
         """This environment behind the `gym.Env` interface."""
-        from bimpala.envs.gym_view import GymView
+        from bimpala.envs.gym_view import view_class
 
-        return GymView(self, seed, max_episode_steps)
+        return view_class("gym")(self, seed, max_episode_steps)
+
+    def gymnasium(self, *, seed: int = 0, max_episode_steps: int | None = None) -> "gymnasium.Env":
+        """This environment behind the `gymnasium.Env` interface."""
+        from bimpala.envs.gym_view import view_class
+
+        return view_class("gymnasium")(self, seed, max_episode_steps)

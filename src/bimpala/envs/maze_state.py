@@ -37,8 +37,8 @@ def fields(state: bytearray) -> Fields:
     def word(offset: int) -> int:
         return struct.unpack_from("<i", state, offset)[0]
 
-    offset = _generators(state).stop + 4 * _EPISODE
-    cells, mouse = word(offset), offset + 8
+    mouse = entities_offset(state, len(_HEADER))
+    cells = word(mouse - 8)
     return Fields(
         np.frombuffer(state, "<i4", cells, len(state) - 4 * (cells + _TAIL)).reshape(math.isqrt(cells), -1),
         np.frombuffer(state, "<f4", 2, mouse),
@@ -48,14 +48,19 @@ def fields(state: bytearray) -> Fields:
     )
 
 
+def entities_offset(state: bytearray, header: int) -> int:
+    """Where any game's entities begin, after the grid's length and their number."""
+    return _generators(state, header).stop + 4 * _EPISODE + 8
+
+
 def without_generators(state: bytearray) -> bytearray:
     """A state that leaves a game's random generators as they are. Parsing them takes half the time of setting one."""
-    span = _generators(state)
+    span = _generators(state, len(_HEADER))
     return state[: span.start] + 2 * struct.pack("<ii", 1, 0) + state[span.stop :]
 
 
-def _generators(state: bytearray) -> slice:
-    start = stop = len(_HEADER) + 4 * _OPTIONS
+def _generators(state: bytearray, header: int) -> slice:
+    start = stop = header + 4 * _OPTIONS
     for _ in range(2):  # a generator is a flag, a length and that many characters
         stop += 8 + struct.unpack_from("<i", state, stop + 4)[0]
     return slice(start, stop)

@@ -7,11 +7,12 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from jaxtyping import Float, Int, UInt8
+from jaxtyping import Float, Int, Shaped
 
 from bimpala import intervals
 from bimpala.envs.actions import FOUR_MOVES
 from bimpala.envs.base import HELD_OUT, Environment, Game
+from bimpala.envs.origins import environment_of
 from bimpala.envs.procgen import MAX_SEED, ProcGen, ProcGenGame
 from bimpala.errors import InputError, integer
 from bimpala.intervals import Estimate
@@ -33,7 +34,7 @@ class Episode:
     actions: Int[np.ndarray, " step"]
     rewards: Float[np.ndarray, " step"]
     solved: bool
-    frames: UInt8[np.ndarray, "step 64 64 3"] | None
+    frames: Shaped[np.ndarray, "step ..."] | None
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ def play(
     keep_frames: bool = True,
 ) -> list[Episode]:
     """Play each level once. A level's random numbers depend only on `seed` and that level."""
-    env = env or ProcGen.of(agent)
+    env = env or environment_of(agent)
     if isinstance(env, ProcGen):
         env.check_in_view(agent)
     games = (env.make_level(level) for level in levels)
@@ -133,7 +134,7 @@ def play_games(
                     bar.update()
 
 
-def outputs(agent: Policy, frames: UInt8[np.ndarray, "frame 64 64 3"]) -> tuple["Tensor", "Tensor"]:
+def outputs(agent: Policy, frames: Shaped[np.ndarray, "frame ..."]) -> tuple["Tensor", "Tensor"]:
     """An agent's logits and values for any number of frames, as float64 on the CPU."""
     import torch
 
@@ -141,11 +142,13 @@ def outputs(agent: Policy, frames: UInt8[np.ndarray, "frame 64 64 3"]) -> tuple[
     batches = torch.from_numpy(frames).split(_SIDE_BY_SIDE)
     with torch.no_grad():
         answers = [agent(batch.to("cpu" if weight is None else weight.device)) for batch in batches]
+    if not isinstance(answers[0], tuple | list) or not isinstance(answers[0][0], torch.Tensor):
+        raise InputError("a network that plays must return logits and values; for a distribution, use bimpala.wrap")
     logits = torch.cat([answer[0] for answer in answers]).double().cpu()
     if not logits.amax(dim=1).isfinite().all():
         raise InputError("the agent's logits are not finite, so it has no policy")
     values = [answer[1] for answer in answers]
-    return logits, logits[:, 0] * torch.nan if values[0] is None else torch.cat(values).double().cpu()
+    return logits, logits[:, 0] * torch.nan if values[0] is None else torch.cat(values).flatten().double().cpu()
 
 
 class _Player:

@@ -27,13 +27,13 @@ _COLUMNS = np.dtype(
         ("action", np.int32),
         ("reward", np.float32),
         ("ended", np.bool_),
+        ("cut", np.bool_),
         ("level", np.int32),  # of the frame now shown, like the two below
         ("episode_step", np.int32),
         ("checksum", np.uint32),
     ],
     align=True,
 )
-_FRAME = (64, 64, 3)
 GameState = tuple[bytes, int]  # the game's own state, and the step that its episode is at
 
 
@@ -46,6 +46,8 @@ def default_workers(device: str, games: int, sharers: int = 1) -> int:
 class VectorEnv:
     """After `step`, `frames[i]` and `table[i]` describe game i. Both are overwritten by the next step.
 
+    Where the table says `cut`, the game itself ran out of time, and `last_frames[i]` is where it stood.
+
     An episode that reaches `max_episode_steps` ends like any other, after its last action has had its effect.
     """
 
@@ -53,9 +55,9 @@ class VectorEnv:
         self, env: Environment, seeds: Sequence[int], max_episode_steps: int | None = None, workers: int = 0
     ) -> None:
         context = multiprocessing.get_context("spawn")  # ProcGen and torch do not survive a fork
-        size = len(seeds) * (math.prod(_FRAME) + _COLUMNS.itemsize)
+        size = len(seeds) * (2 * math.prod(env.shape) * np.dtype(env.dtype).itemsize + _COLUMNS.itemsize)
         memory = context.RawArray("B", size) if workers else bytearray(size)
-        self.frames, self.table = _views(memory, len(seeds))
+        self.table, self.frames, self.last_frames = _views(memory, env, len(seeds))
         self._local = None if workers else _Games(env, seeds, max_episode_steps, memory, slice(None))
         self._parts = [slice(a, b) for a, b in pairwise(np.linspace(0, len(seeds), workers + 1, dtype=int))]
         self._pipes: list[Connection] = []
@@ -112,9 +114,9 @@ class VectorEnv:
         return replies
 
 
-def _views(memory: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
-    frames = np.frombuffer(memory, np.uint8, count * math.prod(_FRAME)).reshape(count, *_FRAME)
-    return frames, np.frombuffer(memory, _COLUMNS, count, offset=frames.nbytes)
+def _views(memory: Any, env: Environment, count: int) -> tuple[np.ndarray, ...]:
+    table = np.frombuffer(memory, _COLUMNS, count)
+    return table, *np.frombuffer(memory, env.dtype, offset=table.nbytes).reshape(2, count, *env.shape)
 
 
 class _Games:
@@ -122,11 +124,12 @@ class _Games:
 
     def __init__(self, env: Environment, seeds: Sequence[int], limit: int | None, memory: Any, part: slice) -> None:
         self.games, self.limit = [env.make(seed) for seed in seeds[part]], limit
-        self.frames, self.table = (view[part] for view in _views(memory, len(seeds)))
+        self.table, self.frames, self.last_frames = (view[part] for view in _views(memory, env, len(seeds)))
         frame = self.games[0].frame
-        if frame.shape != _FRAME or frame.dtype != np.uint8:
+        if frame.shape != tuple(env.shape) or frame.dtype != env.dtype:
             raise InputError(
-                f"an environment's frames must be uint8 [64, 64, 3], not {frame.dtype} {list(frame.shape)}"
+                f"an environment's frames must be {env.dtype} {list(env.shape)}, as its `dtype` and `shape` say, "
+                f"not {frame.dtype} {list(frame.shape)}"
             )
         self.observe()
 
@@ -147,6 +150,9 @@ class _Games:
             rewards.append(reward)
             ends.append(ended)
         self.table["reward"], self.table["ended"], self.table["episode_step"] = rewards, ends, np.where(ends, 0, steps)
+        self.table["cut"] = [game.cut is not None for game in self.games]
+        for i in np.flatnonzero(self.table["cut"]):
+            self.last_frames[i] = self.games[i].cut
         self.observe()
 
     def get_state(self) -> list[GameState]:

@@ -1,9 +1,13 @@
-"""Gated layers, the agent and its named sites, and the agent file."""
+"""Gated layers, the networks and their named sites, and the agent file."""
 
 from bimpala.lazy import exports
-from bimpala.nn.agent import SITES, Agent, Origin
+from bimpala.nn.agent import SITES, Agent
 from bimpala.nn.file import save
 from bimpala.nn.gates import Gate, GatedConv2d, GatedLinear
+from bimpala.nn.impala import Impala
+from bimpala.nn.mlp import MLP
+from bimpala.nn.origin import Origin
+from bimpala.nn.sites import wrap
 
-__all__ = ["SITES", "Agent", "Gate", "GatedConv2d", "GatedLinear", "Origin", "load", "save"]
+__all__ = ["MLP", "SITES", "Agent", "Gate", "GatedConv2d", "GatedLinear", "Impala", "Origin", "load", "save", "wrap"]
 __getattr__ = exports(__name__, {"load": "run"})

@@ -1,9 +1,6 @@
 """The agent: frames → stem → 3 × (pool, block, block) → fc → logits and value, with block(x) = x + gate(x)."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,6 +11,8 @@ from torch import Tensor, nn
 from bimpala.errors import InputError, choice, integer
 from bimpala.geometry import Geometry
 from bimpala.nn.gates import ACTIVATIONS, GatedConv2d, GatedLinear
+from bimpala.nn.origin import Origin
+from bimpala.nn.sites import Network, as_tensor
 from bimpala.nn.whitening import Whitening
 
 Frames = UInt8[Tensor, "batch 64 64 3"] | UInt8[np.ndarray, "batch 64 64 3"]
@@ -22,28 +21,6 @@ Outputs = tuple[Float[Tensor, "batch actions"], Float[Tensor, " batch"]]
 _STAGE_SITES = (".pool", ".block0.gate", ".block0", ".block1.gate", ".block1", "")
 SITES = ("stem", *(f"stage{i}{part}" for i in range(3) for part in _STAGE_SITES), "fc", "logits", "value")
 MAX_PARAMETERS = 500_000_000
-_hooked: list[nn.Module] = []
-
-
-@dataclass(frozen=True)
-class Origin:
-    """What an agent was trained on, and for how many environment steps.
-
-    Attributes:
-        game: None outside ProcGen.
-        subclass: The name of a subclass of `ProcGen` that makes its own games, which may play differently.
-    """
-
-    game: str | None = None
-    mode: str = "easy"
-    backgrounds: bool = True
-    steps: int = 0
-    four_moves: bool = False
-    max_size: int | None = None
-    random_start: bool = False
-    subclass: str | None = None
-    corner_share: float | None = None
-    min_size: int | None = None
 
 
 class Block(nn.Module):
@@ -65,7 +42,7 @@ class Normalise(nn.Module):
         return x * self.scale(x)
 
 
-class Agent(nn.Module):
+class Agent(Network):
     """A small IMPALA network whose only nonlinearities are its gates and pools, unless it normalises.
 
     >>> logits, value = Agent(channels=4)(torch.zeros(2, 64, 64, 3, dtype=torch.uint8))
@@ -85,6 +62,7 @@ class Agent(nn.Module):
         stride: Above 1, the stem reads patches of this side that do not overlap, and stands in for the first pool.
         whiten: Whiten the colours before the stem. Training fits the whitening to its game as it starts.
         normalise: Divide each stage's output, after any pool, by its root mean square, so that nothing can spike.
+        centre: Without whitening, subtract 0.5 from frames / 255.
     """
 
     def __init__(
@@ -102,6 +80,7 @@ class Agent(nn.Module):
         stride: int = 1,
         whiten: bool = False,
         normalise: bool = False,
+        centre: bool = True,
     ) -> None:
         super().__init__()
         gate, pool = choice("gate", gate, ACTIVATIONS), choice("pool", pool, ("max", "average"))
@@ -124,6 +103,7 @@ class Agent(nn.Module):
             "stride": stride,
             "whiten": whiten,
             "normalise": normalise,
+            "centre": centre,
         }
         self.origin = Origin()
 
@@ -152,13 +132,10 @@ class Agent(nn.Module):
 
     def forward(self, frames: Frames) -> Outputs:
         weight = self.stem.weight
-        pixels = torch.from_numpy(frames.copy()) if isinstance(frames, np.ndarray) else frames
-        if pixels.dtype != torch.uint8 or pixels.shape[1:] != (64, 64, 3):
-            raise InputError(f"frames must be uint8 [batch, 64, 64, 3], not {pixels.dtype} {list(pixels.shape)}")
-        pixels = self._cropped(pixels).to(weight.device)
+        pixels = self._cropped(checked_frames(frames)).to(weight.device)
         # A permuted view is already channels-last, the layout in which convolutions and pools run fastest.
         if self.whitening is None:
-            x = pixels.permute(0, 3, 1, 2).to(weight.dtype).div_(255).sub_(0.5)
+            x = pixels.permute(0, 3, 1, 2).to(weight.dtype).div_(255).sub_(0.5 * self.options["centre"])
         else:
             x = self.whitening(pixels).permute(0, 3, 1, 2)
         hidden = self.fc(self.flatten(self.stage2(self.stage1(self.stage0(self.stem(x))))))
@@ -181,50 +158,21 @@ class Agent(nn.Module):
         seen = slice(self.geometry.margin, 64 - self.geometry.margin)
         return frames[:, seen, seen]
 
-    @contextmanager
-    def hooks(self, hooks: Mapping[str, Callable[[Tensor], Tensor | None]]) -> Iterator["Agent"]:
-        """Pass each named site's output through a function, which returns a new output or None to keep it."""
-        live = dict(hooks)
-        with ExitStack() as stack:
-            stack.callback(live.clear)  # a copy made meanwhile, such as an edit, keeps what is registered here
-            _hooked.append(self)
-            stack.callback(_hooked.remove, self)
-            for site in hooks:
-                module = self.get_submodule(choice("site", site, SITES))
-                stack.enter_context(
-                    module.register_forward_hook(lambda _, __, y, site=site: live[site](y) if live else None)
-                )
-            yield self
+    @property
+    def sites(self) -> tuple[str, ...]:
+        return SITES
 
-    def run_with_cache(self, frames: Frames, sites: Iterable[str] = SITES) -> tuple[Outputs, dict[str, Tensor]]:
-        """Run the agent, and also return a detached copy of each site's output, after any active hooks."""
-        cache: dict[str, Tensor] = {}
-
-        def keep(site: str) -> Callable[[Tensor], None]:
-            return lambda output: cache.update({site: output.detach().clone()})
-
-        with self.hooks({site: keep(site) for site in ([sites] if isinstance(sites, str) else sites)}):
-            return self(frames), cache
+    def untrained(self) -> "Agent":
+        fresh = Agent(**self.options).to(self.stem.weight.device)
+        fresh.whitening = self.whitening  # it is not learnt
+        return fresh
 
 
-def is_hooked(model: nn.Module) -> bool:
-    """Whether this is inside a `with model.hooks(...)` block."""
-    return model in _hooked
-
-
-def options_of(network: nn.Module) -> dict[str, Any] | None:
-    """The options of the plain `Agent` that computes what this network does, if there is one."""
-    if not isinstance(network, Agent) or type(network).forward is not Agent.forward:
-        return None
-
-    def layers(model: nn.Module) -> list[tuple[str, type, str]]:
-        found = [(name, type(layer), layer.extra_repr()) for name, layer in model.named_modules()]
-        return [layer for layer in found[1:] if ".edit" not in layer[0]]
-
-    with torch.device("meta"):
-        model = Agent(**network.options)
-    weights = {name for name in network.state_dict() if ".edit." not in name}
-    return network.options if (layers(network), weights) == (layers(model), model.state_dict().keys()) else None
+def checked_frames(frames: Frames) -> UInt8[Tensor, "batch 64 64 3"]:
+    pixels = as_tensor(frames)
+    if pixels.dtype != torch.uint8 or pixels.shape[1:] != (64, 64, 3):
+        raise InputError(f"frames must be uint8 [batch, 64, 64, 3], not {pixels.dtype} {list(pixels.shape)}")
+    return pixels
 
 
 def _check_sizes(channels: int, kernel: int, pool_size: int, hidden: int, cells: int) -> None:

@@ -10,16 +10,39 @@ import torch
 from torch import Tensor, nn
 
 from bimpala.errors import InputError
-from bimpala.files import check_format, plain, read_tensors, read_torch, write_tensors
-from bimpala.nn.agent import Agent, Origin, options_of
+from bimpala.files import check_format, foreign_tensors, plain, read_tensors, read_torch, write_tensors
+from bimpala.nn import layouts
+from bimpala.nn.agent import Agent
+from bimpala.nn.impala import Impala
+from bimpala.nn.mlp import MLP
+from bimpala.nn.origin import Origin
 from bimpala.paths import PathLike, as_path
 
 FORMAT = 3
+KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Agent, Impala, MLP)}
 
 
 def describe(network: nn.Module) -> dict[str, Any]:
-    """An agent file's metadata. Of a network that `Agent` cannot stand in for, it holds no options."""
-    return plain({"format": FORMAT, **asdict(getattr(network, "origin", Origin())), "network": options_of(network)})
+    """An agent file's metadata. Of a network that none of ours can stand in for, it holds no options."""
+    kind = kind_of(network)
+    about = {"kind": kind, "network": kind and network.options}
+    return plain({"format": FORMAT, **asdict(getattr(network, "origin", Origin())), **about})
+
+
+def kind_of(network: Any) -> str | None:
+    """The name of our class that computes, from the network's `options`, what it does."""
+    kind = next((kind for kind in KINDS.values() if type(network).forward is kind.forward), None)
+    if kind is None:
+        return None
+
+    def layers(model: nn.Module) -> list[tuple[str, type, str]]:
+        found = [(name, type(layer), layer.extra_repr()) for name, layer in model.named_modules()]
+        return [layer for layer in found[1:] if ".edit" not in layer[0]]
+
+    with torch.device("meta"):
+        model = kind(**network.options)
+    weights = {name for name in network.state_dict() if ".edit." not in name}
+    return kind.__name__ if (layers(network), weights) == (layers(model), model.state_dict().keys()) else None
 
 
 def save(agent: nn.Module, path: PathLike) -> None:
@@ -33,10 +56,14 @@ def read_description(path: Path) -> dict[str, Any]:
 
 
 def read_agent(path: Path, into: nn.Module | None) -> nn.Module:
-    """The agent of an agent file or a checkpoint."""
-    if zipfile.is_zipfile(path) or path.suffix == ".ckpt":
-        return checkpoint_agent(path, read_checkpoint(path), into)
-    return restore(path, *read_tensors(path, "agent file", FORMAT), into)
+    """The agent of an agent file, a checkpoint, or a file of weights that another program saved."""
+    if zipfile.is_zipfile(path) or path.suffix.lower() in (".ckpt", ".pt", ".pth"):
+        if isinstance(saved := read_torch(path), dict) and "bimpala_agent" in saved:
+            return checkpoint_agent(path, saved, into)
+    elif (saved := foreign_tensors(path)) is None:
+        return restore(path, *read_tensors(path, "agent file", FORMAT), into)
+    weights = layouts.weights_in(path, saved, into)
+    return restore(path, *(layouts.recognise(path, weights) if into is None else (weights, {})), into)
 
 
 def checkpoint_agent(path: Any, checkpoint: Mapping[str, Any], into: nn.Module | None) -> nn.Module:
@@ -51,19 +78,21 @@ def restore(
 ) -> nn.Module:
     """Build the network that `metadata` describes, or fill `into`. `path` names the source in errors."""
     if into is None and metadata.get("network") is None:
-        raise InputError(f"{path} does not hold a bimpala Agent; in Python, pass an instance of its class as `into`")
+        raise InputError(f"{path} does not hold a bimpala Agent: name its class with --into, or pass one as `into`")
     try:
         network = into
         if network is None:
             with torch.device("meta"):  # nothing is allocated on the file's word, and no random number is drawn
-                network = Agent(**metadata["network"])
+                network = KINDS[metadata.get("kind", "Agent")](**metadata["network"])
+        layouts.check_fit(path, weights, network)
         network.load_state_dict({name: weight.clone() for name, weight in weights.items()}, assign=into is None)
-    except (RuntimeError, TypeError) as error:
+    except (RuntimeError, TypeError, KeyError) as error:
         raise InputError(f"{path} does not fit the network: {' '.join(str(error).split())[:300]}") from error
     if not all(weight.isfinite().all() for weight in weights.values()):
         raise InputError(f"{path} is damaged: it has weights that are not finite")
     origin = Origin(**{field.name: metadata[field.name] for field in fields(Origin) if field.name in metadata})
-    setattr(network, "origin", origin)  # noqa: B010 (a user's class declares no such attribute)
+    if metadata or not isinstance(getattr(network, "origin", None), Origin):  # bare weights say nothing of a game
+        setattr(network, "origin", origin)  # noqa: B010 (a user's class declares no such attribute)
     return network.eval()
 
 

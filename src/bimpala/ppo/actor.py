@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Float, UInt8
+from jaxtyping import Float, Shaped
 from torch import Tensor, nn
 
 from bimpala.devices import compile_exactly
+from bimpala.envs import Environment
 from bimpala.errors import InputError
 
 
@@ -21,14 +22,14 @@ class Actor:
         self,
         network: nn.Module,
         games: int,
-        actions: int,
+        env: Environment,
         autocast: Callable[[], AbstractContextManager[Any]],
         compiled: bool,
     ) -> None:
         self.network = copy.deepcopy(network).eval().requires_grad_(False)
         self.device = next(network.parameters()).device
-        self.frames = torch.zeros(games, 64, 64, 3, dtype=torch.uint8, device=self.device)
-        self._noise = torch.zeros(games, actions, device=self.device)
+        self.frames = torch.zeros(games, *env.shape, dtype=getattr(torch, env.dtype), device=self.device)
+        self._noise = torch.zeros(games, env.actions, device=self.device)
         self._autocast = autocast
         self._check_outputs()
         self._sample = compile_exactly(_sample) if compiled else _sample
@@ -56,7 +57,7 @@ class Actor:
         return nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
 
     def __call__(
-        self, frames: UInt8[np.ndarray, "game 64 64 3"], gumbel: Float[Tensor, "game actions"]
+        self, frames: Shaped[np.ndarray, "game ..."], gumbel: Float[Tensor, "game actions"]
     ) -> Float[np.ndarray, "3 game"]:
         """Return the sampled actions, their log-probabilities, and the values."""
         self._noise.copy_(gumbel)
@@ -76,14 +77,18 @@ class Actor:
     def _check_outputs(self) -> None:
         with torch.no_grad():
             outputs = self.network(self.frames)
-        shapes = [list(output.shape) for output in (outputs if isinstance(outputs, tuple | list) else [outputs])]
+        several = outputs if isinstance(outputs, tuple | list) else [outputs]
+        shapes = [list(output.shape) if isinstance(output, Tensor) else type(output).__name__ for output in several]
         expected = [list(self._noise.shape), [len(self.frames)]]
         if shapes != expected:
-            raise InputError(f"the network must return logits and values shaped {expected}, but it returns {shapes}")
+            raise InputError(
+                f"the network must return logits and values shaped {expected}, but it returns {shapes}; "
+                "bimpala.wrap converts a distribution, and values shaped [B, 1]"
+            )
 
 
 def _sample(
-    network: nn.Module, frames: UInt8[Tensor, "game 64 64 3"], gumbel: Float[Tensor, "game actions"]
+    network: nn.Module, frames: Shaped[Tensor, "game ..."], gumbel: Float[Tensor, "game actions"]
 ) -> Float[Tensor, "3 game"]:
     logits, value = network(frames)
     log_probs = logits.float().log_softmax(dim=1)

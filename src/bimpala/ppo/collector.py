@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int, UInt8
+from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
 from bimpala.envs.vector import VectorEnv
@@ -24,7 +24,7 @@ class Rollout:
         lengths: Of the same episodes.
     """
 
-    frames: UInt8[Tensor, "step game 64 64 3"]
+    frames: Shaped[Tensor, "step game ..."]
     columns: dict[str, np.ndarray]
     returns: Float[np.ndarray, " episode"]
     lengths: Int[np.ndarray, " episode"]
@@ -37,12 +37,13 @@ class Collector:
         self.earned = np.zeros(len(envs.table))
 
     def collect(
-        self, actor: Actor, gumbel: Float[np.ndarray, "step game actions"], frames: UInt8[Tensor, "step game 64 64 3"]
+        self, actor: Actor, gumbel: Float[np.ndarray, "step game actions"], frames: Shaped[Tensor, "step game ..."]
     ) -> Rollout:
         """Play as many steps as there are rows of noise, writing what the actor sees into `frames`."""
         steps, games = gumbel.shape[:2]
         acted = np.empty((steps + 1, 3, games), np.float32)
         tables = np.empty((steps + 1, games), self.envs.table.dtype)
+        beyond = np.zeros((steps, games), np.float32)  # the value that was still to come where time ran out
         tables[0] = self.envs.table
         with actor.on_stream():
             noise = torch.from_numpy(gumbel).to(actor.device)
@@ -51,6 +52,8 @@ class Collector:
                 frames[t].copy_(actor.frames)
                 self.envs.step(acted[t, 0])
                 tables[t + 1] = self.envs.table
+                if (cut := tables[t + 1]["cut"]).any():
+                    beyond[t, cut] = actor(self.envs.last_frames, noise[t])[2, cut]
             acted[steps] = actor(self.envs.frames, noise[0])  # only its value is used
 
         before, after = tables[:-1], tables[1:]
@@ -61,6 +64,7 @@ class Collector:
             self.earned[ended] = 0
             if self.scale_rewards:
                 rewards[t] = self.scale(rewards[t], ended)
+        rewards += self.gamma * beyond
         columns: dict[str, np.ndarray] = {
             "action": after["action"].astype(np.uint8),
             "log_prob": acted[:-1, 1].copy(),

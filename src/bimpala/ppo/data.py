@@ -4,6 +4,7 @@ A sample's id is its environment step: ((iteration · ranks + rank) · rollout_s
 Every random number comes from (seed, rank, iteration), so there is no generator to save or to share between threads.
 """
 
+import math
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from jaxtyping import Int, UInt8
+from jaxtyping import Int, Shaped
 from lightning import LightningDataModule
 from torch import Tensor
 
@@ -28,7 +29,7 @@ _LEVELS, _ACTIONS, _ORDER = range(3)
 
 
 def on_device(
-    frames: UInt8[Tensor, "step game 64 64 3"], columns: Mapping[str, np.ndarray], first_id: int
+    frames: Shaped[Tensor, "step game ..."], columns: Mapping[str, np.ndarray], first_id: int
 ) -> dict[str, Tensor]:
     """A rollout's samples, flat and on the frames' device, so that an update copies nothing from the host."""
     samples = {name: torch.from_numpy(columns[name]).flatten() for name in ("action", "log_prob", "value", "advantage")}
@@ -114,7 +115,8 @@ class Rollouts(LightningDataModule):
         return self.iteration * self.size * self._trainer.world_size
 
     def setup(self, stage: str) -> None:
-        needed, device = (1 + self.overlap) * self.size * 64 * 64 * 3, self._trainer.strategy.root_device
+        frame = math.prod(self.env.shape) * np.dtype(self.env.dtype).itemsize
+        needed, device = (1 + self.overlap) * self.size * frame, self._trainer.strategy.root_device
         room = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else usable_memory()
         if needed > 0.8 * room:
             raise InputError(
@@ -152,7 +154,7 @@ class Rollouts(LightningDataModule):
         module, device = self._trainer.lightning_module, self._trainer.strategy.root_device
         # Lightning's autocast covers training_step only, and acting must round as training does.
         autocast = self._trainer.precision_plugin.forward_context
-        actor = Actor(module.network, self.num_envs, self.env.actions, autocast, module.compiled)
+        actor = Actor(module.network, self.num_envs, self.env, autocast, module.compiled)
         usual = default_workers(device.type, self.num_envs, self._trainer.num_devices)
         workers = usual if self.workers is None else min(self.workers, usable_cores())
         seeds = self._random(_LEVELS, 0).integers(2**31, size=self.num_envs).tolist()
@@ -161,8 +163,8 @@ class Rollouts(LightningDataModule):
         self._actor, self._collector = actor, Collector(envs, self.gamma, self.gae_lambda, self.scale_rewards)
         if self._restored:
             self._collector.load_state_dict(self._restored["collector"])
-        shape = (1 + self.overlap, self.rollout_steps, self.num_envs, 64, 64, 3)
-        self._frames = torch.empty(shape, dtype=torch.uint8, device=device)
+        shape = (1 + self.overlap, self.rollout_steps, self.num_envs, *self.env.shape)
+        self._frames = torch.empty(shape, dtype=actor.frames.dtype, device=device)
 
     def _random(self, purpose: int, iteration: int) -> np.random.Generator:
         return np.random.default_rng([self.seed, self._trainer.global_rank, purpose, iteration])

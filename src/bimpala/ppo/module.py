@@ -6,7 +6,7 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from bimpala.devices import check_compiler, compile_exactly
-from bimpala.envs import Environment, ProcGen
+from bimpala.envs import Environment, Gymnasium, ProcGen
 from bimpala.errors import InputError, RunError, check_range
 from bimpala.files import is_plain, plain
 from bimpala.nn import Agent, Origin
@@ -43,7 +43,7 @@ class PPO(LightningModule):
     Unless the trainer says otherwise, it has no limit on epochs, and gradients are clipped to a norm of 0.5.
 
     Args:
-        network: Maps uint8 frames [B, 64, 64, 3] to logits [B, actions] and values [B]. By default, an `Agent`.
+        network: Maps a batch of the environment's frames to logits [B, actions] and values [B]. By default, an `Agent`.
         total_steps: Stop after the iteration that reaches this many environment steps.
         clip: How far the probability ratio and the value may move before they are clipped.
         value_weight: Weight of the value loss.
@@ -274,8 +274,8 @@ class PPO(LightningModule):
     def stamped(self) -> nn.Module:
         """The network, with its `origin` brought up to date."""
         env, steps = self.rollouts.env, self.env_steps
-        names = [field.name for field in fields(Origin) if field.name != "steps"] if isinstance(env, ProcGen) else []
-        origin = Origin(**{name: getattr(env, name) for name in names}, steps=steps)
+        names = [field.name for field in fields(Origin) if isinstance(env, ProcGen | Gymnasium)]
+        origin = replace(Origin(**{name: getattr(env, name) for name in names if hasattr(env, name)}), steps=steps)
         setattr(self.network, "origin", origin)  # noqa: B010 (a user's class declares no such attribute)
         return self.network
 
@@ -298,8 +298,8 @@ class PPO(LightningModule):
                     raise InputError("this checkpoint's network is of your own class: pass an instance as `network`")
                 self.network, own = checkpoint_agent("the checkpoint", checkpoint, None), saved
             checkpoint_agent("the checkpoint", checkpoint, self.network).train()
-        for name in (name for name in saved or () if own and own[name] != saved[name]):
-            raise InputError(f"the checkpoint's network has {name} = {saved[name]}, but this one has {own[name]}")
+        for name in (name for name in saved or () if own and own.get(name) != saved[name]):
+            raise InputError(f"the checkpoint's network has {name} = {saved[name]}, but this one has {own.get(name)}")
 
 
 def _introduce(agent: Agent, env: Environment) -> None:

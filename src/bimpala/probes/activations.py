@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
-from jaxtyping import Float, UInt8
+from jaxtyping import Float, Shaped
 from torch import Tensor
 
 from bimpala.errors import InputError
-from bimpala.nn import Agent
+from bimpala.nn.sites import Network
 from bimpala.progress import progress
 
 MAX_SITE_BYTES = 2**34
@@ -16,7 +16,7 @@ _PASS_BYTES = 2**31  # the default stem's 4,000 examples just fit
 _BATCH = 32
 
 
-def passes(agent: Agent, frames: UInt8[Tensor, "example 64 64 3"], sites: Sequence[str]) -> list[list[str]]:
+def passes(agent: Network, frames: Shaped[Tensor, "example ..."], sites: Sequence[str]) -> list[list[str]]:
     """Sites in groups that can each be collected in one pass over the frames."""
     groups: list[list[str]] = []
     room = 0
@@ -31,7 +31,7 @@ def passes(agent: Agent, frames: UInt8[Tensor, "example 64 64 3"], sites: Sequen
 
 
 def collect(
-    agent: Agent, frames: UInt8[Tensor, "example 64 64 3"], sites: Sequence[str]
+    agent: Network, frames: Shaped[Tensor, "example ..."], sites: Sequence[str]
 ) -> dict[str, Float[Tensor, "example ..."]]:
     """Each site's output for every frame, as float32 on the CPU."""
     shapes = _shapes(agent, frames, sites)
@@ -51,7 +51,7 @@ def collect(
     return found
 
 
-def _shapes(agent: Agent, frames: Tensor, sites: Sequence[str]) -> dict[str, torch.Size]:
+def _shapes(agent: Network, frames: Tensor, sites: Sequence[str]) -> dict[str, torch.Size]:
     with torch.no_grad():
         cache = agent.run_with_cache(frames[:1], sites)[1]
     for site, output in cache.items():

@@ -1,6 +1,6 @@
 """Tests of whether the agent uses what a probe reads: removing eigenfilters, patching and steering.
 
-Each takes pairs of mazes (with the concept, without), and sets the intervention against a random one of the same
+Each takes pairs of scenes (with the concept, without), and sets the intervention against a random one of the same
 size. Every level draws its own, so the intervals cover the luck of the draw too.
 """
 
@@ -14,28 +14,25 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from bimpala import eigen
-from bimpala.envs.actions import FOUR_MOVES
-from bimpala.envs.maze import Maze, render
-from bimpala.envs.play import Policy, play_games
-from bimpala.envs.policy_map import ask
+from bimpala.envs.play import Policy
 from bimpala.errors import InputError, check_range, choice
-from bimpala.nn import SITES, Agent
 from bimpala.nn.agent import Frames, Outputs
-from bimpala.probes.concepts import Pair
+from bimpala.nn.sites import Network
+from bimpala.probes import scenes
 from bimpala.probes.probe import Probe
 from bimpala.probes.protocol import Decomposition, check_probe, read
+from bimpala.probes.scenes import Pair, Scene, render
 from bimpala.probes.verdicts import CAUSAL, RIVALLED, UNUSED, Effect, judge
 from bimpala.progress import progress
 
 MIN_PAIRS, MAX_STRENGTH = 2, 1000
 _SHARE_MARGIN, _ARROW_MARGIN = 0.05, 0.01
-_CELLS = 16  # of a maze, at which two policies are compared
 _NEAREST = 32  # in size, among which a removed eigenfilter's stand-in is drawn
 _RIVALS, _RIVAL_LEVELS = 19, 20  # a random set beats 19 others at most one time in 20
 
 
 def removal(
-    agent: Agent,
+    agent: Network,
     probe: Probe,
     decomposition: Decomposition,
     pairs: Sequence[Pair],
@@ -53,15 +50,15 @@ def removal(
     edited = without(agent, decomposition, top)
     readings, arrows, lucky = [], [], []
     for pair in progress(pairs, "removing eigenfilters", unit="level"):
-        frames, (views, _) = render(pair), _views(pair, random)
+        frames, (views, _) = render(pair), scenes.views(pair, random)
         other = without(agent, decomposition, _stand_ins(decomposition.sizes, top, random))
         _match_size(agent, other, edited, gate, frames)
         readings.append([-float(read(each, probe, frames, label).diff()) for each in (agent, edited, other)])
-        intact = ask(agent, views)[0]
-        arrows.append([0.0, *(_distance(ask(each, views)[0], intact) for each in (edited, other))])
-        lucky.extend(_arrivals(other, [pair[0]], [pair[0]], max_steps, seed))
+        intact = scenes.moves(agent, views, pair[0])
+        arrows.append([0.0, *(_distance(scenes.moves(each, views, pair[0]), intact) for each in (edited, other))])
+        lucky.extend(scenes.arrivals(other, [pair[0]], [pair[0]], max_steps, seed))
     mazes = [present for present, _ in pairs]
-    before, after = (_arrivals(each, mazes, mazes, max_steps, seed) for each in (agent, edited))
+    before, after = (scenes.arrivals(each, mazes, mazes, max_steps, seed) for each in (agent, edited))
 
     names, margin = ("removal", f"top {k}"), _SHARE_MARGIN * abs(decomposition.gap)
     reading = judge((*names, "reading"), *np.transpose(readings), rises=False, margin=margin, decodable=False)
@@ -80,12 +77,12 @@ def removal(
 
 
 @torch.no_grad()
-def patch(agent: Agent, site: str, source: Frames, target: Frames, *, mask: Any = None) -> Outputs:
+def patch(agent: Network, site: str, source: Frames, target: Frames, *, mask: Any = None) -> Outputs:
     """Run the agent on `target` with a site's activations from `source`: all of them, or those where `mask` is true.
 
     `mask` broadcasts against the activations: [h, w] chooses positions, and [channel, 1, 1] channels.
     """
-    site = choice("site", site, SITES)
+    site = choice("site", site, agent.sites)
     if len(source) != len(target):
         raise InputError(f"patching needs frames in pairs, not {len(source)} sources and {len(target)} targets")
     donated = agent.run_with_cache(source, [site])[1][site]
@@ -100,7 +97,7 @@ def patch(agent: Agent, site: str, source: Frames, target: Frames, *, mask: Any 
 
 @torch.no_grad()
 def patching(
-    agent: Agent, where: str | Probe, pairs: Sequence[Pair], *, label: str | None = None, seed: int = 0
+    agent: Network, where: str | Probe, pairs: Sequence[Pair], *, label: str | None = None, seed: int = 0
 ) -> Effect:
     """Give the maze without the concept its counterfactual's activations, and measure how far their policies differ.
 
@@ -109,16 +106,20 @@ def patching(
     """
     probe = where if isinstance(where, Probe) else None
     _check(agent, probe, pairs)
-    site = where.site if isinstance(where, Probe) else choice("site", where, SITES)
+    site = where.site if isinstance(where, Probe) else choice("site", where, agent.sites)
     weight = None if probe is None else probe.linear_map(label)[0]
     random, distances = np.random.default_rng(seed), []
     for pair in progress(pairs, f"patching {site}", unit="level"):
-        present, absent = _views(pair, random)
-        (wanted, donated), (plain, own) = (_moves_and_site(agent, frames, site) for frames in (present, absent))
+        present, absent = scenes.views(pair, random)
+        (wanted, donated), (plain, own) = (
+            _moves_and_site(agent, frames, site, pair[0]) for frames in (present, absent)
+        )
         change = donated - own
         if weight is not None:
             change = _along(weight, change.flatten(1).cpu().double() @ weight.flatten()).to(own)
-        patched = [ask(_adding(agent, site, each), absent)[0] for each in (change, _turn(change, random))]
+        patched = [
+            scenes.moves(_adding(agent, site, each), absent, pair[0]) for each in (change, _turn(change, random))
+        ]
         distances.append([_distance(moves, wanted) for moves in (plain, *patched)])
     names = ("patching", f"all of {site}" if probe is None else "probe's direction", "arrows")
     decodable = probe is not None and probe.decodable
@@ -127,7 +128,7 @@ def patching(
 
 @torch.no_grad()
 def steering(
-    agent: Agent,
+    agent: Network,
     probe: Probe,
     reference: Sequence[Pair],
     pairs: Sequence[Pair],
@@ -156,10 +157,10 @@ def steering(
 
     def arrivals(vector: Tensor, chosen: Sequence[Pair]) -> list[bool]:
         present, absent = zip(*chosen, strict=True)
-        return _arrivals(_adding(agent, site, vector), absent, present, max_steps, seed)
+        return scenes.arrivals(_adding(agent, site, vector), absent, present, max_steps, seed)
 
     before, effects, mazes = arrivals(torch.zeros(()), pairs), [], [present for present, _ in pairs]
-    real = float(np.mean(_arrivals(agent, mazes, mazes, max_steps, seed)))  # a written cheese should do no better
+    real = float(np.mean(scenes.arrivals(agent, mazes, mazes, max_steps, seed)))  # a written cheese should do no better
     decodable = probe.decodable and strength >= 1
     for name, vector in vectors.items():
         lucky = [arrivals(_turn(vector, random), [pair])[0] for pair in progress(pairs, "steering", unit="level")]
@@ -170,7 +171,7 @@ def steering(
 
 
 def can_steer(pairs: Sequence[Pair]) -> bool:
-    return all(present.cheese is not None and absent.cheese is None for present, absent in pairs)
+    return all(getattr(present, "cheese", None) is not None and absent.cheese is None for present, absent in pairs)
 
 
 def top_terms(decomposition: Decomposition, k: int, by: str) -> Bool[Tensor, "component term"]:
@@ -180,13 +181,13 @@ def top_terms(decomposition: Decomposition, k: int, by: str) -> Bool[Tensor, "co
     return chosen
 
 
-def without(agent: Agent, decomposition: Decomposition, chosen: Bool[Tensor, "component term"]) -> Agent:
+def without(agent: Network, decomposition: Decomposition, chosen: Bool[Tensor, "component term"]) -> Network:
     """A copy of the agent that lacks the chosen eigenfilters."""
     return eigen.remove(agent, decomposition.gate, decomposition.channels, chosen)
 
 
 def _rivalled(
-    agent: Agent,
+    agent: Network,
     decomposition: Decomposition,
     top: Bool[Tensor, "component term"],
     pairs: Sequence[Pair],
@@ -197,13 +198,13 @@ def _rivalled(
     """Whether one of some random sets does as much harm as `top`. Sets differ so widely that many beat their mean."""
     random, pairs = np.random.default_rng([seed, 1]), pairs[:_RIVAL_LEVELS]
     mazes, frames = [present for present, _ in pairs], render([maze for pair in pairs for maze in pair])
-    views = np.concatenate([_views(pair, random)[0] for pair in pairs])
-    intact, edited = ask(agent, views)[0], without(agent, decomposition, top)
+    views = np.concatenate([scenes.views(pair, random)[0] for pair in pairs])
+    intact, edited = scenes.moves(agent, views, mazes[0]), without(agent, decomposition, top)
 
-    def harm(model: Agent) -> float:
+    def harm(model: Network) -> float:
         if measure == "arrows":
-            return _distance(ask(model, views)[0], intact)
-        return _arrivals(model, mazes, mazes, max_steps, seed).count(False)
+            return _distance(scenes.moves(model, views, mazes[0]), intact)
+        return scenes.arrivals(model, mazes, mazes, max_steps, seed).count(False)
 
     done = harm(edited)
     for _ in progress(range(_RIVALS), "trying random sets", unit="set"):
@@ -227,7 +228,7 @@ def _stand_ins(
 
 
 @torch.no_grad()
-def _match_size(agent: Agent, other: Agent, model: Agent, gate: str, frames: Frames) -> None:
+def _match_size(agent: Network, other: Network, model: Network, gate: str, frames: Frames) -> None:
     """Scale `other`'s edit, so that on these frames it changes the gate's output exactly as much as `model`'s."""
     x, intact = eigen.layer_input(agent, gate, frames), agent.get_submodule(gate)
     wanted, found = (float((each.get_submodule(gate)(x) - intact(x)).norm()) for each in (model, other))
@@ -246,7 +247,7 @@ def _along(weight: Float[Tensor, "..."], readings: Float[Tensor, " batch"]) -> F
     return torch.tensordot(readings, weight / weight.square().sum().clamp(min=1e-300), dims=0)
 
 
-def _adding(agent: Agent, site: str, change: Tensor) -> Policy:
+def _adding(agent: Network, site: str, change: Tensor) -> Policy:
     def policy(frames: Frames) -> Outputs:
         with agent.hooks({site: lambda x: x + change.to(x)}):
             return agent(frames)
@@ -254,37 +255,18 @@ def _adding(agent: Agent, site: str, change: Tensor) -> Policy:
     return policy
 
 
-def _moves_and_site(agent: Agent, frames: np.ndarray, site: str) -> tuple[np.ndarray, Tensor]:
+def _moves_and_site(agent: Network, frames: np.ndarray, site: str, like: Scene) -> tuple[np.ndarray, Tensor]:
     seen: list[Tensor] = []
     with agent.hooks({site: seen.append}):
-        return ask(agent, frames)[0], torch.cat(seen)
+        return scenes.moves(agent, frames, like), torch.cat(seen)
 
 
-def _views(pair: Pair, random: np.random.Generator) -> list[np.ndarray]:
-    """Both mazes with the mouse in the same few random cells; or as they are, if the mouse is what differs."""
-    if pair[0].mouse != pair[1].mouse:
-        return [render([maze]) for maze in pair]
-    cells = sorted(set(pair[0].free) & set(pair[1].free))
-    chosen = random.permutation(len(cells))[:_CELLS]
-    return np.split(render([maze.with_mouse(cells[i]) for maze in pair for i in chosen]), 2)
-
-
-def _distance(first: Float[np.ndarray, "cell 5"], second: Float[np.ndarray, "cell 5"]) -> float:
+def _distance(first: Float[np.ndarray, "cell move"], second: Float[np.ndarray, "cell move"]) -> float:
     """The mean total variation: the share of moves that must change to turn one policy into the other."""
     return float(np.abs(first - second).sum(axis=1).mean() / 2)
 
 
-def _arrivals(agent: Policy, mazes: Sequence[Maze], twins: Sequence[Maze], max_steps: int, seed: int) -> list[bool]:
-    """Whether the mouse, playing each maze in ProcGen, comes to the cell of its counterfactual's cheese."""
-    with torch.no_grad():
-        four_moves = agent(torch.zeros(1, 64, 64, 3, dtype=torch.uint8))[0].shape[1] == len(FOUR_MOVES)
-    games = (maze.game(four_moves=four_moves) for maze in mazes)
-    episodes = play_games(agent, games, len(mazes), max_steps=max_steps, seed=seed, keep_frames=False)
-    trails = (maze.walk(played.actions, four_moves=four_moves) for maze, played in zip(mazes, episodes, strict=True))
-    return [twin.cheese in trail for twin, trail in zip(twins, trails, strict=True)]
-
-
-def _check(agent: Agent, probe: Probe | None, pairs: Sequence[Pair]) -> None:
+def _check(agent: Network, probe: Probe | None, pairs: Sequence[Pair]) -> None:
     if len(pairs) < MIN_PAIRS:
         raise InputError(f"an interval needs {MIN_PAIRS} pairs of mazes or more, not {len(pairs)}")
     if probe is not None:

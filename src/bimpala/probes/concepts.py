@@ -1,4 +1,4 @@
-"""Concepts in the maze. Each level gives a pair of mazes that share its walls and its background."""
+"""Concepts in the maze and in heist. Each level gives a pair of scenes that share its walls and its background."""
 
 from collections.abc import Callable, Iterator
 from copy import copy
@@ -10,23 +10,31 @@ import numpy as np
 
 from bimpala.envs import ProcGen
 from bimpala.envs.base import HELD_OUT
-from bimpala.envs.maze import Cell, Maze, check_cell, render
+from bimpala.envs.heist import Heist
+from bimpala.envs.maze import STEPS, Cell, Maze, check_cell
 from bimpala.errors import InputError, check_range, choice
-from bimpala.nn import Agent
+from bimpala.nn.sites import Network
+from bimpala.probes import heist
 from bimpala.probes.examples import MAX_EXAMPLES, MIN_LEVELS, Examples
+from bimpala.probes.scenes import Pair, render
 from bimpala.progress import progress
 
-Pair = tuple[Maze, Maze]
-CONCEPTS = ("cheese_at", "mouse_at", "next_move", "distance")
+CONCEPTS = ("cheese_at", "mouse_at", "next_move", "distance", *heist.ANSWERS)
 DEFAULT_CELL, PAIRS = (8, 14), 2000
 _PATIENCE = 2_000  # levels in a row that give no pair
 
 
-def environment(agent: Agent) -> ProcGen:
+def environment(agent: Network) -> ProcGen:
     """The agent's own game; or, if it names none, the easy maze."""
+    if agent.origin.gymnasium_options and not agent.origin.game:
+        raise InputError("the built-in concepts are of the maze and of heist: bring frames and labels as `examples`")
     env = ProcGen("maze") if agent.origin.game is None else ProcGen.of(agent)
     env.check_in_view(agent)
     return env
+
+
+def default_concept(env: ProcGen) -> str:
+    return "keys_held" if env.game == "heist" else "cheese_at"
 
 
 def _default_cell(env: ProcGen | None) -> Cell:
@@ -43,7 +51,8 @@ class Concept:
     True
 
     Args:
-        question: cheese_at, mouse_at, next_move or distance. Or a function of a `Maze`, which returns a boolean,
+        question: cheese_at, mouse_at, next_move or distance; in heist, keys_held, next_target or gem_quadrant. Or a
+            function of a `Maze` or a `Heist`, which returns a boolean,
             a string for a class, a number, or None to leave that level out.
         cell: For cheese_at and mouse_at; by default (8, 14).
         env: If its mazes have a largest size, the default cell is the like of (8, 14) in their top row.
@@ -51,7 +60,7 @@ class Concept:
 
     def __init__(
         self,
-        question: str | Callable[[Maze], Any] = "cheese_at",
+        question: str | Callable[[Any], Any] = "cheese_at",
         *,
         cell: Cell | None = None,
         env: ProcGen | None = None,
@@ -61,6 +70,7 @@ class Concept:
             "mouse_at": lambda maze: maze.mouse == self.cell,
             "next_move": Maze.next_move,
             "distance": Maze.distance,
+            **heist.ANSWERS,
         }
         self._built_in = None if callable(question) else choice("concept", question, CONCEPTS)
         self.name: str = self._built_in or getattr(question, "__name__", "function")
@@ -71,6 +81,11 @@ class Concept:
         elif cell is not None:
             raise InputError(f"{self.name} takes no cell; cheese_at and mouse_at do")
 
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """The answers of a built-in concept that has classes."""
+        return tuple({"next_move": STEPS, **heist.CLASSES}.get(self._built_in or "", ()))
+
     def __str__(self) -> str:
         return self.name if self.cell is None else f"{self.name} {self.cell}"
 
@@ -78,7 +93,7 @@ class Concept:
         """Two labelled frames from each of `pairs` levels that are not held out, in the mode and look of `env`."""
         check_range("pairs", pairs, MIN_LEVELS, MAX_EXAMPLES // 2)
         drawn = islice(self._draw(env, 0, seed, lambda first, second: True), pairs)
-        mazes = [maze for pair in progress(drawn, "drawing mazes", total=pairs, unit="pair") for maze in pair]
+        mazes = [maze for pair in progress(drawn, "drawing levels", total=pairs, unit="pair") for maze in pair]
         labels = [self.answer(maze) for maze in mazes]
         if len({isinstance(label, str) for label in labels}) > 1:
             raise InputError(f"{self} answers with strings for some mazes and not for others")
@@ -108,8 +123,11 @@ class Concept:
         return [(a, b) if amount(a) > amount(b) else (b, a) for a, b in drawn]
 
     def _draw(self, env: ProcGen, start: int, seed: int, wanted: Callable[[Maze, Maze], bool]) -> Iterator[Pair]:
-        if env.game != "maze":
-            raise InputError(f"{self.name} is a concept of the maze; for {env.game}, bring frames and labels")
+        game = "heist" if self.name in heist.ANSWERS or (env.game, self._built_in) == ("heist", None) else "maze"
+        if env.game != game:
+            own = f"use {', '.join(heist.ANSWERS)}, or " * (env.game == "heist")
+            words = f"{self.name} is a concept of {game.replace('maze', 'the maze')}"
+            raise InputError(f"{words}; for {env.game}, {own}bring frames and labels")
         if self.cell is not None:
             check_cell(self.cell, env.mode)
             if not set(self.cell) <= set(span := env.maze_span):
@@ -118,13 +136,14 @@ class Concept:
                 )
         levels = copy(env)
         levels.start_level, levels.num_levels = start, HELD_OUT  # probes learn on the levels below the held-out ones
-        game = levels.make(seed)
+        playing = levels.make(seed)
         random, seen, misses = np.random.default_rng(seed), set(), 0
-        shown: set[Maze] = set()
+        shown: set[Any] = set()
         while misses < _PATIENCE:
-            pair = None if game.level in seen else self._vary(Maze.of(game), random)
-            seen.add(game.level)
-            game.reset()
+            scene = (Maze if game == "maze" else Heist).of(playing)
+            pair = None if playing.level in seen else self._vary(scene, random)
+            seen.add(playing.level)
+            playing.reset()
             misses += 1
             if pair is not None and all(self.answer(maze) is not None for maze in pair) and wanted(*pair):
                 # Without backgrounds, small mazes recur under other numbers, and would be on both sides of a split.
@@ -135,7 +154,10 @@ class Concept:
                     yield pair
         raise InputError(f"none of {_PATIENCE:,} levels in a row gives a new pair of mazes for {self}")
 
-    def _vary(self, maze: Maze, random: np.random.Generator) -> Pair | None:
+    def _vary(self, maze: Any, random: np.random.Generator) -> Pair | None:
+        if isinstance(maze, Heist):
+            return heist.vary(self.name, maze, random)
+
         def scattered() -> Maze:
             cells = sorted(maze.floor)
             mouse, cheese = (cells[i] for i in random.choice(len(cells), 2, replace=False))

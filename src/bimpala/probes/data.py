@@ -5,7 +5,6 @@ from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
 from bimpala.errors import check_range, choice
-from bimpala.nn import SITES
 from bimpala.probes.activations import collect
 from bimpala.probes.concepts import PAIRS, Concept, environment
 from bimpala.probes.examples import MAX_EXAMPLES, Examples
@@ -41,7 +40,8 @@ class ProbeData(L.LightningDataModule):
         super().__init__()
         if batch_size is not None:
             check_range("batch_size", batch_size, 1, MAX_EXAMPLES)
-        self.network, self.site = load(agent), choice("site", site, SITES)
+        self.network = load(agent)
+        self.site = choice("site", site, self.network.sites)
         self.concept = Concept(concept, cell=cell, env=None if examples else environment(self.network))
         self.pairs, self.examples, self.batch_size, self.seed = pairs, examples, batch_size, seed
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Float, UInt8
+from jaxtyping import Float, Shaped
 from torch import Tensor
 
 from bimpala.errors import InputError, check_range, first_line
@@ -24,7 +24,7 @@ _SHARES = (0.7, 0.8)  # of the levels: where training ends, and where validation
 class Split:
     """Examples in the order training, validation, test. A class's target is 1 where it holds and −1 elsewhere."""
 
-    frames: UInt8[Tensor, "example 64 64 3"]
+    frames: Shaped[Tensor, "example ..."]
     targets: Float[Tensor, "example output"]
     levels: np.ndarray
     train: slice
@@ -45,7 +45,7 @@ class Examples:
         source: Notes that are saved with each probe.
     """
 
-    frames: UInt8[np.ndarray, "example 64 64 3"] = field(repr=False)
+    frames: Shaped[np.ndarray, "example ..."] = field(repr=False)
     labels: np.ndarray = field(repr=False)
     levels: np.ndarray = field(repr=False)
     source: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
@@ -55,8 +55,12 @@ class Examples:
         for name in ("frames", "labels", "levels"):
             object.__setattr__(self, name, np.asarray(getattr(self, name)))
         frames, labels = self.frames, self.labels
-        if frames.dtype != np.uint8 or frames.shape[1:] != (64, 64, 3):
-            raise InputError(f"frames must be uint8 [example, 64, 64, 3], not {frames.dtype} {list(frames.shape)}")
+        if frames.ndim < 2 or frames.dtype.kind not in "iuf" or not np.isfinite([frames.min(), frames.max()]).all():
+            raise InputError(f"frames must be finite numbers [example, ...], not {frames.dtype} {list(frames.shape)}")
+        if frames.dtype != np.uint8:
+            if frames.shape[1:] == (64, 64, 3):
+                raise InputError(f"frames must be uint8 [example, 64, 64, 3], not {frames.dtype}")
+            object.__setattr__(self, "frames", frames.astype(np.float32))
         for name, array in (("labels", labels), ("levels", self.levels)):
             if array.shape != (len(frames),):
                 raise InputError(f"{len(frames):,} frames need as many {name}, not an array of {list(array.shape)}")

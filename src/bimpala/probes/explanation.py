@@ -9,15 +9,15 @@ from jaxtyping import Float, UInt8
 from torch import Tensor
 
 from bimpala import eigen
-from bimpala.envs.maze import render
+from bimpala.envs.maze import Maze
 from bimpala.envs.policy_map import PolicyMap, policy_map
 from bimpala.errors import InputError, check_range, choice
-from bimpala.geometry import WHOLE_FRAME, Geometry
-from bimpala.nn import SITES, Agent
+from bimpala.geometry import WHOLE_FRAME, Geometry, geometry_of
+from bimpala.nn.sites import Network
 from bimpala.probes import causal
-from bimpala.probes.concepts import Pair
 from bimpala.probes.probe import Probe
 from bimpala.probes.protocol import RANKINGS, Decomposition, decompose_probe
+from bimpala.probes.scenes import Pair, render
 from bimpala.probes.verdicts import Effect
 
 
@@ -30,7 +30,8 @@ class Explanation:
         frames: One pair of mazes, with the concept and without.
         maps: λ (f∗X)² on those frames, for the first component's most "positive" and most "negative" eigenfilter.
             A sign that the spectrum lacks is left out.
-        policies: The policy in that pair's mazes, and in the first once the top eigenfilters are removed.
+        policies: The policy in that pair's mazes, and in the first once the top eigenfilters are removed. Heist
+            has none.
         geometry: Where the maps lie in the frames.
     """
 
@@ -44,7 +45,7 @@ class Explanation:
 
 
 def explain(
-    agent: Agent,
+    agent: Network,
     probe: Probe,
     pairs: Sequence[Pair],
     *,
@@ -67,7 +68,7 @@ def explain(
         strength: A factor on the steering vectors. Steering is tested only if the pairs differ in having a cheese.
         max_steps: Steps allowed in each maze.
     """
-    check_settings(k=k, by=by, patch_sites=patch_sites, strength=strength, max_steps=max_steps)
+    check_settings(agent, k=k, by=by, patch_sites=patch_sites, strength=strength, max_steps=max_steps)
     if len(pairs) < 2 * causal.MIN_PAIRS:
         raise InputError(f"ranking and testing need {2 * causal.MIN_PAIRS} pairs of mazes or more, not {len(pairs)}")
     reference, tested = pairs[: len(pairs) // 2], pairs[len(pairs) // 2 :]
@@ -88,20 +89,23 @@ def explain(
     signs = {"positive": first.values, "negative": -first.values}
     maps = {name: written[:, values.argmax()] for name, values in signs.items() if values.max() > 0}
     edited = causal.without(agent, found, causal.top_terms(found, k, by))
-    policies = {
-        "with the concept": policy_map(agent, shown[0]),
-        f"with it, top {k} removed": policy_map(edited, shown[0]),
-        "without": policy_map(agent, shown[1]),
+    players = {
+        "with the concept": (agent, shown[0]),
+        f"with it, top {k} removed": (edited, shown[0]),
+        "without": (agent, shown[1]),
     }
+    policies = {title: policy_map(*each) for title, each in players.items() if isinstance(shown[0], Maze)}
     channel_values = eigen.decompose(agent, found.gate, torch.eye(found.channels.shape[1])).values
-    return Explanation(found, channel_values, frames, maps, policies, effects, agent.geometry)
+    return Explanation(found, channel_values, frames, maps, policies, effects, geometry_of(agent))
 
 
-def check_settings(*, k: int, by: str, patch_sites: Sequence[str] | None, strength: float, max_steps: int) -> None:
+def check_settings(
+    agent: Network, *, k: int, by: str, patch_sites: Sequence[str] | None, strength: float, max_steps: int
+) -> None:
     """Refuse bad options before the long work that comes ahead of their use."""
     check_range("the number of eigenfilters to remove", k, 1, 10**6)
     check_range("strength", strength, -causal.MAX_STRENGTH, causal.MAX_STRENGTH)
     check_range("max_steps", max_steps, 1, 10**9)
     choice("ranking", by, RANKINGS)
     for site in patch_sites or ():
-        choice("site", site, SITES)
+        choice("site", site, agent.sites)

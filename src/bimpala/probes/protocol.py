@@ -19,8 +19,9 @@ from bimpala.eigen import Spectrum
 from bimpala.eigen.layers import as_float64, find_gate
 from bimpala.errors import InputError, check_range, choice
 from bimpala.files import fingerprint
-from bimpala.nn import SITES, Agent
+from bimpala.nn import Agent
 from bimpala.nn.agent import Frames
+from bimpala.nn.sites import Network
 from bimpala.probes.probe import Probe
 from bimpala.progress import progress
 
@@ -87,29 +88,31 @@ class Decomposition:
         return Spectrum(self.spectra.values[j, i], self.spectra.filters[j, i], self.spectra.offsets[j, i])
 
 
-def preceding_gate(agent: Agent, site: str) -> str:
+def preceding_gate(agent: Network, site: str) -> str:
     """The bilinear layer whose output is all or part of a site."""
-    site = choice("site", site, SITES)
+    site = choice("site", site, agent.sites)
+    if not isinstance(agent, Agent):  # where its skip paths lie is not known
+        return find_gate(agent, site)[0]
     if site.endswith("pool") or site in ("stem", "logits", "value"):
         raise InputError(f"no gate writes straight to {site}: choose a block, a gate, a stage or fc")
     block = f"{site}.block1" if site.startswith("stage") and "." not in site else site
     return find_gate(agent, block if block.endswith(("gate", "fc")) else f"{block}.gate")[0]
 
 
-def check_probe(agent: Agent, probe: Probe) -> None:
+def check_probe(agent: Network, probe: Probe) -> None:
     """Refuse a probe that was fitted to other weights, whose numbers would mean nothing here."""
     if probe.source.get("weights") != fingerprint(agent.state_dict()):
         raise InputError(f"this probe of {probe.site} was fitted to an agent with other weights")
 
 
 @torch.no_grad()
-def read(agent: Agent, probe: Probe, frames: Frames, label: str | None) -> Float[Tensor, " batch"]:
+def read(agent: Network, probe: Probe, frames: Frames, label: str | None) -> Float[Tensor, " batch"]:
     """The probe's own output on frames."""
     return as_float64(probe(agent.run_with_cache(frames, [probe.site])[1][probe.site])[:, probe.output(label)])
 
 
 def decompose_probe(
-    agent: Agent, probe: Probe, present: Frames, absent: Frames, *, label: str | None = None
+    agent: Network, probe: Probe, present: Frames, absent: Frames, *, label: str | None = None
 ) -> Decomposition:
     """Split a probe into eigenfilters, and measure them on frames where the concept is present and absent."""
     check_probe(agent, probe)

@@ -9,7 +9,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from bimpala.errors import InputError, check_range, choice
-from bimpala.nn import SITES, Agent
+from bimpala.nn import Agent
+from bimpala.nn.sites import Network, wrap
 from bimpala.probes.activations import collect, passes
 from bimpala.probes.examples import Examples, Split
 from bimpala.probes.probe import Probe
@@ -35,25 +36,27 @@ class ProbeTable:
     sizes: Mapping[str, int]
 
 
-def fit_probe(agent: Agent, examples: Examples, site: str, *, ridge: float | None = None, seed: int = 0) -> Probe:
+def fit_probe(agent: Network, examples: Examples, site: str, *, ridge: float | None = None, seed: int = 0) -> Probe:
     """The probe that `probe_sites` gives for one site; or with `ridge`, the one for that penalty."""
     if ridge is not None:
         check_range("ridge", ridge, min(RIDGES), MAX_RIDGE)
-    site, split = choice("site", site, SITES), examples.split(seed=seed)
+    agent = wrap(agent, example=examples.frames[:2])
+    site, split = choice("site", site, agent.sites), examples.split(seed=seed)
     activations = collect(agent, split.frames, [site])[site]
     return _fit(agent, site, activations, [split], RIDGES if ridge is None else [ridge])[0]
 
 
-def probe_sites(agent: Agent, examples: Examples, *, sites: Sequence[str] = SITES, seed: int = 0) -> ProbeTable:
+def probe_sites(agent: Network, examples: Examples, *, sites: Sequence[str] | None = None, seed: int = 0) -> ProbeTable:
     """Fit and test a probe and its controls at each site, all on one split."""
-    asked = {choice("site", site, SITES) for site in ([sites] if isinstance(sites, str) else sites)}
-    if not (sites := [site for site in SITES if site in asked]):
+    agent = wrap(agent, example=examples.frames[:2])
+    sites = agent.sites if sites is None else [sites] if isinstance(sites, str) else sites
+    asked = {choice("site", site, agent.sites) for site in sites}
+    if not (sites := [site for site in agent.sites if site in asked]):
         raise InputError("there are no sites to probe")
     split = examples.split(seed=seed)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        untrained = Agent(**agent.options).to(agent.stem.weight.device)
-        untrained.whitening = agent.whitening  # it is not learnt
+        untrained = agent.untrained()
         parts = [split.targets[part] for part in (split.train, split.validation, split.test)]
         shuffled = replace(split, targets=torch.cat([part[torch.randperm(len(part))] for part in parts]))
 
@@ -70,14 +73,14 @@ def probe_sites(agent: Agent, examples: Examples, *, sites: Sequence[str] = SITE
     return ProbeTable({site: probes[site] for site in sites}, {site: controls[site] for site in sites}, sizes)
 
 
-def _fit_sites(agent: Agent, splits: Sequence[Split], sites: Sequence[str]) -> Iterator[tuple[str, list[Probe]]]:
-    frames = splits[0].frames
-    for group in passes(agent, frames, list(dict.fromkeys(_SAME_AS.get(site, site) for site in sites))):
+def _fit_sites(agent: Network, splits: Sequence[Split], sites: Sequence[str]) -> Iterator[tuple[str, list[Probe]]]:
+    frames, same = splits[0].frames, _SAME_AS if isinstance(agent, Agent) else {}
+    for group in passes(agent, frames, list(dict.fromkeys(same.get(site, site) for site in sites))):
         activations = collect(agent, frames, group)
         for distinct in group:
             fitted = _fit(agent, distinct, activations.pop(distinct), splits)
             for site in sites:
-                if _SAME_AS.get(site, site) == distinct:
+                if same.get(site, site) == distinct:
                     yield site, [_renamed(probe, site) for probe in fitted]
 
 
@@ -88,7 +91,7 @@ def _renamed(probe: Probe, site: str) -> Probe:
 
 
 def _fit(
-    agent: Agent,
+    agent: Network,
     site: str,
     activations: Float[Tensor, "example ..."],
     splits: Sequence[Split],

@@ -9,14 +9,15 @@ from bimpala import eigen
 from bimpala.analyses.subject import Device, Subject
 from bimpala.compare import Comparison, compare_runs
 from bimpala.dual import Attribution
+from bimpala.eigen.layers import last_gate
 from bimpala.eigen.survey import moves_and_value
-from bimpala.envs import MOVES
 from bimpala.envs.base import HELD_OUT
 from bimpala.envs.maze import Maze
+from bimpala.envs.play import outputs
 from bimpala.envs.policy_map import PolicyMap, policy_map
 from bimpala.envs.procgen import MAX_SEED
 from bimpala.errors import InputError, check_range
-from bimpala.nn import Agent
+from bimpala.nn.sites import Network
 from bimpala.report.saved import Card, missing, read_cards
 from bimpala.report.walkthrough import Walkthrough, training_frames, walk_through
 
@@ -34,7 +35,7 @@ class Contents:
     """
 
     source: str
-    agent: Agent
+    agent: Network
     task: str
     seed: int
     replay: bool
@@ -55,7 +56,7 @@ def check_play(subject: Subject, levels: Sequence[int], max_steps: int, seed: in
         check_range("level", level, 0, MAX_SEED - 1)
     check_range("levels × max_steps", len(levels) * max_steps, 1, MAX_FRAMES)
     check_range("seed", seed, 0, 2**63)
-    if subject.agent.logits.out_features != subject.env.actions:
+    if outputs(subject.agent, subject.env.make_level(levels[0]).frame[None].copy())[0].shape[1] != subject.env.actions:
         raise InputError(f"{subject.name} does not have the {subject.env.actions} actions of its game")
 
 
@@ -85,9 +86,9 @@ def gather(
     policies, spectra = {}, {}
     if getattr(env, "game", None) == "maze":
         policies = {level: policy_map(agent, Maze.of(env.make_level(level))) for level in levels}
-    if eigen.bilinear_sites(agent):
+    if last_gate(agent):
         for name, direction in moves_and_value(agent).items():
-            spectra[f"{name}, centred" if name in MOVES else name] = eigen.decompose(agent, "fc", direction)
+            spectra[f"{name}, centred" if name != "value" else name] = eigen.decompose(agent, "fc", direction)
     commands = {kind: _command(kind, subject.name, options) for kind, options in missing(subject, cards).items()}
     return Contents(
         subject.name,

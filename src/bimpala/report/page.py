@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from jaxtyping import Float
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
@@ -24,6 +23,8 @@ from bimpala.dual import Attribution
 from bimpala.envs.base import Frame
 from bimpala.errors import InputError
 from bimpala.files import fingerprint, write_bytes
+from bimpala.geometry import geometry_of
+from bimpala.nn.file import kind_of
 from bimpala.paths import PathLike, as_path
 from bimpala.report.contents import LEVELS, MAX_STEPS, Contents, check_play, gather
 from bimpala.report.saved import missing, read_cards
@@ -31,8 +32,10 @@ from bimpala.viz.attribution import action_name
 from bimpala.viz.comparison import plot_curves
 from bimpala.viz.eigenfilters import plot_spectra
 from bimpala.viz.mazes import plot_policy
+from bimpala.viz.observations import picture
 
 _PAGE = Path(__file__).parent / "assets"
+_MOST_NUMBERS = 16
 
 
 @dataclass(frozen=True)
@@ -116,7 +119,9 @@ def _page(contents: Contents, viewer: dict[str, Any]) -> str:
         contents=contents,
         origin=agent.origin,
         task=contents.task,
-        options=agent.options,
+        kind=getattr(agent, "options", {}).get("gate", type(agent).__name__)
+        if kind_of(agent)
+        else type(agent).__name__,
         parameters=sum(weight.numel() for weight in agent.parameters()),
         weights=fingerprint(agent.state_dict()),
         version=__version__,
@@ -129,7 +134,7 @@ def _page(contents: Contents, viewer: dict[str, Any]) -> str:
 
 def _viewer(contents: Contents) -> dict[str, Any]:
     """What the page's script reads. Numbers keep their precision; only the maps, which are colours, are rounded."""
-    walk, geometry = contents.walk, contents.agent.geometry
+    walk, geometry = contents.walk, geometry_of(contents.agent)
     decisions: list[dict[str, Any]] = [{"view": view, "action": action} for view, action in walk.decisions]
     for decision, carriers in zip(decisions, walk.carriers, strict=False):
         decision["carriers"] = vars(carriers) | {"maps": _maps(carriers.maps, float(carriers.maps.abs().max()))}
@@ -137,18 +142,21 @@ def _viewer(contents: Contents) -> dict[str, Any]:
         decision["training"] = _training(answer)
     samples = {sample.id: sample for answer in contents.attributions for sample in answer.supporting + answer.opposing}
     limits = {site: filters.activations.abs().amax(dim=(0, 2, 3)) for site, filters in walk.filters.items()}
+    sides = {*geometry.sides, *(filters.activations.shape[-1] for filters in walk.filters.values())}
     return {
         "source": shlex.quote(contents.source),
         "seed": str(contents.seed),  # JavaScript would round a large one
         "replay": contents.replay,
-        "centres": {side: geometry.centres(side) for side in geometry.sides},
+        "centres": {side: geometry.centres(side) for side in sides},
+        "placed": hasattr(contents.agent, "fc_input_shape"),
+        "inputs": getattr(contents.agent, "input_names", None),
         "actions": [{"name": name, "rows": rows} for name, rows in walk.actions.items()],
         "episodes": [
             {"level": int(e.level), "steps": steps, "rows": e.actions.tolist(), "rewards": e.rewards.tolist()}
             for e, steps in zip(walk.episodes, walk.steps, strict=True)
         ],
         "views": [
-            {"frame": _frame(frame), "probabilities": probabilities, "value": value}
+            {"frame": _frame(frame), "numbers": _numbers(frame), "probabilities": probabilities, "value": value}
             for frame, probabilities, value in zip(
                 walk.views, walk.probabilities.tolist(), walk.values.tolist(), strict=True
             )
@@ -190,8 +198,12 @@ def _uri(png: bytes) -> str:
 
 def _frame(frame: Frame) -> str:
     buffer = io.BytesIO()
-    Image.fromarray(np.asarray(frame)).save(buffer, "PNG")
+    Image.fromarray(picture(frame)).save(buffer, "PNG")
     return _uri(buffer.getvalue())
+
+
+def _numbers(frame: Frame) -> list[float] | None:
+    return frame.tolist() if frame.ndim == 1 and len(frame) <= _MOST_NUMBERS else None
 
 
 def _drawn(figure: Figure) -> bytes:

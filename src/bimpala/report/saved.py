@@ -8,7 +8,9 @@ from typing import Any
 from bimpala import eigen
 from bimpala.analyses.results import Analysis, load
 from bimpala.analyses.subject import Subject, saved_in
+from bimpala.eigen.layers import last_gate
 from bimpala.errors import InputError, first_line
+from bimpala.nn import GatedConv2d
 from bimpala.report.summaries import Table, summarise
 
 MAX_BYTES = 50_000_000  # of all the pictures of saved analyses in one page
@@ -53,13 +55,14 @@ def read_cards(home: Path, weights: str) -> tuple[list[Card], dict[str, str]]:
 
 def missing(subject: Subject, cards: Sequence[Card]) -> dict[str, dict[str, Any]]:
     """The options of each kind of analysis that applies to this agent and is not there."""
-    maze, bilinear = subject.agent.origin.game == "maze", "fc" in eigen.bilinear_sites(subject.agent)
+    agent, bilinear = subject.agent, bool(last_gate(subject.agent))
+    maze, gates = agent.origin.game in ("maze", "heist"), [*map(agent.get_submodule, eigen.bilinear_sites(agent))]
     wanted: dict[str, tuple[bool, dict[str, Any]]] = {
         "probe": (maze, {}),
-        "decompose": (bilinear, {"action": "up", "centred": True}),
+        "decompose": (bilinear, {"action": "up" if agent.origin.game else 0, "centred": True}),
         "ablate actions": (bilinear, {"basis": "actions"}),
-        "ablate channels": (bilinear, {"basis": "channels"}),
-        "explain": (maze and bilinear, {}),
+        "ablate channels": (any(isinstance(gate, GatedConv2d) for gate in gates), {"basis": "channels"}),
+        "explain": (maze and bool(gates), {}),
     }
     there = {card.kind for card in cards}
     return {kind: options for kind, (applies, options) in wanted.items() if applies and kind not in there}

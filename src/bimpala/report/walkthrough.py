@@ -10,16 +10,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Float, UInt8
+from jaxtyping import Float, Shaped
 from torch import Tensor
 
 from bimpala import dual, eigen
 from bimpala.dual.core.questions import MAX_QUERIES
-from bimpala.eigen.layers import as_float64
+from bimpala.eigen.layers import as_float64, last_gate
 from bimpala.eigen.survey import principal_direction
 from bimpala.envs import Environment, Episode, play
 from bimpala.envs.actions import action_groups, action_names
-from bimpala.nn import Agent
+from bimpala.nn import GatedConv2d
+from bimpala.nn.sites import Network, part
 from bimpala.progress import progress
 from bimpala.run import Run
 
@@ -70,7 +71,7 @@ class Walkthrough:
     episodes: list[Episode]
     steps: list[list[int]]
     decisions: list[tuple[int, str]]
-    views: UInt8[np.ndarray, "view 64 64 3"]
+    views: Shaped[np.ndarray, "view ..."]
     actions: dict[str, list[int]]
     probabilities: Float[Tensor, "view action"]
     values: Float[Tensor, " view"]
@@ -80,13 +81,12 @@ class Walkthrough:
 
 @torch.no_grad()
 def walk_through(
-    agent: Agent, levels: Sequence[int], max_steps: int, seed: int, env: Environment | None = None
+    agent: Network, levels: Sequence[int], max_steps: int, seed: int, env: Environment | None = None
 ) -> Walkthrough:
-    count = agent.logits.out_features
-    names, actions = action_names(count, agent.origin), action_groups(count, agent.origin)
-
     episodes = play(agent, levels, max_steps=max_steps, seed=seed, env=env)
     played = np.concatenate([episode.frames for episode in episodes if episode.frames is not None])
+    count = agent(torch.from_numpy(played[:1]))[0].shape[1]
+    names, actions = action_names(count, agent.origin), action_groups(count, agent.origin)
     seen: dict[bytes, int] = {}
     view_of = [seen.setdefault(frame.tobytes(), len(seen)) for frame in played]
     views = played[np.unique(view_of, return_index=True)[1]]
@@ -98,13 +98,14 @@ def walk_through(
     batches = torch.from_numpy(views).split(_BATCH)
     logits, values = (as_float64(torch.cat(part)) for part in zip(*map(agent, batches), strict=True))
     probabilities = torch.stack([logits.softmax(dim=1)[:, rows].sum(dim=1) for rows in actions.values()], dim=1)
-    sites = eigen.bilinear_sites(agent)
-    filters = {site: _filters(agent, site, batches) for site in progress(sites, "eigenfilters") if site != "fc"}
-    carriers = _carriers(agent, batches, logits, decisions) if sites else []
+    sites = [site for site in eigen.bilinear_sites(agent) if isinstance(agent.get_submodule(site), GatedConv2d)]
+    sites = [site for site in sites if f"{site}#2" not in agent.sites and views.shape[1:] == (64, 64, 3)]
+    filters = {site: _filters(agent, site, batches) for site in progress(sites, "eigenfilters")}
+    carriers = _carriers(agent, batches, logits, decisions) if last_gate(agent) else []
     return Walkthrough(episodes, steps, decisions, views, actions, probabilities, values, carriers, filters)
 
 
-def training_frames(run: Run, agent: Agent, walk: Walkthrough, **options: Any) -> list[dual.Attribution]:
+def training_frames(run: Run, agent: Network, walk: Walkthrough, **options: Any) -> list[dual.Attribution]:
     """For each decision, the training samples behind its action's logit, from one pass through the history."""
     by_action = defaultdict(list)
     for i, (_, action) in enumerate(walk.decisions):
@@ -115,27 +116,28 @@ def training_frames(run: Run, agent: Agent, walk: Walkthrough, **options: Any) -
     return [answers[i] for i in np.argsort([i for _, own in chunks for i in own])]
 
 
-def _filters(agent: Agent, site: str, batches: Sequence[Tensor]) -> Filters:
+def _filters(agent: Network, site: str, batches: Sequence[Tensor]) -> Filters:
     top = eigen.decompose(agent, site, principal_direction(agent, site)).top(FILTERS)
     return Filters(top.values, torch.cat([top.activations(eigen.layer_input(agent, site, x)) for x in batches]))
 
 
 def _carriers(
-    agent: Agent, batches: Sequence[Tensor], logits: Float[Tensor, "view row"], decisions: Sequence[tuple[int, str]]
+    agent: Network, batches: Sequence[Tensor], logits: Float[Tensor, "view row"], decisions: Sequence[tuple[int, str]]
 ) -> list[Carriers]:
     inputs = as_float64(torch.cat([eigen.layer_input(agent, "fc", x) for x in batches]))
     spectra = {
         action: eigen.decompose(agent, "fc", eigen.as_direction(agent, "fc", action, centred=True))
         for action in {action for _, action in decisions}
     }
-    found = []
+    found, biases = [], getattr(agent.get_submodule(part(agent, "logits")), "bias", None)
+    shape = getattr(agent, "fc_input_shape", (1, 1, inputs.shape[1]))  # without a place in the frame, one row
     for view, action in decisions:
         spectrum, x, weights = spectra[action], inputs[view], eigen.action_weights(agent, action, centred=True)
         activations = spectrum.activations(x[None])[0]
         terms = spectrum.values * activations**2
         top, rest = terms.abs().argsort(descending=True, stable=True).tensor_split([TERMS])
-        cells = (spectrum.filters[top] * x).unflatten(1, agent.fc_input_shape).sum(dim=1)
-        logit, bias = float(weights @ logits[view]), float(weights @ as_float64(agent.logits.bias))
+        cells = (spectrum.filters[top] * x).unflatten(1, shape).sum(dim=1)
+        logit, bias = float(weights @ logits[view]), 0.0 if biases is None else float(weights @ as_float64(biases))
         found.append(
             Carriers(
                 logit=logit,

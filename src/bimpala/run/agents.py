@@ -26,9 +26,10 @@ def load(source: str | Path | Run, *, step: int | None = None, into: nn.Module |
     21331968
 
     Args:
-        source: A bundled name, a run folder, a checkpoint or an agent file.
+        source: A bundled name, a run folder, a checkpoint or an agent file; or a state dict that another program saved.
         step: For a run folder, the last agent saved at or before this environment step.
-        into: For a network of your own class, an instance to fill.
+        into: For a network of your own class, an instance to fill. Without one, a state dict must have the layout of
+            the paper's authors, of procgen-tools or of CleanRL.
     """
     return read_agent(locate(source, step), into)
 

@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 from torch import nn
 
-from bimpala.envs import ProcGen
+from bimpala.envs import Gymnasium, ProcGen
 from bimpala.errors import InputError
 from bimpala.files import check_format, write_bytes
 from bimpala.nn.file import read_agent, read_description
@@ -76,10 +76,14 @@ class Run:
         return completed(self.config)
 
     @property
-    def env(self) -> ProcGen:
+    def env(self) -> Any:
         """The environment that it trained in, with its range of levels."""
         settings = self.settings
         if "data.env.game" not in settings:
+            if self.agent_file.exists() and (
+                env := Gymnasium.stored(read_description(self.agent_file).get("gymnasium_options"))
+            ):
+                return env
             raise InputError(f"{self} did not train in ProcGen, and a stored run never imports a class: make your own")
         if self.agent_file.exists():
             ProcGen.warn_of_subclass(read_description(self.agent_file).get("subclass"))

@@ -13,7 +13,7 @@ from bimpala.files import is_plain, plain
 FORMAT = 1
 #: Options that configs of earlier releases lack, with the values that those releases had, under a key that they name.
 _LATER: dict[str, dict[str, Any]] = {
-    "model.network.gate": {"crop": 64, "stride": 1, "whiten": False, "normalise": False},
+    "model.network.kernel": {"crop": 64, "stride": 1, "whiten": False, "normalise": False, "centre": True},
     "data.env.game": {"four_moves": False, "random_start": False, "vary_start": False}
     | dict.fromkeys(["min_size", "max_size", "corner_share", "without_levels"]),
 }

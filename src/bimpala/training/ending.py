@@ -11,7 +11,8 @@ from lightning import Trainer
 from bimpala.callbacks.held_out import HeldOut
 from bimpala.dual import Recorder
 from bimpala.envs.base import HELD_OUT
-from bimpala.nn.agent import options_of
+from bimpala.envs.origins import names_environment
+from bimpala.nn.file import kind_of
 from bimpala.ppo import PPO
 from bimpala.run import Run
 from bimpala.run.writer import callbacks_of
@@ -29,7 +30,7 @@ def ending(trainer: Trainer, run: Run) -> str:
         how = f"Stopped at step {module.env_steps:,} of {module.total_steps:,}"
     lines = [f"{how}{recent}. The run is in {run}"]
     lines += [line for callback in callbacks_of(trainer, HeldOut) for line in _held_out(callback)]
-    if options_of(module.network) and module.network.origin.game:  # type: ignore[union-attr]
+    if kind_of(module.network) and names_environment(module.network.origin):
         if any("logits" in recorder.layers for recorder in callbacks_of(trainer, Recorder)):
             lines += ["Next, trace a decision to the training behind it:"]
             lines += [f"  {command('attribute', run, '--level', _LEVEL)}"]

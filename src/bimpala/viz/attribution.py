@@ -11,6 +11,7 @@ from bimpala.dual import Attribution, Sample
 from bimpala.envs.actions import ACTION_NAMES, action_names
 from bimpala.envs.base import Frame
 from bimpala.nn import Origin
+from bimpala.viz.observations import picture
 from bimpala.viz.style import NEGATIVE, NEUTRAL, POSITIVE, SIGNED, grid, show_frame
 
 
@@ -47,7 +48,7 @@ def _show_sample(axis: Axes, answer: Attribution, sample: Sample, game: str | No
         title += (
             f"\n{action_name(answer, sample.action, game)}, advantage {sample.advantage:+.1f}\nat step {sample.id:,}"
         )
-    frame = np.full((64, 64, 3), 235, np.uint8) if sample.frame is None else sample.frame
+    frame = np.full((64, 64, 3), 235, np.uint8) if sample.frame is None else picture(sample.frame)
     show_frame(axis, frame if sample.where is None else frame // 2 + 127, title)  # pale, so that a map shows on it
     if sample.where is not None and (limit := np.abs(sample.where).max()):
         low, high = answer.geometry.edges(len(sample.where))

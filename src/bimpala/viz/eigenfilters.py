@@ -1,6 +1,6 @@
 """Spectra, eigenfilters, and eigenfilters on frames."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -60,9 +60,25 @@ def plot_filters(spectrum: Spectrum, *, count: int = 4, input_shape: tuple[int, 
     limit = float(filters.abs().max())
     for i, (axis, kernel) in enumerate(zip(axes[0], filters, strict=True)):
         image = axis.imshow(_tiles(kernel), cmap=SIGNED, vmin=-limit, vmax=limit, interpolation="nearest")
-        axis.set_title(_name(top, i), fontsize=9)
+        axis.set_title(_name(spectrum, i), fontsize=9)
         axis.set_axis_off()
     figure.colorbar(image, ax=axes[0], shrink=0.7, label="weight")
+    return figure
+
+
+def plot_inputs(spectrum: Spectrum, names: Sequence[str], scale: Tensor, *, count: int = 4) -> Figure:
+    """An MLP's top eigenvectors, over its named inputs after their `scale`. Each adds λ(f·x + constant)²."""
+    top, factors = _top(spectrum, count), scale.cpu().expand(len(names)).tolist()
+    labels = [name if factor == 1 else f"{name} × {factor:g}" for name, factor in zip(names, factors, strict=True)]
+    figure, axes = grid(1, len(top.values), (2.6, 1.3 + 0.25 * min(len(names), 60)), sharex=True, sharey=True)
+    for i, axis in enumerate(axes[0]):
+        weights = [*top.filters[i].tolist(), float(top.offsets[i])]
+        axis.barh(range(len(weights)), weights, color=[POSITIVE if weight > 0 else NEGATIVE for weight in weights])
+        axis.axvline(0, color="black", linewidth=0.6)
+        axis.set_title(_name(spectrum, i), fontsize=10)
+        axis.set_xlabel("weight")
+    axes[0, 0].set_yticks(range(len(names) + 1), [*labels, "constant"], parse_math=False)
+    axes[0, 0].invert_yaxis()
     return figure
 
 
@@ -85,7 +101,7 @@ def plot_activations(
     """
     top = _top(spectrum, count)
     activations, contributions = top.activations(x[None])[0], top.contributions(x[None])[0]
-    titles = [_name(top, i) for i in range(len(top.values))]
+    titles = [_name(spectrum, i) for i in range(len(top.values))]
     if x.ndim == 1:
         if input_shape is None:
             raise InputError("a fully connected layer has no map unless `input_shape` gives its input one")
@@ -158,7 +174,8 @@ def _tiles(kernel: Tensor) -> Float[Tensor, "height width"]:
 
 
 def _name(spectrum: Spectrum, i: int) -> str:
-    return f"filter {i}, λ = {spectrum.values[i]:+.3g}"
+    kind, share = "eigenfilter" if spectrum.filters.ndim > 2 else "eigenvector", spectrum.values.abs()
+    return f"{kind} {i}\nλ = {spectrum.values[i]:+.3g}, {share[i] / share.sum().clamp(min=1e-300):.0%} of Σ|λ|"
 
 
 def _top(spectrum: Spectrum, count: int) -> Spectrum:

@@ -37,14 +37,14 @@ def plot_story(
     env: ProcGen, agent: Any, retrained: Mapping[str, Any], scores: Any, after: Mapping[str, Mapping[str, Any]]
 ) -> Figure:
     """The behaviour in one maze, the levels behind it, and what training anew without them does."""
-    figure = Figure(figsize=(12.5, 6.4), layout="constrained")
-    seen, blamed, changed = np.ravel(figure.subfigures(1, 3, width_ratios=(1, 1.75, 2.3)))  # type: ignore[arg-type]
+    figure = Figure(figsize=(12.5, 5.6), layout="constrained")
+    seen, blamed, changed = np.ravel(figure.subfigures(1, 3, width_ratios=(1.2, 1.75, 2.3)))  # type: ignore[arg-type]
     unseen = copy(env)
     unseen.corner_share = 0.0
     mazes = (Maze.of(unseen.make_level(level)) for level in count(HELD_OUT))
     maze = next(m for m in mazes if len(m.floor) > 30 and m.cheese and max(m.cheese) < m.corner[0] - 3)
-    seen.suptitle("1. It runs to the corner")
-    draw_policy(seen.subplots(), policy_map(agent, maze), "an unseen maze; the star is the cheese")
+    seen.suptitle("1. Its moves in an unseen maze")
+    draw_policy(seen.subplots(), policy_map(agent, maze), "the star is the cheese")
 
     blamed.suptitle("2. The training levels behind that")
     ends = (("supports", scores.nlargest(3), POSITIVE), ("opposes", scores.nsmallest(3), NEGATIVE))
@@ -64,7 +64,8 @@ def plot_story(
             right.hlines(y, estimate.low, estimate.high, colour, linewidth=8, alpha=0.25)
             right.plot(values, np.full(len(values), y), ".", color=colour)
         right.set_yticks(range(len(found)), list(found))
-        right.set(ylim=(len(found) - 0.5, -0.5), xlim=(-0.5, 1))
+        right.set(ylim=(len(found) - 0.5, -0.5))
+        right.axvline(0, color="black", lw=0.5)
         right.set_title("levels chosen by…", fontsize=10)
         right.spines[["top", "right"]].set_visible(False)
     right.set_xlabel("P(to the corner) − P(to the cheese)\ndots: seeds; bars: 95% intervals", fontsize=9)

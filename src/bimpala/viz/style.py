@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from bimpala.geometry import WHOLE_FRAME, Geometry
+from bimpala.viz.observations import picture
 
 POSITIVE, NEGATIVE, NEUTRAL = "#c2410c", "#1d4ed8", "#6b7280"
 SIGNED = "RdBu_r"  # red for positive and blue for negative, like the two colours above
@@ -23,7 +24,7 @@ def grid(rows: int, columns: int, size: tuple[float, float] = (3.6, 2.8), **opti
 
 def show_frame(axis: Axes, frame: np.ndarray, title: str = "", geometry: Geometry = WHOLE_FRAME) -> None:
     """Draw the part of a frame that an agent sees, with sharp pixels and no axes."""
-    axis.imshow(frame, interpolation="nearest")
+    axis.imshow(picture(frame), interpolation="nearest")
     if margin := geometry.margin:
         axis.set(xlim=(margin - 0.5, 63.5 - margin), ylim=(63.5 - margin, margin - 0.5))
     axis.set_title(title, fontsize=9, parse_math=False)

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from bimpala.dual.core.layers import Errors, Keys, Site
 from bimpala.errors import InputError, first_line
-from bimpala.nn.agent import is_hooked
+from bimpala.nn.sites import is_hooked
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -20,7 +20,7 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from bimpala.envs import Environment, ProcGen
+from bimpala.envs import Environment, Gymnasium, ProcGen
 from bimpala.envs.base import Frame
 from bimpala.envs.procgen import package
 from bimpala.errors import InputError
@@ -91,7 +91,8 @@ class Experience:
         self.ranks, self.steps, self.games = (self.settings[key] for key in ("ranks", "rollout_steps", "num_envs"))
         self._per_rollout = self.steps * self.games  # ids count games, then steps, then ranks, then iterations
         self.per_iteration = self.ranks * self._per_rollout
-        self.env = env or (ProcGen(**self.settings["env"]) if self.settings["env"] else None)
+        options, others = self.settings["env"], self.settings["agent"].get("gymnasium_options")
+        self.env = env or (ProcGen(**options) if options else Gymnasium.stored(others))
         # Not a method: that would be a reference cycle, which keeps the pieces mapped after the last use.
         self.read = functools.lru_cache(2 * self.ranks)(functools.partial(_read_piece, run, self.settings["run"]))
 

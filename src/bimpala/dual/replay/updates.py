@@ -73,7 +73,8 @@ class Updates:
             piece = experience.piece(iteration)
             table = experience.read(piece, rank)
             columns = {name: column[iteration - piece.first].copy() for name, column in table.items() if name != "plan"}
-            frames = torch.empty(experience.steps, *envs.frames.shape, dtype=torch.uint8, pin_memory=pinned)
+            kind = getattr(torch, self.env.dtype)
+            frames = torch.empty(experience.steps, *envs.frames.shape, dtype=kind, pin_memory=pinned)
             for t, actions in enumerate(columns["action"]):
                 experience.check_frames(envs.table["checksum"], columns["checksum"][t])
                 frames.numpy()[t] = envs.frames

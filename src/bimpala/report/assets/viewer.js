@@ -44,6 +44,16 @@ function overlay(frame, encoded) {
   return canvas;
 }
 
+// Where a layer's inputs have no place in the frame: a bar for each that has a name.
+function parts(encoded) {
+  const bars = (data.inputs ?? []).slice(0, 16).map((name, i) => {
+    const level = (atob(encoded).charCodeAt(i) << 24) >> 24;
+    const style = `--share: ${percent(Math.abs(level) / 127)}; --bar: var(--${tone(level)})`;
+    return element("div", { className: "part" }, name, element("i", { style }));
+  });
+  return element("div", {}, ...bars);
+}
+
 function showPolicy(episode, step, view) {
   $("probabilities").replaceChildren(
     ...data.actions.map(({ name, rows }, i) => {
@@ -69,7 +79,7 @@ function showCarriers({ carriers }, frame) {
   const { indices, values, contributions, maps, rest, others, bias, logit, residual } = carriers;
   $("terms").replaceChildren(
     ...contributions.map((term, i) =>
-      tile(overlay(frame, maps[i]), fixed(term), tone(term), [`eigenvector ${indices[i]}`, `λ = ${signed(values[i])}`]),
+      tile(data.placed ? overlay(frame, maps[i]) : parts(maps[i]), fixed(term), tone(term), [`eigenvector ${indices[i]}`, `λ = ${signed(values[i])}`]),
     ),
   );
   const shown = contributions.reduce((sum, term) => sum + term);
@@ -115,10 +125,9 @@ function show() {
   $("frame").src = view.frame;
   for (const name of document.querySelectorAll(".action")) name.textContent = `“${decision.action}”`;
   showPolicy(episode, step, view);
-  if (decision.carriers) {
-    showCarriers(decision, view.image);
-    showFilters(decision, view.image);
-  }
+  $("numbers").textContent = (view.numbers ?? []).map((x, i) => `${data.inputs?.[i] ?? `input ${i}`}: ${fixed(x)}`).join("\n");
+  if (decision.carriers) showCarriers(decision, view.image);
+  if ($("site")) showFilters(decision, view.image);
   if (decision.training) showTraining(episode, step, decision);
 }
 

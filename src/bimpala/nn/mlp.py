@@ -1,0 +1,67 @@
+"""A bilinear network for observations that are vectors. Each output is a quadratic function of the inputs."""
+
+import math
+from typing import Any
+
+import torch
+from jaxtyping import Shaped
+from torch import Tensor, nn
+
+from bimpala.errors import InputError, check_range, integer
+from bimpala.nn.agent import MAX_PARAMETERS, Outputs
+from bimpala.nn.gates import GatedLinear
+from bimpala.nn.sites import Network, as_tensor
+
+
+class MLP(Network):
+    """observation → fc → logits and value, where `fc` is a gate with biases. Its eigenvectors lie over the inputs.
+
+    >>> MLP(["angle", "speed"], actions=3)(torch.zeros(5, 2))[0].shape
+    torch.Size([5, 3])
+
+    Args:
+        inputs: Their names, or how many there are. An observation of any shape is flattened.
+        actions: Number of logits.
+        hidden: Width of `fc`.
+        gate: bilinear, relu, sigmoid, gelu or silu.
+        scale: A factor on all inputs, or one for each, that brings them to about unit size.
+    """
+
+    def __init__(
+        self,
+        inputs: int | list[str],
+        *,
+        actions: int,
+        hidden: int = 64,
+        gate: str = "bilinear",
+        scale: float | list[float] = 1.0,
+    ) -> None:
+        super().__init__()
+        named = isinstance(inputs, list | tuple)
+        count = integer("the number of inputs", len(inputs) if named else inputs, 1, 2**20)  # type: ignore[arg-type]
+        hidden, actions = integer("hidden", hidden, 1, 65_536), integer("actions", actions, 1, 256)
+        check_range("the number of weights in fc", 2 * count * hidden, 1, MAX_PARAMETERS)
+        factors = [float(x) for x in scale] if isinstance(scale, list | tuple) else [float(scale)]
+        if len(factors) not in (1, count) or not all(map(math.isfinite, factors)):
+            raise InputError(f"scale must be one finite number, or one for each of the {count} inputs, not {scale}")
+        self.input_names = [str(name) for name in inputs] if named else None  # type: ignore[union-attr]
+        self.fc = GatedLinear(count, hidden, gate=gate, bias=True)
+        self.logits, self.value = nn.Linear(hidden, actions), nn.Linear(hidden, 1)
+        self.register_buffer("scale", torch.tensor(factors))
+        self.options: dict[str, Any] = {"inputs": self.input_names or count, "actions": actions, "hidden": hidden}
+        self.options |= {"gate": self.fc.kind, "scale": factors}
+        nn.init.orthogonal_(self.logits.weight, gain=0.01)
+        nn.init.zeros_(self.logits.bias)
+
+    @property
+    def sites(self) -> tuple[str, ...]:
+        return "fc", "logits", "value"
+
+    def forward(self, frames: Shaped[Any, "batch ..."]) -> Outputs:
+        weight, x = self.logits.weight, as_tensor(frames)
+        if x.ndim < 1 or x.shape[1:].numel() != self.fc.left.weight.shape[1]:
+            raise InputError(f"this MLP has {self.fc.left.weight.shape[1]} inputs, but a batch is {list(x.shape)}")
+        hidden: Tensor = self.fc(x.to(weight).reshape(len(x), -1) * self.get_buffer("scale"))
+        with torch.autocast(weight.device.type, enabled=False):
+            hidden = hidden.to(weight.dtype)
+            return self.logits(hidden), self.value(hidden)[:, 0]

@@ -1,0 +1,217 @@
+"""Named sites, where a network's activations can be read and changed; and `wrap`, which gives them to any network."""
+
+import copy
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from bimpala.envs import GAMES
+from bimpala.errors import InputError, choice, first_line
+from bimpala.nn.gates import Gate
+from bimpala.nn.origin import Origin
+
+Hook = Callable[[Tensor], Tensor | None]
+_hooked: list[nn.Module] = []
+
+
+class Network(nn.Module):
+    """A network with `sites`: the names of its layers, in the order in which they run. A second call is `name#2`."""
+
+    origin = Origin()
+
+    @property
+    def sites(self) -> tuple[str, ...]:
+        raise NotImplementedError
+
+    @contextmanager
+    def hooks(self, hooks: Mapping[str, Hook]) -> Iterator[Any]:
+        """Pass each named site's output through a function, which returns a new output or None to keep it."""
+        sites, calls = self.sites, Counter[str]()
+        live = [(choice("site", site, sites), hook) for site, hook in hooks.items()]
+
+        def call(name: str, layer: nn.Module, _: Any, output: Tensor) -> Tensor:
+            calls[name] += 1
+            site = _numbered(name, calls[name]) if f"{name}#2" in sites else name
+            for hook in (hook for own, hook in live if own == site):
+                output = self._through(hook, layer, output)
+            return output
+
+        with ExitStack() as stack:
+            stack.callback(live.clear)  # a copy made meanwhile, such as an edit, keeps what is registered here
+            _hooked.append(self)
+            stack.callback(_hooked.remove, self)
+            stack.enter_context(self.register_forward_pre_hook(lambda *_: calls.clear()))
+            for name in dict.fromkeys(site.partition("#")[0] for site, _ in live):
+                stack.enter_context(self.get_submodule(name).register_forward_hook(lambda *x, n=name: call(n, *x)))
+            yield self
+
+    def run_with_cache(self, frames: Any, sites: Iterable[str] | None = None) -> tuple[Any, dict[str, Tensor]]:
+        """Run the network, and also return a detached copy of each site's output, after any active hooks."""
+        cache: dict[str, Tensor] = {}
+
+        def keep(site: str) -> Callable[[Tensor], None]:
+            return lambda output: cache.update({site: output.detach().clone()})
+
+        names = self.sites if sites is None else [sites] if isinstance(sites, str) else sites
+        with self.hooks({site: keep(site) for site in names}):
+            return self(frames), cache
+
+    def untrained(self) -> Any:
+        """A network of the same shape, with new weights. One that no layer can draw again is shuffled."""
+        fresh = copy.deepcopy(self)
+        with torch.no_grad():
+            for weight in fresh.parameters():
+                weight.copy_(weight.flatten()[torch.randperm(weight.numel())].view_as(weight))
+        for layer in fresh.modules():
+            getattr(layer, "reset_parameters", lambda: None)()
+        return fresh
+
+    def _through(self, hook: Hook, layer: nn.Module, output: Tensor) -> Tensor:
+        return output if (result := hook(output)) is None else result
+
+
+class Wrapped(Network):
+    """What `wrap` puts in front of a network's own class."""
+
+    _prepare: Callable[[Tensor], Tensor] | None
+    _example: Tensor | None
+
+    def forward(self, frames: Any) -> Any:
+        weight = next(self.parameters(), torch.zeros(()))
+        frames = as_tensor(frames).to(weight.device)
+        outputs = super().forward(frames if self._prepare is None else self._prepare(frames))
+        if not isinstance(outputs, tuple | list) or len(outputs) != 2:
+            return outputs
+        policy, value = outputs
+        return getattr(policy, "logits", policy), value[:, 0] if value.shape[1:] == (1,) else value
+
+    @property
+    def sites(self) -> tuple[str, ...]:
+        return self._traced[0]
+
+    def run_with_cache(self, frames: Any, sites: Iterable[str] | None = None) -> tuple[Any, dict[str, Tensor]]:
+        self._example = as_tensor(frames[:2]).clone() if self._example is None else self._example
+        return super().run_with_cache(frames, sites)
+
+    def _through(self, hook: Hook, layer: nn.Module, output: Tensor) -> Tensor:
+        # Copies, since a later layer may work in place, on what the hook keeps or gives.
+        result = super()._through(hook, layer, output.clone())
+        if getattr(layer, "inplace", False):  # its caller may read the input again, and ignore the output
+            return output if result.equal(output) else output.copy_(result)
+        return result.clone()
+
+    @functools.cached_property
+    def _traced(self) -> tuple[tuple[str, ...], dict[str, str]]:
+        """From one forward pass: the sites, and which of them play the parts of `logits`, `value` and `fc`."""
+        frames = self._example
+        if frames is None:
+            frames = torch.from_numpy(np.random.default_rng(0).integers(256, size=(2, 64, 64, 3), dtype=np.uint8))
+        twin, calls = copy.deepcopy(self).eval(), Counter[str]()
+        inside = {part for gate in twin.modules() if isinstance(gate, Gate) for part in [*gate.modules()][1:]}
+        seen: dict[str, tuple[nn.Module, Any, Tensor]] = {}
+
+        def keep(name: str, layer: nn.Module, inputs: Any, output: Any) -> None:
+            calls[name] += 1
+            if isinstance(output, Tensor) and output.shape[:1] == frames.shape[:1]:
+                seen[_numbered(name, calls[name])] = layer, inputs, output.clone()
+
+        for name, layer in twin.named_modules():
+            if name and layer not in inside:
+                layer.register_forward_hook(functools.partial(keep, name))
+        try:
+            with torch.no_grad(), torch.random.fork_rng(devices=[]):
+                outputs = twin(frames)
+        except (RuntimeError, TypeError, ValueError, AssertionError) as error:
+            raise InputError(
+                f"{type(self).__name__} does not run on {frames.dtype} {list(frames.shape)} ({first_line(error)}): "
+                "give `wrap` a `prepare` that converts such frames, or an `example` batch of the network's inputs"
+            ) from error
+        once = {name: each for name, each in seen.items() if calls[name] == 1}
+        return tuple(seen), _parts(once, *outputs) if isinstance(outputs, tuple) and len(outputs) == 2 else {}
+
+
+def wrap(
+    module: nn.Module,
+    *,
+    game: str | None = None,
+    prepare: Callable[[Tensor], Tensor] | None = None,
+    example: Any = None,
+) -> Any:
+    """Any network with `sites`, `hooks` and `run_with_cache`. It shares the module's layers, under the same names.
+
+    To play, the module returns a policy and a value: logits or a `Categorical`, and a tensor [B] or [B, 1].
+
+    >>> wrap(nn.Sequential(nn.Linear(3, 2), nn.ReLU()), example=torch.ones(1, 3)).sites
+    ('0', '1')
+
+    Args:
+        game: The ProcGen game that it plays.
+        prepare: Turns a batch of observations, such as uint8 frames [B, 64, 64, 3], into the module's input.
+        example: A batch of observations, if they are not ProcGen's frames.
+    """
+    module = getattr(module, "_orig_mod", module)  # what torch.compile wrapped
+    if isinstance(module, Network) and (game, prepare) == (None, None) and example is None:
+        return module
+    kind: Any = type(module)
+    own = isinstance(module, Network) and prepare is None
+    wrapped: Any = object.__new__(kind if own or isinstance(module, Wrapped) else _subclass(kind))
+    given = {name: copy.copy(x) if isinstance(x, dict | set) else x for name, x in vars(module).items()}
+    vars(wrapped).update({"_prepare": None, "_example": None} | given)
+    if prepare is not None:
+        vars(wrapped)["_prepare"] = prepare
+    if example is not None:
+        wrapped._example = as_tensor(example)
+    if game is not None:
+        wrapped.origin = replace(wrapped.origin, game=choice("game", game, GAMES))
+    return wrapped
+
+
+def part(model: nn.Module, name: str) -> str:
+    """The layer that is a model's `logits` or `value` head, or the gate `fc` that both read. Other names stay."""
+    if isinstance(model, Wrapped) and name in ("logits", "value", "fc"):
+        return model._traced[1].get(name, name)
+    return name
+
+
+def lacks(model: nn.Module, name: str) -> bool:
+    """Whether no layer plays that part, whatever its layers are called."""
+    return name not in model._traced[1] if isinstance(model, Wrapped) else not hasattr(model, name)
+
+
+def is_hooked(model: nn.Module) -> bool:
+    """Whether this is inside a `with model.hooks(...)` block."""
+    return model in _hooked
+
+
+def as_tensor(frames: Any) -> Tensor:
+    return frames if isinstance(frames, Tensor) else torch.from_numpy(np.array(frames))
+
+
+def _numbered(name: str, call: int) -> str:
+    return name if call == 1 else f"{name}#{call}"
+
+
+@functools.cache
+def _subclass(kind: type) -> type:
+    return type(kind.__name__, (Wrapped, kind), {})
+
+
+def _parts(seen: Mapping[str, tuple[nn.Module, Any, Tensor]], logits: Tensor, value: Tensor) -> dict[str, str]:
+    found = {}
+    for name, (_, _, output) in ((name, each) for name, each in seen.items() if isinstance(each[0], nn.Linear)):
+        if output.shape == logits.shape and output.log_softmax(1).allclose(logits.log_softmax(1), 1e-6, 1e-6):
+            found["logits"] = name
+        if output.shape == (len(value), 1) and output[:, 0].equal(value):
+            found["value"] = name
+    read = [seen[name][1][0] for name in found.values()]
+    for name, (layer, _, output) in seen.items():
+        if isinstance(layer, Gate) and len(read) == 2 and all(output.equal(x) for x in read):
+            found["fc"] = name
+    return found

@@ -1,0 +1,113 @@
+import itertools
+import shutil
+from contextlib import nullcontext
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from gymnasium.utils.env_checker import check_env
+from training import same_weights
+
+import bimpala
+from bimpala import InputError, Run, dual
+from bimpala.envs import Gymnasium, ProcGen
+from bimpala.envs.vector import VectorEnv
+from bimpala.nn import MLP
+from bimpala.ppo.actor import Actor
+from bimpala.ppo.collector import Collector
+
+CARTPOLE = ["--config=cartpole", "--total_steps=256", "--data.num_envs=4", "--data.rollout_steps=16"]
+CARTPOLE += ["--data.minibatch_size=32", "--held_out.levels=2", "--data.env.kwargs={max_episode_steps: 12}"]
+
+
+class Clock(gymnasium.Env):
+    """It counts its steps, and pays 1 for each. With `drift`, each episode starts from another count."""
+
+    observation_space, action_space = (
+        gymnasium.spaces.Box(0, np.inf, (1,), float),
+        gymnasium.spaces.Discrete(2, start=5),
+    )
+    starts = itertools.count()
+
+    def __init__(self, drift=False, dies=False):
+        self.drift, self.dies = drift, dies
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = float(self.drift * next(self.starts))
+        return np.array([self.time]), {}
+
+    def step(self, action):
+        assert action in (5, 6)
+        self.time += 1
+        return np.array([self.time]), 1.0, self.dies and self.time == 3, False, {}
+
+
+gymnasium.register("Clock-v0", Clock, max_episode_steps=3)
+
+
+@pytest.mark.parametrize("dies", [False, True])
+def test_the_last_observations_value_counts_only_where_time_ran_out(dies):
+    env, network = Gymnasium("Clock-v0", kwargs={"dies": dies}), MLP(1, actions=2)
+    collector = Collector(VectorEnv(env, [0]), 0.5, 0.0, False)
+    rollout = collector.collect(
+        Actor(network, 1, env, nullcontext, False), np.zeros((4, 1, 2), "f"), torch.zeros(4, 1, 1)
+    )
+    v = network(torch.arange(4.0)[:, None])[1].tolist()
+    expected = [1 + v[1] / 2 - v[0], 1 + v[2] / 2 - v[1], 1 + (not dies) * v[3] / 2 - v[2], 1 + v[1] / 2 - v[0]]
+    assert rollout.columns["advantage"][:, 0] == pytest.approx(expected, abs=1e-5)
+    assert rollout.returns.tolist() == [3]
+
+
+@pytest.mark.parametrize(
+    ("name", "kwargs", "cause"),
+    [
+        ("Clock-v0", {"drift": True}, "not deterministic"),
+        ("Pendulum-v1", {}, "needs a Discrete"),
+        ("FrozenLake-v1", {}, "must be a Box"),
+        ("Cartpole-v1", {}, "Did you mean"),
+    ],
+)
+def test_what_cannot_be_trained_is_refused(name, kwargs, cause):
+    with pytest.raises(InputError, match=cause):
+        Gymnasium(name, kwargs=kwargs)
+
+
+def test_a_level_is_gymnasiums_own_episode_for_that_seed():
+    (episode,) = bimpala.envs.play(MLP(4, actions=2), [7], env=Gymnasium())
+    raw = gymnasium.make("CartPole-v1")
+    seen = [raw.reset(seed=7)[0], *(raw.step(int(action))[0] for action in episode.actions)]
+    assert np.array_equal(episode.frames, seen[:-1]) and not episode.solved
+
+
+def test_cartpole_resumes_exactly_and_every_command_works_on_it(cli, train):
+    run, half = train(base=CARTPOLE), train("--trainer.max_epochs=2", base=CARTPOLE)
+    cli.text("fit", "--resume", half, "--trainer.max_epochs=4")
+    assert same_weights(run, half)
+    run = Run(shutil.copytree(run, "run"))
+    question = dual.decision(run.agent(), run.env.make_level(1).frame, site="network")
+    (answer,) = dual.attribute(run, question, replay=True, top=1)
+    assert answer.residual < 1e-2 and answer.drift == 0 and answer.supporting[0].frame.shape == (4,)
+    assert cli.json("evaluate", run, "--levels=2")["task"] == "CartPole-v1"
+    assert cli.json("attribute", run, "--top=1")["residual"] < 1e-2
+    spectrum = cli.json("decompose", run, "--action=1", "--levels=2", "--top=5")
+    frame = run.env.make_level(1).frame
+    terms = spectrum["values"] @ (np.array(spectrum["eigenvectors"]) @ frame + spectrum["offsets"]) ** 2
+    assert terms == pytest.approx((run.agent()(frame[None])[0] - run.agent().logits.bias)[0, 1].item(), abs=1e-5)
+    assert cli.json("report", run, "--level=1", "--max_steps=2")["training_frames"] > 0
+
+
+def test_a_stored_environment_never_imports(tmp_path):
+    for options in ('{"id": "this:CartPole-v1"}', '{"id": "CartPole-v1", "wrappers": ["this.Wrapper"]}'):
+        agent = MLP(4, actions=2)
+        agent.origin = bimpala.nn.Origin(gymnasium_options=options)
+        with pytest.raises(InputError, match="needs imports"):
+            bimpala.envs.evaluate(agent)
+
+
+def test_procgen_passes_gymnasiums_own_check():
+    env = ProcGen("heist").gymnasium(max_episode_steps=2)
+    check_env(env, skip_render_check=True)
+    env.reset(seed=1)
+    assert [env.step(4)[3] for _ in range(2)] == [False, True]

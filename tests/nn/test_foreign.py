@@ -1,0 +1,150 @@
+"""Networks and weights from other programs. Each layout is set against a plain forward pass on its own names."""
+
+import pytest
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import bimpala
+from bimpala import InputError, dual, eigen, probes
+from bimpala.nn import GatedLinear, Impala
+
+
+class Odd(nn.Module):
+    """It works in place, calls a layer twice, and gives a distribution and a column of values."""
+
+    def __init__(self):
+        super().__init__()
+        self.read, self.act, self.twice = nn.Linear(48, 6), nn.ReLU(inplace=True), nn.Linear(6, 6)
+        self.last, self.pi, self.v = GatedLinear(6, 5), nn.Linear(5, 15), nn.Linear(5, 1)
+
+    def forward(self, frames):
+        x = self.read(frames[:, ::16, ::16].flatten(1) / 255 - 0.5)
+        self.act(x)
+        x = self.last(self.twice(self.twice(x)))
+        return torch.distributions.Categorical(logits=self.pi(x)), self.v(x)
+
+
+@torch.no_grad()
+def test_a_wrapped_network_has_a_site_for_each_call_and_stays_as_it_was(frames):
+    net = Odd()
+    agent, x = bimpala.wrap(net), net.read(frames[:, ::16, ::16].flatten(1) / 255 - 0.5)
+    (logits, value), cache = agent.run_with_cache(frames.numpy())
+    assert agent.sites == ("read", "act", "twice", "twice#2", "last", "pi", "v") == tuple(cache)
+    assert cache["read"].equal(x) and x.min() < 0 and cache["twice#2"].equal(net.twice(net.twice(x.relu())))
+    assert logits.equal(net(frames)[0].logits) and value.equal(net(frames)[1][:, 0])
+    for site, rest in (("act", lambda x: net.twice(net.twice(x))), ("twice", net.twice), ("twice#2", lambda x: x)):
+        with agent.hooks({site: torch.ones_like}):
+            assert agent(frames)[1].equal(net.v(net.last(rest(torch.ones(8, 6))))[:, 0])
+    assert probes.patch(agent, "read", frames[:2], frames[2:4])[1].equal(agent(frames[:2])[1])
+    assert type(net) is Odd and not any(layer._forward_hooks for layer in net.modules())
+
+
+@torch.no_grad()
+def test_heads_and_the_gate_before_them_are_found_by_what_they_do(frames):
+    agent = bimpala.wrap(Odd(), game="heist")
+    spectrum, cache = eigen.decompose(agent, "fc", "left"), agent.run_with_cache(frames)[1]
+    found = spectrum.contributions(cache["twice#2"]).sum(1) + agent.pi.bias[1]
+    torch.testing.assert_close(found.float(), cache["pi"][:, 1])
+    with pytest.raises(InputError, match="`prepare`"):
+        _ = bimpala.wrap(nn.Conv2d(3, 3, 3)).sites
+
+
+def test_a_wrapped_network_trains_and_its_own_logit_is_attributed(tmp_path, frames):
+    from lightning import Trainer
+
+    agent = bimpala.wrap(Odd())
+    trainer = Trainer(default_root_dir=tmp_path, callbacks=[dual.Recorder(["pi"]), dual.Tape()], logger=False)
+    trainer.fit(
+        bimpala.ppo.PPO(agent, total_steps=64), bimpala.ppo.Rollouts(num_envs=4, rollout_steps=8, minibatch_size=16)
+    )
+    found = bimpala.analyses.attribute(tmp_path, into=Odd(), level=0, action="up", top=1)
+    raw = agent.run_with_cache(frames[:1])[1]["pi"][0, 5]
+    assert found["output"] == pytest.approx(float(raw), abs=1e-6) and found["residual"] < 1e-2
+    report = bimpala.report.write_report(
+        tmp_path, tmp_path / "r.html", into=Odd(), levels=[0], max_steps=2, replay=True
+    )
+    assert report.training_frames > 0
+
+
+@pytest.mark.parametrize("key", [None, "model_state_dict", "state_dict"])
+@pytest.mark.parametrize("prefix", ["", "module.", "_orig_mod.module."])
+def test_a_state_dict_fills_a_network_however_it_was_saved(tmp_path, key, prefix):
+    net = Odd()
+    state = {prefix + name: weight for name, weight in net.state_dict().items()}
+    torch.save({key: state, "epoch": 3} if key else state, tmp_path / "m.PTH", _use_new_zipfile_serialization=bool(key))
+    safetensors.torch.save_file(state, tmp_path / "m.safetensors")
+    for file in ("m.PTH", "m.safetensors"):
+        assert bimpala.load(tmp_path / file, into=Odd()).pi.weight.equal(net.pi.weight)
+
+
+def test_a_mismatch_names_keys_and_shapes_and_nothing_is_run(tmp_path):
+    state = Odd().state_dict() | {"pi.weight": torch.zeros(4, 5), "more": torch.zeros(1)}
+    del state["v.bias"]
+    torch.save(state, file := tmp_path / "m.pt")
+    with pytest.raises(InputError, match=r"pi.weight is \[4, 5\] in the file and \[15, 5\].*v.bias \[1\].*more \[1\]"):
+        bimpala.load(file, into=Odd())
+    with pytest.raises(InputError, match=r"does not know .*--into"):
+        bimpala.load(file)
+    torch.save(nn.Linear(1, 1), file)
+    with pytest.raises(InputError, match="more than plain data"):
+        bimpala.load(file)
+
+
+class Plain(dict):
+    """Layers that draw their weights as they are used."""
+
+    def layer(self, name, x, outputs, kernel=None, bias=True):
+        shape = (outputs, x.shape[1], *[kernel] * 2 * bool(kernel))
+        self[f"{name}.weight"] = weight = torch.randn(shape) * 0.7 / torch.Size(shape[1:]).numel() ** 0.5
+        offset = self.setdefault(f"{name}.bias", torch.randn(outputs) / 10) if bias else None
+        return F.conv2d(x, weight, offset, padding=kernel // 2) if kernel else F.linear(x, weight, offset)
+
+    def authors(self, x):
+        x = self.layer("conv", x, 4, 7)
+        for i in range(3):
+            x = F.max_pool2d(x, 7, 2, 3)
+            for j in range(2):
+                a, b = (self.layer(f"conv_seqs.{i}.res_block{j}.conv{k}", x, 4, 7, False) for k in range(2))
+                x = x + a * b
+        a, b = (self.layer(f"hidden_fc{k}", x.flatten(1), 9, bias=False) for k in (1, 2))
+        return self.layer("logits_fc", a * b, 15), self.layer("value_fc", a * b, 1)
+
+    def impala(self, x, stage, block, first, fc, heads):
+        for i, width in enumerate((3, 5, 4), first):
+            x = F.max_pool2d(self.layer(f"{stage}{i}.conv", x, width, 3), 3, 2, 1)
+            for name in (f"{stage}{i}.{block}{j}.conv" for j in (first, first + 1)):
+                x = x + self.layer(
+                    f"{name}{first + 1}", self.layer(f"{name}{first}", x.relu(), width, 3).relu(), width, 3
+                )
+        x = self.layer(fc, x.relu().flatten(1), 9).relu()
+        return self.layer(heads[0], x, 15), self.layer(heads[1], x, 1)
+
+    def tools(self, x):
+        return self.impala(x, "embedder.block", "res", 1, "embedder.fc", ("fc_policy", "fc_value"))
+
+    def cleanrl(self, x):
+        return self.impala(x, "network.", "res_block", 0, "network.5", ("actor", "critic"))
+
+
+@pytest.mark.parametrize(("layout", "kind"), [("authors", bimpala.Agent), ("tools", Impala), ("cleanrl", Impala)])
+def test_a_known_layout_needs_no_class_and_saves_as_ours(tmp_path, frames, layout, kind):
+    weights = Plain()
+    logits, value = getattr(weights, layout)(frames.permute(0, 3, 1, 2) / 255)
+    torch.save(dict(weights), tmp_path / "m.pt")
+    bimpala.save(bimpala.load(tmp_path / "m.pt"), tmp_path / "ours.safetensors")
+    agent = bimpala.load(tmp_path / "ours.safetensors")
+    outputs, cache = agent.run_with_cache(frames)
+    torch.testing.assert_close(outputs, (logits, value[:, 0]), rtol=1e-4, atol=1e-4)
+    assert type(agent) is kind and set(cache) == set(agent.sites)
+
+
+def test_the_commands_work_on_a_foreign_file(cli):
+    (weights := Plain()).cleanrl(torch.zeros(1, 3, 64, 64))
+    torch.save(dict(weights), "m.pt")
+    assert "--game" in cli.refusal("evaluate", "m.pt")
+    assert [*cli.json("probe", "m.pt", "--game=maze", "--pairs=20", "--sites", "fc")["sites"]] == ["fc"]
+    assert cli.json("report", "m.pt", "--game=maze", "--level=1", "--max_steps=2")["analyses"] == [
+        "probe-cheese_at-8-14-fc"
+    ]
