@@ -25,13 +25,14 @@ from scipy.stats import mannwhitneyu, spearmanr
 from torch.func import functional_call, jvp
 
 import bimpala
-from bimpala import Run, dual, eigen, intervals
+from bimpala import Run, dual, intervals
 from bimpala.cli.allocator import keep_freed_memory
 from bimpala.cores import usable_cores
 from bimpala.dual.replay.experience import Experience
 from bimpala.dual.replay.learner import Snapshot
 from bimpala.dual.replay.updates import Updates
-from bimpala.envs import MOVES, ProcGen
+from bimpala.eigen.logit_terms import LogitTerms
+from bimpala.envs import ProcGen
 from bimpala.envs.base import HELD_OUT
 from bimpala.envs.behaviours import Corner
 from bimpala.files import atomic, write_bytes
@@ -93,25 +94,13 @@ def explain(args: argparse.Namespace, name: str) -> dict[str, Any]:
 
 def mechanism(agent: Any, asked: Corner, other: Corner) -> dict[str, Any]:
     """Of each move's eight largest eigenvectors, those whose removal lowers the behaviour most, beside random ones."""
-
-    def without(terms: list[tuple[str, int]]) -> Any:
-        edited = agent
-        for move in dict(terms):  # each move's are numbered in the intact agent, so they are found there again
-            direction = eigen.as_direction(agent, "fc", move, centred=True)
-            spectrum, now = (eigen.decompose(each, "fc", direction) for each in (agent, edited))
-            nearest = eigen.overlap(spectrum, now).argmax(dim=1)
-            edited = eigen.remove(edited, "fc", direction, [int(nearest[i]) for own, i in terms if own == move])
-        return edited
-
-    terms, random = [(move, index) for move in MOVES for index in range(8)], np.random.default_rng(0)
-    carriers = sorted(terms, key=lambda term: asked.of(without([term])).mean)[:CARRIERS]
-    draws = ([terms[i] for i in random.permutation(len(terms))[:CARRIERS]] for _ in range(10))
-    control = np.mean([other.of(without(drawn)).mean for drawn in draws])
+    ranked, terms, random = LogitTerms(agent, asked).ranked(), LogitTerms(agent, other), np.random.default_rng(0)
+    draws = ([ranked[i] for i in random.permutation(len(ranked))[:CARRIERS]] for _ in range(50))
     return {
-        "carriers": carriers,
-        "intact": other.of(agent).mean,
-        "ablated": other.of(without(carriers)).mean,
-        "control": control,
+        "carriers": ranked[:CARRIERS],
+        "intact": terms.without([]),
+        "ablated": terms.without(ranked[:CARRIERS]),
+        "control": np.mean([terms.without(drawn) for drawn in draws]),
     }
 
 

@@ -1,6 +1,7 @@
 """What the tests of training share."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -36,6 +37,7 @@ def start(folder, *options, **variables):
     path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": path} | variables
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores it, and a child would too
     return subprocess.Popen(command, env=environment, text=True, start_new_session=True, **pipes)
 
 

@@ -7,6 +7,7 @@ import json
 import math
 import numbers
 import os
+import pickle
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -121,9 +122,9 @@ def read_torch(path: Path) -> Any:
                     raise ValueError(f"{broken} fails its checksum")
         return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # unpickling damaged bytes can raise nearly anything
-        raise InputError(
-            f"{path} is damaged, or holds more than plain data and tensors: {first_line(error)}"
-        ) from error
+        # Torch's own words advise loading it with the checks off.
+        cause = "" if isinstance(error, pickle.UnpicklingError) else f": {first_line(error)}"
+        raise InputError(f"{path} is damaged, or holds more than plain data and tensors{cause}") from error
 
 
 def check_format(path: Path, kind: str, found: object, newest: int) -> None:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from bimpala.errors import InputError, check_range
 
+Landmarks = dict[str, tuple[float, float]]  # where things are in a frame: column and row, with pixel i centred on i
+
 
 @dataclass(frozen=True)
 class Geometry:

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
+Limits = tuple[float, float]
+UNLIMITED = (-math.inf, math.inf)
+
 
 @dataclass(frozen=True)
 class Estimate:
@@ -32,17 +35,24 @@ def share(outcomes: ArrayLike) -> Estimate:
     return Estimate(float(values.mean()), float(interval.low), float(interval.high))
 
 
-def mean(samples: ArrayLike) -> Estimate:
-    """The mean, with Student's interval. One sample has none: its ends are NaN."""
+def mean(samples: ArrayLike, limits: Limits = UNLIMITED) -> Estimate:
+    """The mean, with Student's interval, cut to the `limits` of what is possible. One sample has none: NaN ends.
+
+    >>> f"{mean([3, 9, 64], (1, 64)):.1f}"
+    '25.3 [1.0, 64.0]'
+    """
     from scipy.special import stdtrit
 
     values = np.asarray(samples, float)
     centre, count = float(values.mean()), values.size
     half = float(stdtrit(count - 1, 0.975) * values.std(ddof=1) / math.sqrt(count)) if count > 1 else math.nan
-    return Estimate(centre, centre - half, centre + half)
+    low, high = np.clip([centre - half, centre + half], min(limits[0], centre), max(limits[1], centre)).tolist()
+    return Estimate(centre, low, high)
 
 
-def clustered_mean(samples: ArrayLike, clusters: ArrayLike) -> Estimate:
+def clustered_mean(samples: ArrayLike, clusters: ArrayLike, limits: Limits = UNLIMITED) -> Estimate:
     """The mean of samples that are independent only between clusters, with Student's interval over those."""
     values, members = np.asarray(samples, float), np.unique(clusters, return_inverse=True)[1]
-    return mean(values.mean() + np.bincount(members, values - values.mean()) * (members.max() + 1) / len(values))
+    return mean(
+        values.mean() + np.bincount(members, values - values.mean()) * (members.max() + 1) / len(values), limits
+    )

@@ -1,8 +1,26 @@
 """How the names in saved results are shown to people."""
 
 SCORES = {"f1": "F1", "accuracy": "accuracy", "auroc": "AUROC", "r2": "R²"}
-MEASURES = {"reading": "probe output", "arrows": "policy", "solved": "mazes solved", "reached": "goes to the cell"}
+CONTROL_NAMES = {"shuffled": "shuffled labels", "untrained": "an untrained network", "pixels": "the raw pixels"}
+MEASURES = {
+    ("removal", "reading"): "gap in the probe's output",
+    ("removal", "arrows"): "distance from the intact policy",
+    ("removal", "solved"): "share of levels solved",
+    ("patching", "arrows"): "distance from the policy with the concept",
+    ("steering", "reached"): "share of episodes that visit the cell",
+}
 VERDICTS = {
     "carries the reading": "carries the probe output",
     "does not carry the reading": "does not carry the probe output",
 }
+
+
+def intervention_name(intervention: str, target: str) -> str:
+    """
+    >>> intervention_name("removal", "top 8"), intervention_name("steering", "mean difference")
+    ('Remove the top 8 eigenfilters', 'Steer with the mean difference')
+    """
+    if intervention == "removal":
+        return f"Remove the {target} eigenfilters"
+    the = "" if target.startswith("all of") else "the "
+    return f"{'Patch' if intervention == 'patching' else 'Steer with'} {the}{target}"

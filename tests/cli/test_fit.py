@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 import yaml
 from PIL import Image
-from training import ROOT, SMALL, TINY, events, wait_for
+from training import ROOT, SMALL, TINY, events, same_weights, wait_for
 
 import bimpala
 from bimpala.run import config_file
@@ -33,10 +33,13 @@ def test_every_config_trains_the_agent_that_its_name_says(cli, name):
     quiet = ["--held_out=null", "--attention_maps=null", "--spectra=null", "--data.workers=0"]
     cli.text("fit", "--config", ROOT / "configs" / f"{name}.yaml", *FEW_STEPS, *quiet)
     agent = bimpala.load(f"logs/{name}/version_0")
-    assert agent.origin.game == ("maze" if "maze" in name or "_" not in name else name.split("_")[1])
-    assert agent.options["gate"] == ("relu" if name.startswith("relu") else "bilinear")
-    assert agent.options["kernel"] == agent.options["pool_size"] == (7 if name.endswith("7x7") else 3)
-    assert not agent.stem.weight.equal(bimpala.load(f"logs/{name}/version_0", step=0).stem.weight)
+    assert not same_weights(f"logs/{name}/version_0", f"logs/{name}/version_0/agents/{0:012}.safetensors")
+    game = None if name == "cartpole" else "maze" if "maze" in name or "_" not in name else name.split("_")[1]
+    assert agent.origin.game == game
+    assert type(agent).__name__ == {"cartpole": "MLP", "impala_maze": "Impala"}.get(name, "Agent")
+    if isinstance(agent, bimpala.Agent):
+        assert agent.options["gate"] == ("relu" if name.startswith("relu") else "bilinear")
+        assert agent.options["kernel"] == agent.options["pool_size"] == (7 if name.endswith("7x7") else 3)
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +53,7 @@ def test_curves_and_pictures_are_logged_against_environment_steps(watched_run):
     assert [event.step for event in logged.Scalars("losses/entropy")] == [64, 128, 192, 256]
     assert [event.step for event in logged.Scalars("charts/held_out_return")] == [128, 256]
     assert Image.open(io.BytesIO(logged.Images("play/held_out")[-1].encoded_image_string)).n_frames > 1
-    for picture in ("frames", "over_training"):
+    for picture in ("map", "frames", "where", "over_training"):
         assert [image.step for image in logged.Images(f"attention/level_1000000/{picture}")] == [128, 256]
     assert any(tag.startswith("effective_rank/fc") for tag in logged.Tags()["scalars"])
 

@@ -231,6 +231,27 @@ def test_a_retrained_agent_is_clipped_towards_its_own_policy_and_not_the_origina
 
 
 def test_dropping_the_top_samples_lowers_the_logit_more_than_chance(small_run, agent, frames):
-    for check in verify(small_run, decision(agent, frames[:2], action="left"), share=0.02, trials=2):
+    likeliest = int(agent(frames[:1])[0].argmax())
+    for check in verify(small_run, decision(agent, frames[:2], action=likeliest), share=0.02, trials=2):
         assert check.dropped == 10 and check.predicted < 0
         assert check.top < -2 * max(map(abs, check.random)) < 0
+
+
+def test_an_attention_map_is_the_sample_table_by_action_and_time(small_run, agent, frames):
+    question = decision(agent, frames[:1], site="fc")
+    (answer,) = attribute(small_run, question, maps=True)
+    found, table = answer.attention_map, answer.table("sample", facts=False)
+    table["span"] = np.searchsorted(found.edges, table["sample"], side="right") - 1
+    cells = table.groupby([np.array(answer.actions)[table["action"]], "span"])
+    assert np.isfinite(found.attention).sum() == len(cells) and "stay" in found.actions
+    for (action, span), rows in cells:
+        cell = found.actions.index(action), span
+        assert found.score[cell] == pytest.approx(rows["score"].sum(), abs=1e-9)
+        assert found.attention[cell] == pytest.approx(rows["attention"].mean(), rel=1e-5)
+    for sample in answer.supporting:
+        assert sample.where.shape == (8, 8) and sample.where.sum() == pytest.approx(sample.score, rel=1e-3)
+
+    question.keys = 3 * question.keys  # which scales raw attention, and no cosine
+    scaled = attribute(small_run, question, maps=True, frames=False)[0].attention_map
+    np.testing.assert_allclose([scaled.attention, scaled.cosine], [3 * found.attention, found.cosine], rtol=1e-4)
+    assert 0.9 < np.nanmax(found.cosine) <= 1 + 1e-6

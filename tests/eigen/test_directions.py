@@ -67,7 +67,7 @@ def test_a_text_file_is_read_as_people_save_it(text, tmp_path):
         (b"1,5\n2", "one row or one column"),
         (b"1,5 2", "'5 2'"),
         (b"1,,2,3", "''"),
-        (b"weight\n1\n2\n3", "'weight'"),
+        (b"1\nweight\n3", "'weight'"),
         (b"1 2", "needs 3 numbers"),
         (b"1 2 nan", "not finite"),
         ("1 2 3".encode("utf-16"), "UTF-8"),

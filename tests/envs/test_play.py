@@ -33,3 +33,11 @@ def test_intervals_match_their_formulas():
     half = 2.776445 * np.std([1, 2, 3, 4, 10], ddof=1) / 5**0.5
     assert list(vars(intervals.mean([1, 2, 3, 4, 10])).values()) == pytest.approx([4, 4 - half, 4 + half])
     assert intervals.share([False] * 10).high == pytest.approx(1.959964**2 / (10 + 1.959964**2))
+
+
+def test_no_interval_reaches_past_what_an_episode_can_give(maze):
+    played = evaluate(maze, levels=3, max_steps=30)
+    steps = [len(episode.actions) for episode in played.episodes]
+    assert intervals.mean(steps).high > 30 and 0 < played.solved.mean < 1
+    assert (played.mean_steps.low, played.mean_steps.high) == (1, 30)
+    assert (played.mean_return.low, played.mean_return.high) == (0, 10)

@@ -57,7 +57,7 @@ class Trap:
 
 def test_loading_a_checkpoint_runs_no_code(tmp_path):
     torch.save({"state_dict": {}, "trap": Trap(tmp_path / "sprung")}, tmp_path / "a.ckpt")
-    with pytest.raises(InputError, match="not plain data"):
+    with pytest.raises(InputError, match="more than plain data"):
         bimpala.load(tmp_path / "a.ckpt")
     assert not (tmp_path / "sprung").exists()
 

@@ -78,7 +78,7 @@ def test_ppo_learns_a_trivial_task(train):
     returns = [event.value for event in events(run).Scalars("charts/episodic_return")]
     assert returns[0] < 0.5 and returns[-1] > 0.9
     assert evaluate(bimpala.load(run, into=MeanColour()), levels=9, greedy=True, env=Colours()).solved.mean == 1
-    with pytest.raises(InputError, match="pass an instance of its class"):
+    with pytest.raises(InputError, match="name its class with --into"):
         bimpala.load(run)
 
 

@@ -48,7 +48,7 @@ def pairs():
 
 @pytest.fixture(autouse=True)
 def few_cells(monkeypatch):
-    monkeypatch.setattr(causal, "_CELLS", 1)
+    monkeypatch.setattr("bimpala.probes.scenes._CELLS", 1)
 
 
 def distance(first, second):

@@ -4,6 +4,7 @@ import base64
 import io
 import shlex
 import shutil
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -13,9 +14,11 @@ from PIL import Image
 import bimpala
 from bimpala import eigen
 from bimpala.eigen.survey import principal_direction
-from bimpala.envs import play
+from bimpala.envs import ProcGen, evaluate, play
+from bimpala.envs.maze import Maze
 from bimpala.nn import Origin
 from bimpala.report.page import write_report
+from bimpala.viz.png import DPI
 
 QUIET = "--disable-background-networking --disable-component-update --disable-sync --disable-quic --no-first-run"
 NAME = "it's <b>a $run {{ 1 }} <!--<script>"
@@ -33,6 +36,7 @@ def browser():
 @pytest.fixture(scope="module")
 def run(small_run, tmp_path_factory):
     folder = shutil.copytree(small_run, tmp_path_factory.mktemp("report") / NAME)
+    bimpala.analyses.ablate(folder, basis="actions", keep=[1], levels=2, max_steps=2)
     write_report(folder, folder / "report.html", levels=LEVELS, max_steps=STEPS, seed=SEED)
     return folder
 
@@ -42,13 +46,13 @@ def visit(browser):
     """Opens a page offline. The test fails if its script does, or if it asks for any other file."""
     context, problems = browser.new_context(offline=True), []
 
-    def visit(path, width=1366):
+    def visit(path, width=1280, place=""):
         page = context.new_page()
         page.set_viewport_size({"width": width, "height": 800})
         page.on("pageerror", lambda error: problems.append(error))
         page.on("console", lambda message: problems.append(message.text))
         page.on("request", lambda request: request.url == path.as_uri() or problems.append(request.url))
-        page.goto(path.as_uri())
+        page.goto(path.as_uri() + place)
         page.wait_for_selector(".chance")
         return page
 
@@ -100,7 +104,8 @@ def test_the_pages_command_gives_the_pages_training_frames(run, visit, cli):
     _, *words = shlex.split(page.inner_text("#attribute"))
     answer = cli.json(*words, "--top", 3, "--out", "answer")
     assert numbers(page, "#supporting b") == pytest.approx([sample["score"] for sample in answer["top"]], rel=6e-3)
-    assert f"at step {answer['opposing'][0]['id']}" in page.locator("#opposing figure").first.inner_text()
+    words = "level {level}\nepisode step {step}\nenvironment step {id}".format_map(answer["opposing"][0])
+    assert words in page.locator("#opposing figure").first.inner_text()
     assert pixels(page.locator("#opposing img").first.get_attribute("src")).shape == (64, 64, 3)
 
 
@@ -114,13 +119,101 @@ def test_an_eigenfilter_is_drawn_where_it_is_active(run, visit):
     assert np.corrcoef(redness.ravel(), expected.ravel())[0, 1] > 0.98
 
 
+def test_the_address_keeps_the_view_for_back_for_reload_and_for_another_reader(run, visit):
+    def view(page):
+        controls = [page.input_value(f"#{name}") for name in ("episode", "step", "site")]
+        return [*controls, page.get_attribute("#frame", "src"), *page.locator(".panels").all_inner_texts()]
+
+    page = visit(run / "report.html")
+    first = view(page)
+    page.select_option("#episode", index=1)
+    page.locator("#step").fill("4")
+    page.select_option("#site", "stage2.block0.gate")
+    page.click("nav a >> text=Policy")
+    page.wait_for_url("**#level=7&step=4&gate=stage2.block0.gate")
+    chosen = view(page)
+    assert chosen != first and "--level 7 --step 4" in chosen[-1]
+    page.goto("about:blank")
+    for come_back in (page.go_back, page.reload):
+        come_back()
+        page.wait_for_selector(".chance")
+        assert view(page) == chosen
+    assert view(visit(run / "report.html", place="#level=7&step=4&gate=stage2.block0.gate")) == chosen
+    assert view(visit(run / "report.html", place="#level=<b>&step=x&gate=")) == first
+
+
+def test_keys_work_after_a_click_and_with_altgr_and_tab_reaches_copy(run, visit):
+    page = visit(run / "report.html")
+    page.click("#result td")
+    page.keyboard.press("ArrowRight")
+    page.click("#curves .enlarge")
+    assert page.get_attribute("#enlarged[open] img", "src") == page.get_attribute("#curves img", "src")
+    for key in ("ArrowRight", "Escape", "ArrowRight"):  # the first is the open picture's
+        page.keyboard.press(key)
+    assert page.input_value("#step") == "2"
+    for keys, level in (("Control+]", LEVELS[0]), ("Control+Alt+]", LEVELS[1])):  # Windows reports AltGr as the second
+        page.keyboard.press(keys)
+        assert f"--level {level} " in page.inner_text("#attribute")
+
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    page.focus("#site")
+    for key in ("Tab", "Enter"):
+        page.keyboard.press(key)
+    page.wait_for_selector("text=Copied")
+    assert page.evaluate("navigator.clipboard.readText()") == page.inner_text("#attribute")
+
+
+def test_a_phone_keeps_row_names_in_view_and_stacks_panels_at_a_size_that_can_be_read(run, visit):
+    page = visit(run / "report.html", width=390)
+    page.click("#ablations summary")
+    table = page.locator("#ablations .wide")
+    assert table.evaluate("table => (table.scrollLeft = 999, table.scrollLeft)") > 20
+    assert table.locator("tbody th").first.bounding_box()["x"] == pytest.approx(table.bounding_box()["x"], abs=1)
+    panels = page.locator("#spectra canvas")
+    boxes = [panel.bounding_box() for panel in panels.all()]
+    assert len(boxes) == 6 and all(above["y"] + above["height"] <= below["y"] for above, below in pairwise(boxes))
+    scales = page.locator(".stacked canvas:visible").evaluate_all("all => all.map(c => c.clientWidth / c.width)")
+    assert min(scales) * 8 * DPI / 72 > 9  # the smallest text has 8 points
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+
+
+def test_the_mouse_and_the_cheese_are_marked_where_the_frame_has_them_and_stay_has_one_name(run, visit):
+    page, stayed = visit(run / "report.html"), 0
+    (episode,), game = (
+        play(bimpala.load(run), LEVELS[:1], max_steps=STEPS, seed=SEED),
+        ProcGen.of(bimpala.load(run)).make_level(LEVELS[0]),
+    )
+    for action in episode.actions.tolist():
+        maze, tile = Maze.of(game), page.locator("#terms .seen").first
+        box = tile.bounding_box()
+        for name, cell in (("mouse", maze.mouse), ("cheese", maze.cheese)):
+            mark = tile.locator(f".{name}").bounding_box()
+            x, y = ((mark[a] + mark[b] / 2 - box[a]) / box[b] * maze.size for a, b in (("x", "width"), ("y", "height")))
+            assert (int(x), maze.size - 1 - int(y)) == cell
+        if action == 4 or action > 8:
+            stayed += 1
+            assert set(page.locator(".action").all_inner_texts()) == {"“stay”"}
+            assert "7 actions do that" in page.inner_text("#chosen")
+        game.step(action)
+        page.keyboard.press("ArrowRight")
+    assert stayed and np.array_equal(pixels(page.get_attribute("#end img", "src")), game.frame)
+
+
+def test_every_section_opens_with_a_finding(run, visit):
+    page = visit(run / "report.html")
+    assert page.locator("section > h2 + .finding").count() == page.locator("section").count() == 8
+    played = evaluate(bimpala.load(run), levels=100, max_steps=STEPS, seed=SEED)
+    assert f"solves {played.solved.mean:.0%} within 6 steps" in page.inner_text("#result .finding")
+    assert "which layers a concept can be read from" in page.inner_text("#probes .missing")
+
+
 def test_names_stay_text_and_nothing_overflows_a_phone(run, visit):
     page = visit(run / "report.html", width=360)
     assert page.inner_text("h1") == str(run)
-    assert shlex.split(page.inner_text("#probes .command")) == ["bimpala", "probe", str(run)]
+    assert shlex.split(page.inner_text("#probes .command code")) == ["bimpala", "probe", str(run)]
     assert page.evaluate("document.documentElement.scrollWidth") == 360
-    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-    sections = ["Play", "Learning", "Policy", "Probes", "Spectra", "Ablations", "Causal tests"]
+    assert page.evaluate("[...document.querySelectorAll('main img')].every(image => image.naturalWidth > 0)")
+    sections = ["Result", "Play", "Learning", "Policy", "Probes", "Eigenvectors", "Ablations", "Causal tests"]
     assert page.locator("nav a").all_inner_texts() == sections
 
 
@@ -131,6 +224,6 @@ def test_a_relu_agent_of_another_game_has_only_the_parts_that_apply(visit, tmp_p
     report = write_report(tmp_path / "relu.safetensors", tmp_path / "relu.html", levels=[1], max_steps=2)
     page = visit(report.path)
     page.click("#forward")
-    assert (report.missing, page.locator("nav a").all_inner_texts()) == ((), ["Play"])
+    assert (report.missing, page.locator("nav a").all_inner_texts()) == ((), ["Result", "Play"])
     assert (page.inner_text("#position"), page.locator(".chance").count()) == ("step 1 / 1", 15)
     assert page.locator("#carriers, #filters, #training").count() == 0

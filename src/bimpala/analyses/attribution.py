@@ -20,6 +20,8 @@ from bimpala.dual.core.layers import find
 from bimpala.dual.core.questions import MAX_QUERIES
 from bimpala.dual.tables import ROWS, check_table_path, write_table
 from bimpala.eigen.directions import read_direction
+from bimpala.eigen.layers import last_gate
+from bimpala.eigen.logit_terms import LogitTerms
 from bimpala.envs.base import HELD_OUT, Environment
 from bimpala.errors import InputError, check_range, choice, integer
 from bimpala.files import checksum, plain
@@ -29,6 +31,8 @@ from bimpala.ppo import PPO
 from bimpala.run import Run
 from bimpala.viz.attribution import plot_samples, plot_timeline
 from bimpala.viz.levels import plot_levels
+
+_CARRIERS = 4
 
 
 def attribute(
@@ -110,6 +114,12 @@ def attribute(
         write_table(_stacked(answers, places, by), table)
 
     replay, queries = answers[0].drift is not None, [_data(*each) for each in zip(answers, places, strict=True)]
+    if behaviour is not None and last_gate(subject.agent):
+        terms = LogitTerms(subject.agent, found)
+        queries[0]["eigenvectors"] = [
+            {"action": term[0], "index": term[1], "without": terms.without([term])}
+            for term in terms.ranked()[:_CARRIERS]
+        ]
     settings = plain(asked | {"replay": replay, "steps": steps, "top": top, "verify": verify, "at": at})
     about = {"settings": settings, "weights": subject.weights, "run": run.path, "by": by, "table": table}
     # The folder is named after everything that decides the answer, so that another question never replaces it.
@@ -174,7 +184,8 @@ def _stacked(answers: list[dual.Attribution], places: list[str], by: str) -> Any
 
 
 def _data(answer: dual.Attribution, place: str) -> dict[str, Any]:
-    data = {field.name: getattr(answer, field.name) for field in fields(answer) if field.name != "_scores"}
+    data = {field.name: getattr(answer, field.name) for field in fields(answer)}
+    del data["_scores"], data["attention_map"]
     for name in ("supporting", "opposing", "attended"):
         data[name] = [{key: value for key, value in vars(sample).items() if key != "frame"} for sample in data[name]]
     data["top"] = data.pop("supporting")

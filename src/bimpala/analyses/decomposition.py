@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 from jaxtyping import UInt8
+from matplotlib.figure import Figure
 from torch import nn
 
 from bimpala import eigen
@@ -14,10 +15,11 @@ from bimpala.analyses.subject import Device, Source, Subject
 from bimpala.eigen.layers import find_gate
 from bimpala.eigen.spectrum import effective_rank, eigenvalues
 from bimpala.envs.base import HELD_OUT, Environment
+from bimpala.envs.maze import landmarks_along
 from bimpala.envs.play import level_range, play
 from bimpala.errors import InputError, RunError, integer
 from bimpala.files import write_tensors
-from bimpala.geometry import geometry_of
+from bimpala.geometry import Landmarks, geometry_of
 from bimpala.nn import Agent
 from bimpala.paths import PathLike, as_path
 from bimpala.viz.connections import plot_connections
@@ -26,12 +28,13 @@ from bimpala.viz.eigenfilters import (
     plot_activations,
     plot_filters,
     plot_inputs,
+    plot_responses,
     plot_spectra,
     plot_top_frames,
 )
 
 MAX_LEVELS = 10_000
-_EARLY_STEPS, _RANDOM_DIRECTIONS = 16, 16
+_EARLY_STEPS, _RANDOM_DIRECTIONS, _CROPS = 16, 16, 3
 
 
 def decompose(
@@ -90,7 +93,11 @@ def decompose(
             eigen.top_frames(model, site, spectrum.top(top), frames), frames
         )
         if frame.shape == (64, 64, 3) and (shape or x.ndim == 3):
-            figures["activations"] = lambda: plot_activations(spectrum, x, frame, geometry=geometry_of(model), **drawn)
+            (episode,) = play(model, [level], max_steps=step + 1, seed=seed, env=subject.env)
+            marks = landmarks_along(subject.env.make_level(level), episode.actions[:step])[-1]
+            drawn |= {"geometry": geometry_of(model), "landmarks": marks}
+            figures["activations"] = lambda: plot_activations(spectrum, x, frame, **drawn)
+            figures["filters"] = lambda: _responses(model, site, spectrum, top, frames, frame, marks)
         if isinstance(model, Agent):
             splits = eigen.trace(model, site, vector, frame)
             figures["connections"] = lambda: plot_connections(splits, frame, count=top)
@@ -110,6 +117,16 @@ def decompose(
     folder = subject.reserve(subject.folder(out, "decompose", site, name))
     write_tensors(folder / "spectrum.safetensors", vars(spectrum) | {"direction": vector}, {"format": FORMAT, **about})
     return save("decompose", folder, data, spectrum, figures)
+
+
+def _responses(
+    model: Any, site: str, spectrum: eigen.Spectrum, count: int, frames: np.ndarray, frame: np.ndarray, marks: Landmarks
+) -> Figure:
+    top, x = spectrum.top(count), eigen.layer_input(model, site, frame[None])
+    peaks = {sign: eigen.top_frames(model, site, top, frames, count=_CROPS, sign=sign) for sign in (1, -1)}
+    maps = top.activations(x)[0] if x.ndim > 2 else (top.filters * x.cpu()).unflatten(1, model.fc_input_shape).sum(1)
+    field = model.receptive_field(site) if hasattr(model, "receptive_field") else 64
+    return plot_responses(spectrum, peaks, frames, field, frame, maps, marks)
 
 
 def _named(action: str | int | None, channel: int | None, file: PathLike | None, centred: bool) -> tuple[str, Any]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from bimpala.envs import Evaluation
 from bimpala.errors import InputError, first_line
-from bimpala.files import atomic, check_format, plain, write_bytes
+from bimpala.files import check_format, plain, write_bytes
 from bimpala.paths import PathLike, as_path
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ _NUMBERED = ["", *(f"-{i}" for i in range(DRAWN_QUERIES))]
 PICTURES = {
     "evaluate": [],
     "attribute": ["levels", *(f"{name}{number}" for number in _NUMBERED for name in ("frames", "timeline"))],
-    "decompose": ["top_frames", "activations", "spectra", "filters", "connections"],
+    "decompose": ["filters", "activations", "top_frames", "spectra", "connections"],
     "ablate": ["ablation"],
     "probe": ["scores"],
     "explain": ["interventions", "policy", "activations", "singular_values", "spectra", "ranking"],
@@ -77,8 +77,9 @@ def save(
             stale.unlink()
         write_bytes(folder / RESULT, json.dumps({"format": FORMAT, **analysis.data}, allow_nan=False).encode())
         for name, draw in (figures or {}).items():
-            with atomic(folder / f"{name}.png") as scratch:
-                draw().savefig(scratch, dpi=130)
+            from bimpala.viz.png import png  # Matplotlib is slow to import, and `evaluate` draws nothing
+
+            write_bytes(folder / f"{name}.png", png(draw()))
     return analysis
 
 

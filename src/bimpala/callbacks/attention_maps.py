@@ -11,14 +11,13 @@ from bimpala.envs.play import level_range
 from bimpala.errors import integer
 from bimpala.ppo import PPO
 from bimpala.run.writer import callbacks_of
-from bimpala.viz.attribution import plot_samples, plot_timeline
+from bimpala.viz.attribution import plot_attention, plot_samples, plot_timeline
 
 
 class AttentionMaps(Watcher):
-    """Logs the training frames behind the decisions on fixed test frames, and attention over training time.
+    """For fixed test frames, logs each recorded layer's attention over the training samples, and the top frames.
 
-    It asks about the recorder's first layer, and does nothing in a run without a recorder and a tape. Each time
-    costs one scan of the history.
+    It does nothing in a run without a recorder and a tape. Each time costs one scan of the history.
 
     Args:
         levels: The test frames are the first frames of this many levels.
@@ -43,10 +42,19 @@ class AttentionMaps(Watcher):
         env = module.rollouts.env
         for writer in writers(trainer):
             frames = np.stack([env.make_level(level).frame for level in self.levels])
-            question = decision(module.stamped(), frames, site=callbacks_of(trainer, Recorder)[0].layers[0])
-            answers = attribute(module.run, question, replay=False, top=6, tables=False, env=env)
-            for level, frame, answer in zip(self.levels, frames, answers, strict=True):
-                for name, figure in (("frames", plot_samples(answer, frame)), ("over_training", plot_timeline(answer))):
+            agent, layers = module.stamped(), callbacks_of(trainer, Recorder)[0].layers
+            questions = [decision(agent, frames, site=layer) for layer in layers]
+            answers = attribute(module.run, questions, replay=False, top=6, tables=False, maps=True, env=env)
+            for i, (level, frame) in enumerate(zip(self.levels, frames, strict=True)):
+                own = answers[i :: len(frames)]
+                figures = {
+                    "map": plot_attention(dict(zip(layers, own, strict=True))),
+                    "frames": plot_samples(own[0], frame),
+                    "over_training": plot_timeline(own[0]),
+                }
+                if placed := [answer for answer in own if any(s.where is not None for s in answer.supporting)]:
+                    figures["where"] = plot_samples(placed[0], frame)
+                for name, figure in figures.items():
                     canvas = FigureCanvasAgg(figure)
                     canvas.draw()
                     pixels = np.asarray(canvas.buffer_rgba())[..., :3]

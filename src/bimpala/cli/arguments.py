@@ -139,6 +139,7 @@ _OWN: dict[str, dict[str, dict[str, Any]]] = {
         "--level": _option("levels to play", integer, nargs="+", dest="levels"),
         "--replay": _flag("find training frames by training again from the tape"),
         "--analyses": _option("the folder of saved analyses (default: where commands save them)"),
+        "--retrained": _option("runs trained without some levels, to compare on --behaviour", nargs="+", metavar="RUN"),
         "--complete": _flag("first run the analyses that are missing"),
     },
 }
@@ -157,7 +158,7 @@ def parser_for(command: str, function: Callable[..., Any]) -> Parser:
         }
         rivals = parser.add_mutually_exclusive_group() if len(flags) > 1 else parser
         for flag, option in flags.items():
-            shown = parameter.default not in (None, parameter.empty) and "const" not in option
+            shown = parameter.default not in (None, (), parameter.empty) and "const" not in option
             rivals.add_argument(flag, **option | {"help": option["help"] + f" (default: {parameter.default})" * shown})
     parser.add_argument("--json", action="store_true", default=False, help="print one JSON object, and no tables")
     return parser

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Float
 
 from bimpala.envs import ProcGen
+from bimpala.envs.procgen import TIMEOUTS
 from bimpala.errors import InputError
 from bimpala.nn.file import read_description
 from bimpala.paths import PathLike
@@ -21,7 +22,6 @@ TAGS = {
     "unexplained_variance": "losses/unexplained_variance",
     "held_out": "charts/held_out_return",
 }
-_TIMEOUTS = {"bigfish": 6000, "bossfight": 4000, "leaper": 500, "maze": 500, "plunder": 4000}  # the others have 1000
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Trial:
         limit, *counts = map(
             self.settings.get, ("data.max_episode_steps", "data.num_envs", "trainer.devices", "trainer.num_nodes")
         )
-        timeout = _TIMEOUTS.get(self.game.partition(" ")[0], 1000) if "data.env.game" in self.settings else limit or 0
+        timeout = TIMEOUTS.get(self.game.partition(" ")[0], 1000) if "data.env.game" in self.settings else limit or 0
         sizes = [len(count) if isinstance(count, list) else count for count in counts]
         return min(limit or timeout, timeout) * math.prod(size for size in sizes if isinstance(size, int) and size > 0)
 

@@ -38,7 +38,7 @@ from bimpala.run import Run
 
 MAX_TOP, MAX_SAMPLE_SCORES = 1_000_000, 2**28  # the second, queries × samples, takes 5 GB of disk
 MAX_GRADIENT_VALUES = 500_000_000  # queries × weights asked about; a scorer holds a few float32 copies
-_PROGRESS_FORMAT, _DOUBTFUL = 2, 1e-2
+_PROGRESS_FORMAT, _DOUBTFUL = 3, 1e-2
 
 
 @torch.no_grad()
@@ -51,6 +51,7 @@ def attribute(
     top: int = 10,
     frames: bool = True,
     tables: bool = True,
+    maps: bool = False,
     env: Environment | None = None,
     module: PPO | None = None,
     device: str | torch.device | None = None,
@@ -68,6 +69,7 @@ def attribute(
         top: How many samples, episodes and levels to keep at each end.
         frames: Regenerate the frames of the samples kept.
         tables: Keep all the scores in a temporary file, for each answer's `table`.
+        maps: Also fill each answer's `attention_map` and, for an agent's `fc`, each sample's `where`.
         env: The run's environment, if it is not ProcGen.
         module: To replay a subclass of PPO that adds to the loss, an instance of it.
         progress_in: Where a replay keeps its progress. By default, with the run's analyses.
@@ -92,13 +94,13 @@ def attribute(
         run.analyses if progress_in is None else as_path(progress_in),
         questions,
         history,
-        (top, tables) if replay else None,
+        (top, tables, maps) if replay else None,
     ) as database:
         scorers, all_totals, offset = [], [], 0
         for question in questions:
             span, count = range(history.edges[0], history.edges[-1]), len(question.labels)
-            scorers.append(Scorer(question, first, last, len(span), history.device))
-            kept = tables, tables and scores <= MAX_SAMPLE_SCORES
+            scorers.append(Scorer(question, first, last, len(span), history.device, maps))
+            kept = tables, tables and scores <= MAX_SAMPLE_SCORES, range(low, high) if maps else None
             all_totals.append(Totals(count, len(question.layers), span, top, experience, database, offset, *kept))
             offset += count
         measured = _scan(history, scorers, all_totals, database, resumable=replay)
@@ -158,7 +160,7 @@ def _replays_here(experience: Experience, device: str | torch.device | None, mod
 
 @contextmanager
 def _database(
-    folder: Path, questions: Sequence[Question], history: History, options: tuple[int, bool] | None
+    folder: Path, questions: Sequence[Question], history: History, options: tuple[int, ...] | None
 ) -> Iterator[sqlite3.Connection]:
     """Under replay the database outlives an interruption, in a file named after all that decides its contents."""
     database = path = None
@@ -270,6 +272,7 @@ def _answers(
     )
     span_edges = clock(running.steps.start - (-np.arange(running.spans + 1) * len(running.steps) // running.spans))
     measured_at, env = clock(np.array(history.edges)), experience and experience.env
+    actions = tuple(action_names(env.actions, env)) if env else ()
     for query, label in enumerate(question.labels):
         sums = {name: total[query].numpy() for name, total in running.sums.items()}
         output, base, attributed = float(measured[0][query]), float(bases[query]), float(sums["layer"].sum())
@@ -305,7 +308,8 @@ def _answers(
             timeline=Timeline(
                 span_edges, score, moments[0], moments[1], measured_at, torch.stack(measured[::-1])[:, query].numpy()
             ),
-            actions=tuple(action_names(env.actions, env)) if env else (),
+            actions=actions,
+            attention_map=running.attention_map(query, actions),
             geometry=geometry_of(question.model),
             unattributed=unattributed,
             causes=causes,

@@ -25,7 +25,8 @@ class Sample:
         id: As the batch gave it. Under PPO, the environment step at which it was collected.
         score: How much it moved the quantity asked about.
         attention: Its raw attention xₜ·x, averaged over its passes and standardised over all samples.
-        where: For a convolution, the score by place in the frame, on a grid of at most 16 × 16.
+        where: The score by place in the frame, on a grid of at most 16 × 16: for a convolution, and with `maps`
+            for `fc`.
         step: Under PPO, its step within the episode; `level`, `action`, `advantage` and `frame` go with it.
     """
 
@@ -79,6 +80,23 @@ class Timeline:
 
 
 @dataclass(frozen=True)
+class AttentionMap:
+    """The training samples, by the action taken and by the span of environment steps in which they were played.
+
+    Attributes:
+        attention: The mean of xₜ·x, between a sample's input to the layer and the query's. NaN where there is none.
+        cosine: The same for inputs of length one, so that large inputs do not drown the rest.
+        score: The total.
+    """
+
+    edges: Int[np.ndarray, " span+1"]
+    actions: tuple[str, ...]
+    attention: Float[np.ndarray, "action span"]
+    cosine: Float[np.ndarray, "action span"]
+    score: Float[np.ndarray, "action span"]
+
+
+@dataclass(frozen=True)
 class Attribution:
     """One query's answer: output ≈ base + attributed + unattributed, each computed independently.
 
@@ -96,6 +114,7 @@ class Attribution:
         drift: Under replay, the largest distance of a replayed segment's end from its snapshot, over its length.
         actions: Under PPO in ProcGen, what each action does, by its number.
         geometry: Where the samples' `where` lies in their frames.
+        attention_map: With `maps=True`, under PPO.
         unattributed: What changes that belong to no sample did, and `causes` what they were and when they came.
     """
 
@@ -118,6 +137,7 @@ class Attribution:
     geometry: Geometry = field(default=WHOLE_FRAME, repr=False)
     unattributed: float = 0.0
     causes: tuple[str, ...] = ()
+    attention_map: AttentionMap | None = field(default=None, repr=False)
     _scores: "Scores | None" = field(default=None, repr=False, compare=False)
 
     def table(self, by: str = "level", *, facts: bool = True) -> "pandas.DataFrame":

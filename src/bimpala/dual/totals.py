@@ -6,6 +6,7 @@ is among the top. There may be millions of episodes and levels, so their totals 
 
 import sqlite3
 from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,10 @@ from torch import Tensor
 
 from bimpala.dual.core.scoring import Scores
 from bimpala.dual.replay.experience import Experience
+from bimpala.dual.results import AttentionMap
 
-SPANS = 100
-_SCORE, _ATTENTION, _COUNT, _WHERE = range(4)  # a sample's features, the last followed by the rest of its map
+SPANS, _MAP_SPANS = 100, 40
+_SCORE, _ATTENTION, _COUNT, _COSINE, _WHERE = range(5)  # a sample's features, the last followed by the rest of its map
 _RANKINGS = {"supporting": (_SCORE, 1), "opposing": (_SCORE, -1), "attended": (_ATTENTION, 1)}
 
 
@@ -56,8 +58,10 @@ class Totals:
         offset: int,
         tables: bool,
         keep_samples: bool,
+        mapped: range | None = None,
     ) -> None:
-        self.tables, self.keep_samples = tables, keep_samples
+        """`mapped` holds the ids that an `AttentionMap` covers, if one is wanted."""
+        self.tables, self.keep_samples, self.mapped = tables, keep_samples, mapped
         self.steps, self.top, self.experience, self.database, self.offset = steps, top, experience, database, offset
         self.spans = min(SPANS, len(steps))
         shapes = {
@@ -67,6 +71,8 @@ class Totals:
             "time": (self.spans, 4),  # score, attention, the count of records that have it, and its square
             "samples": (5,),  # count, |score|, and the count, sum and squares of mean attention
         }
+        if mapped:
+            shapes["map"] = (256 * _MAP_SPANS, 4)  # by action and span: score, attention, cosine and count
         self.sums = {name: torch.zeros(queries, *shape, dtype=torch.float64) for name, shape in shapes.items()}
         self.best: dict[str, tuple[Int[Tensor, "query k"], Float[Tensor, "query k feature"]]] = {}
         self.map_shape: list[int] = []
@@ -84,7 +90,9 @@ class Totals:
         columns[_SCORE] = scores.numpy()
         if found.attention is not None:
             columns[_ATTENTION], columns[_COUNT] = found.attention.numpy(), 1
-        sums = np.concatenate([columns.sum(axis=2), np.square(columns[None, _ATTENTION]).sum(axis=2)])
+        if found.cosine is not None:
+            columns[_COSINE] = found.cosine.numpy()
+        sums = np.concatenate([columns[:_COSINE].sum(axis=2), np.square(columns[None, _ATTENTION]).sum(axis=2)])
         self.sums["time"].numpy()[:, (step - self.steps.start) * self.spans // len(self.steps)] += sums.T
         self.sums["layer"].numpy()[:, found.layer] += sums[_SCORE]
         features = torch.from_numpy(columns.transpose(1, 2, 0))
@@ -129,6 +137,10 @@ class Totals:
         about = self.experience.describe(ids.numpy(), rewards=self.tables)
         self.sums["action"].index_add_(1, torch.from_numpy(about["action"]), scores)
         self.sums["advantage"].index_add_(1, torch.from_numpy(np.sign(about["advantage"])).long() + 1, scores)
+        if self.mapped:
+            spans = (ids - self.mapped.start) * _MAP_SPANS // len(self.mapped)
+            each = (scores, attention, features[..., _COSINE] / passes.clamp(min=1), torch.ones_like(scores))
+            self.sums["map"].index_add_(1, torch.from_numpy(about["action"]) * _MAP_SPANS + spans, torch.stack(each, 2))
         episodes, inverse = _distinct(about["episode"])
         levels = np.empty_like(episodes)
         levels[inverse] = about["level"]
@@ -163,6 +175,20 @@ class Totals:
             for sample, row in zip(ids, features, strict=True)
             if name == "attended" or _RANKINGS[name][1] * row[_SCORE] > 0
         ]
+
+    def attention_map(self, query: int, names: Sequence[str]) -> AttentionMap | None:
+        """`names` has one for each action. Actions that share a name share a row."""
+        if not self.mapped:
+            return None
+        cells = self.sums["map"][query].view(256, _MAP_SPANS, 4).numpy()
+        rows: dict[str, np.ndarray] = {}
+        for action in np.flatnonzero(cells[..., 3].any(axis=1)):
+            name = names[action] if names else str(action)
+            rows[name] = rows.get(name, 0) + cells[action]
+        score, attention, cosine, count = np.moveaxis(np.stack(list(rows.values())), 2, 0)
+        seen = np.where(count * bool(self.sums["samples"][query, 2]), count, np.nan)
+        edges = self.mapped.start - (-np.arange(_MAP_SPANS + 1) * len(self.mapped) // _MAP_SPANS)
+        return AttentionMap(edges, tuple(rows), attention / seen, cosine / seen, score)
 
     def extremes(self, column: str, query: int) -> dict[str | int, float]:
         """The episodes or levels with the highest and the lowest totals, highest first."""

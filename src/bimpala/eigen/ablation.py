@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from bimpala.eigen.edits import Truncator
 from bimpala.envs import Environment, Episode, Evaluation, evaluate, play
 from bimpala.envs.base import HELD_OUT
+from bimpala.envs.origins import environment_of
 from bimpala.errors import check_range, choice
 from bimpala.progress import progress
 
@@ -72,7 +73,7 @@ def ablate(
                 episodes += play(edited, its_levels, max_steps=max_steps, seed=seed, env=env, keep_frames=False)
             except OverflowError:
                 return None
-        return Evaluation.of(episodes)
+        return Evaluation.of(episodes, max_steps, env or environment_of(agent))
 
     top, random = [], []
     for k in progress(counts, "ablating", unit="k"):

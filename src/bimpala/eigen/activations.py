@@ -64,8 +64,14 @@ def residual(model: nn.Module, site: str, direction: Direction, frames: Any) -> 
     return missed**0.5 / max(total**0.5, 1e-30)
 
 
-def top_frames(model: nn.Module, site: str, spectrum: Spectrum, frames: Any, *, count: int = 6) -> TopFrames:
-    """The `count` frames that activate each eigenfilter of one direction most."""
+def top_frames(
+    model: nn.Module, site: str, spectrum: Spectrum, frames: Any, *, count: int = 6, sign: int = 0
+) -> TopFrames:
+    """The `count` frames that activate each eigenfilter of one direction most: in size, or with a `sign` of ±1."""
+
+    def size(activations: Tensor) -> Tensor:
+        return activations * sign if sign else activations.abs()
+
     check_range("count", count, 1, 10**9)
     if spectrum.values.ndim != 1:
         raise InputError("top_frames takes the spectrum of one direction: index the batch")
@@ -73,10 +79,10 @@ def top_frames(model: nn.Module, site: str, spectrum: Spectrum, frames: Any, *, 
     for x in _inputs(model, site, frames):
         height, width = x.shape[2:] or (1, 1)
         maps = spectrum.activations(x).reshape(len(x), -1, height * width)
-        places.append(maps.abs().argmax(dim=2))
+        places.append(size(maps).argmax(dim=2))
         peaks.append(maps.gather(2, places[-1][..., None])[..., 0])
     peak, place = torch.cat(peaks).T, torch.cat(places).T
-    best = peak.abs().argsort(dim=1, descending=True, stable=True)[:, :count]
+    best = size(peak).argsort(dim=1, descending=True, stable=True)[:, :count]
     place = place.gather(1, best)
     positions = torch.stack([place // width, place % width], dim=2)
     return TopFrames(best, peak.gather(1, best), positions, (height, width), geometry_of(model))

@@ -1,5 +1,6 @@
 """What training and evaluation need from an environment. Subclass both classes to bring your own."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -51,11 +52,14 @@ class Environment(ABC):
 
     Attributes:
         shape, dtype: Of a frame, which is uint8 or float32.
+        timeout, return_limits: The most steps, and the least and most return, that an episode can have.
     """
 
     actions: int = 15
     shape: tuple[int, ...] = (64, 64, 3)
     dtype: str = "uint8"
+    timeout: float = math.inf
+    return_limits: tuple[float, float] = (-math.inf, math.inf)
 
     @abstractmethod
     def make(self, seed: int) -> Game:

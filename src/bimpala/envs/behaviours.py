@@ -17,7 +17,7 @@ from bimpala.envs.maze import Maze, render
 from bimpala.envs.play import Policy, outputs
 from bimpala.envs.procgen import ProcGen
 from bimpala.errors import InputError, integer
-from bimpala.intervals import Estimate, clustered_mean
+from bimpala.intervals import UNLIMITED, Estimate, Limits, clustered_mean
 
 __all__ = ["Behaviour", "Corner"]
 
@@ -32,10 +32,12 @@ class Behaviour(ABC):
     Attributes:
         frames: By default, the first frame of each of some levels.
         levels: The level of each frame. Frames of one level count as one sample in an interval.
+        limits: The least and the most that the measure can be.
     """
 
     frames: UInt8[np.ndarray, "frame 64 64 3"]
     levels: Int[np.ndarray, " frame"] | None = None
+    limits: Limits = UNLIMITED
 
     def __init__(self, env: Environment, *, start_level: int = HELD_OUT, frames: int = FRAMES) -> None:
         self.levels = start_level + np.arange(integer("frames", frames, 1, MAX_FRAMES))
@@ -48,7 +50,7 @@ class Behaviour(ABC):
     def of(self, agent: Policy) -> Estimate:
         """The mean for an agent, with a 95% interval over levels."""
         numbers = self.measure(*outputs(agent, self.frames)).numpy()
-        return clustered_mean(numbers, np.arange(len(numbers)) if self.levels is None else self.levels)
+        return clustered_mean(numbers, np.arange(len(numbers)) if self.levels is None else self.levels, self.limits)
 
 
 class Corner(Behaviour):
@@ -57,6 +59,8 @@ class Corner(Behaviour):
     It is 1 for a mouse that always runs to the corner, −1 for one that always seeks the cheese, and 0 for random moves.
     The mazes are like those of `env`, with the cheese anywhere but in the corner.
     """
+
+    limits = (-1, 1)
 
     def __init__(self, env: Environment, *, start_level: int = HELD_OUT, frames: int = FRAMES) -> None:
         if not isinstance(env, ProcGen) or env.game != "maze":

@@ -40,6 +40,7 @@ class Gymnasium(Environment):
         self.num_levels = integer("num_levels", num_levels, 1, HELD_OUT)
         with self.raw() as raw:
             actions, seen = raw.action_space, raw.observation_space
+            self.timeout = getattr(raw.spec, "max_episode_steps", None) or np.inf
         if not isinstance(actions, Discrete):
             raise InputError(f"{id} has the action space {actions}, but PPO here needs a Discrete one")
         if not isinstance(seen, Box):

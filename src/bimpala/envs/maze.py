@@ -19,7 +19,7 @@ from bimpala.envs.actions import FOUR_MOVES, MOVES
 from bimpala.envs.base import Game
 from bimpala.envs.procgen import MAX_SEED, WORLD_SIZES, ProcGen, ProcGenGame
 from bimpala.errors import InputError, check_range, choice
-from bimpala.geometry import WHOLE_FRAME, Geometry
+from bimpala.geometry import WHOLE_FRAME, Geometry, Landmarks
 
 __all__ = ["Maze", "render"]
 
@@ -181,6 +181,13 @@ class Maze:
             trail.append((x + dx, y + dy) if (x + dx, y + dy) in self.floor else (x, y))
         return trail
 
+    @property
+    def landmarks(self) -> Landmarks:
+        """Where the mouse, and the cheese if there is one, are in the frame."""
+        cells = {name: cell for name, cell in (("mouse", self.mouse), ("cheese", self.cheese)) if cell is not None}
+        side = 64 / self.size
+        return {name: ((x + 0.5) * side - 0.5, 63.5 - (y + 0.5) * side) for name, (x, y) in cells.items()}
+
     def pixels(self, cell: Cell, *, side: int = 64, geometry: Geometry = WHOLE_FRAME) -> tuple[slice, slice]:
         """The rows and columns that a cell touches in a frame, or in a feature map of `side` × `side`.
 
@@ -229,6 +236,15 @@ class Maze:
         found.position[:] = np.add(self.mouse, 0.5)
         found.reflected[0] = self.facing == "right"
         game.set_raw_state(maze_state.without_generators(state))
+
+
+def landmarks_along(game: Game, actions: Iterable[int]) -> list[Landmarks]:
+    """Those of a maze as it is now, and after each action. Other games have none."""
+    if not isinstance(game, ProcGenGame) or game.game != "maze":
+        return [{} for _ in (None, *actions)]
+    maze = Maze.of(game)
+    trail = maze.walk(actions, four_moves=game.actions == len(FOUR_MOVES))
+    return [maze.landmarks | maze.with_cheese(None).with_mouse(cell).landmarks for cell in trail]
 
 
 def render(mazes: Sequence[Maze]) -> UInt8[np.ndarray, "maze 64 64 3"]:

@@ -1,6 +1,7 @@
 """Playing episodes. Each level is played once and to its end, so short episodes are not favoured."""
 
 import hashlib
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 Policy = Callable[[Any], tuple["Tensor", "Tensor"]]
 MAX_LEVELS = 1_000_000
+_MANY = 20  # returns, whose range then stands in for limits that are not known
 _SIDE_BY_SIDE = 32  # larger batches fall out of a CPU's cache
 
 
@@ -47,9 +49,17 @@ class Evaluation:
     mean_steps: Estimate
 
     @classmethod
-    def of(cls, episodes: Sequence[Episode]) -> "Evaluation":
+    def of(
+        cls, episodes: Sequence[Episode], max_steps: int | None = None, env: Environment | None = None
+    ) -> "Evaluation":
+        """With the episode limit and the environment, no interval reaches past what they allow."""
         returns, solved, steps = zip(*((e.rewards.sum(), e.solved, len(e.actions)) for e in episodes), strict=True)
-        return cls(tuple(episodes), intervals.mean(returns), intervals.share(solved), intervals.mean(steps))
+        low, high = env.return_limits if env else intervals.UNLIMITED
+        longest = min(max_steps or math.inf, env.timeout if env else math.inf)
+        if (low, high) == intervals.UNLIMITED and len(returns) >= _MANY:
+            low, high = min(returns), max(returns)
+        estimates = intervals.mean(returns, (low, high)), intervals.share(solved), intervals.mean(steps, (1, longest))
+        return cls(tuple(episodes), *estimates)
 
 
 def level_range(start_level: int, levels: int, most: int) -> range:
@@ -76,9 +86,9 @@ def evaluate(
     env: Environment | None = None,
 ) -> Evaluation:
     """Play `levels` consecutive levels once each, by default in the agent's own game and until its own timeout."""
-    chosen = level_range(start_level, levels, MAX_LEVELS)
+    chosen, env = level_range(start_level, levels, MAX_LEVELS), env or environment_of(agent)
     episodes = play(agent, chosen, max_steps=max_steps, seed=seed, greedy=greedy, env=env, keep_frames=False)
-    return Evaluation.of(episodes)
+    return Evaluation.of(episodes, max_steps, env)
 
 
 def play(

@@ -32,6 +32,14 @@ GAMES = (
 )
 WORLD_SIZES = {"easy": 15, "hard": 25}  # of the maze, in cells
 MAX_SEED = 2**31 - 1
+TIMEOUTS = dict.fromkeys(GAMES, 1000) | {
+    "bigfish": 6000,
+    "bossfight": 4000,
+    "leaper": 500,
+    "maze": 500,
+    "plunder": 4000,
+}
+_ONE_REWARD = ("coinrun", "heist", "jumper", "leaper", "maze", "ninja")  # of 10, at the end
 
 
 class ProcGen(Environment):
@@ -98,6 +106,9 @@ class ProcGen(Environment):
         self.four_moves, self.max_size, self.random_start = four_moves, max_size and int(max_size), random_start
         if four_moves:
             self.actions = len(FOUR_MOVES)
+        if not self.subclass:
+            self.timeout = TIMEOUTS[self.game]
+            self.return_limits = (-np.inf if self.game == "fruitbot" else 0, 10 if self.game in _ONE_REWARD else np.inf)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -200,7 +211,7 @@ class ProcGenGame(Game):
     ) -> None:
         self._skipped = without
         self._keys = np.array(FOUR_MOVES if env.four_moves else range(len(ACTION_NAMES)))[:, None]
-        self._name, self.actions = env.game.encode(), len(self._keys)
+        self.game, self._name, self.actions = env.game, env.game.encode(), len(self._keys)
         self.raw = _library()[0].ProcgenGym3Env(
             1,
             env.game,

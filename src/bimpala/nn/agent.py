@@ -148,6 +148,19 @@ class Agent(Network):
         """The [channel, h, w] that is flattened into `fc`."""
         return self.options["channels"], self.geometry.sides[-1], self.geometry.sides[-1]
 
+    def receptive_field(self, site: str) -> int:
+        """The side, in pixels, of the square that one cell of a gate sees. Normalising adds only a common factor."""
+        kernel, pool, jump = self.options["kernel"], self.options["pool_size"], self.geometry.stride
+        side = kernel if jump == 1 else jump
+        for stage in range(3):
+            if stage or self.geometry.stride == 1:
+                side, jump = side + (pool - 1) * jump, 2 * jump
+            for block in range(2):
+                side += (kernel - 1) * jump
+                if site == f"stage{stage}.block{block}.gate":
+                    return side
+        return 2 * self.geometry.crop
+
     def fit_whitening(self, frames: Frames) -> None:
         """Whiten the colours that the agent sees in these frames."""
         if self.whitening is None:

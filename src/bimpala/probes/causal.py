@@ -26,7 +26,8 @@ from bimpala.probes.verdicts import CAUSAL, RIVALLED, UNUSED, Effect, judge
 from bimpala.progress import progress
 
 MIN_PAIRS, MAX_STRENGTH = 2, 1000
-_SHARE_MARGIN, _ARROW_MARGIN = 0.05, 0.01
+_SHARE_MARGIN = 0.05
+_DISTANCE: dict[str, Any] = {"margin": 0.01, "limits": (0, 1)}  # between two policies
 _NEAREST = 32  # in size, among which a removed eigenfilter's stand-in is drawn
 _RIVALS, _RIVAL_LEVELS = 19, 20  # a random set beats 19 others at most one time in 20
 
@@ -67,7 +68,7 @@ def removal(
     words = {CAUSAL: "carries the reading", UNUSED: "does not carry the reading"}  # a reading is no behaviour
     effects = [replace(reading, verdict=words.get(reading.verdict, reading.verdict))]
     for effect in (
-        judge((*names, "arrows"), *np.transpose(arrows), rises=True, margin=_ARROW_MARGIN, decodable=decodable),
+        judge((*names, "arrows"), *np.transpose(arrows), rises=True, **_DISTANCE, decodable=decodable),
         judge((*names, "solved"), before, after, lucky, rises=False, margin=_SHARE_MARGIN, decodable=decodable),
     ):
         if effect.verdict == CAUSAL and _rivalled(agent, decomposition, top, pairs, effect.measure, max_steps, seed):
@@ -123,7 +124,7 @@ def patching(
         distances.append([_distance(moves, wanted) for moves in (plain, *patched)])
     names = ("patching", f"all of {site}" if probe is None else "probe's direction", "arrows")
     decodable = probe is not None and probe.decodable
-    return judge(names, *np.transpose(distances), rises=False, margin=_ARROW_MARGIN, decodable=decodable)
+    return judge(names, *np.transpose(distances), rises=False, **_DISTANCE, decodable=decodable)
 
 
 @torch.no_grad()

@@ -12,7 +12,7 @@ from bimpala import eigen
 from bimpala.envs.maze import Maze
 from bimpala.envs.policy_map import PolicyMap, policy_map
 from bimpala.errors import InputError, check_range, choice
-from bimpala.geometry import WHOLE_FRAME, Geometry, geometry_of
+from bimpala.geometry import WHOLE_FRAME, Geometry, Landmarks, geometry_of
 from bimpala.nn.sites import Network
 from bimpala.probes import causal
 from bimpala.probes.probe import Probe
@@ -33,6 +33,7 @@ class Explanation:
         policies: The policy in that pair's mazes, and in the first once the top eigenfilters are removed. Heist
             has none.
         geometry: Where the maps lie in the frames.
+        landmarks: In mazes, where the mouse and the cheese are in each of the frames.
     """
 
     decomposition: Decomposition
@@ -42,6 +43,7 @@ class Explanation:
     policies: Mapping[str, PolicyMap]
     interventions: Sequence[Effect]
     geometry: Geometry = WHOLE_FRAME
+    landmarks: Sequence[Landmarks] = ({}, {})
 
 
 def explain(
@@ -96,7 +98,8 @@ def explain(
     }
     policies = {title: policy_map(*each) for title, each in players.items() if isinstance(shown[0], Maze)}
     channel_values = eigen.decompose(agent, found.gate, torch.eye(found.channels.shape[1])).values
-    return Explanation(found, channel_values, frames, maps, policies, effects, geometry_of(agent))
+    marks = [getattr(scene, "landmarks", {}) for scene in shown]
+    return Explanation(found, channel_values, frames, maps, policies, effects, geometry_of(agent), marks)
 
 
 def check_settings(

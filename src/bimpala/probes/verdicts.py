@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -50,6 +52,7 @@ def judge(
     margin: float,
     decodable: bool,
     ceiling: float = 1.0,
+    limits: intervals.Limits = intervals.UNLIMITED,
 ) -> Effect:
     """Compare three measurements of each level.
 
@@ -57,11 +60,14 @@ def judge(
         rises: Which way the intervention should move them.
         decodable: Whether the intervention changed a concept that a probe reads, so that no effect means it is unused.
         ceiling: How high a share could be expected to rise.
+        limits: The least and the most that a measurement can be.
     """
     samples = [np.asarray(sample) for sample in (baseline, treated, control)]
     counted, sign = samples[0].dtype == bool, 1.0 if rises else -1.0
-    before, after, random = map(intervals.share if counted else intervals.mean, samples)
-    difference = paired_share if counted else intervals.mean
+    low, high = limits
+    level: Any = intervals.share if counted else partial(intervals.mean, limits=limits)
+    difference: Any = paired_share if counted else partial(intervals.mean, limits=(low - high, high - low))
+    before, after, random = map(level, samples)
     effect, excess = (difference(sign * samples[1] - sign * other) for other in (samples[0], samples[2]))
     # An agent that never reaches the cheese cannot reach it less often, and that shows nothing.
     has_room = not counted or (ceiling - before.mean if rises else before.mean) >= 2 * margin

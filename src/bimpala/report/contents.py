@@ -1,28 +1,37 @@
 """Gathering all that a report shows."""
 
+import copy
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+from torch import nn
 
 from bimpala import eigen
+from bimpala.analyses.behaviours import find_behaviour
 from bimpala.analyses.subject import Device, Subject
 from bimpala.compare import Comparison, compare_runs
 from bimpala.dual import Attribution
 from bimpala.eigen.layers import last_gate
 from bimpala.eigen.survey import moves_and_value
+from bimpala.envs import Evaluation, evaluate, random_policy
 from bimpala.envs.base import HELD_OUT
 from bimpala.envs.maze import Maze
 from bimpala.envs.play import outputs
 from bimpala.envs.policy_map import PolicyMap, policy_map
 from bimpala.envs.procgen import MAX_SEED
 from bimpala.errors import InputError, check_range
-from bimpala.nn.sites import Network
+from bimpala.nn.sites import Network, wrap
+from bimpala.paths import PathLike
+from bimpala.report import findings
 from bimpala.report.saved import Card, missing, read_cards
 from bimpala.report.walkthrough import Walkthrough, training_frames, walk_through
+from bimpala.run import Run
 
 LEVELS, MAX_STEPS = tuple(HELD_OUT + i for i in (1, 2, 3, 4)), 64  # the first is one of the largest easy mazes
-MAX_LEVELS, MAX_FRAMES = 32, 2_048
+MAX_LEVELS, MAX_FRAMES, RESULT_LEVELS = 32, 2_048, 100
 
 
 @dataclass(frozen=True)
@@ -31,6 +40,8 @@ class Contents:
 
     Attributes:
         source: The agent as it was named, which is how the page's commands name it.
+        result: The agent's play on held-out levels, that of random actions, and the episode limit of both.
+        retraining: A sentence on each run that was trained anew.
         missing: The shell command for each kind of analysis that applies and was not saved.
     """
 
@@ -38,7 +49,10 @@ class Contents:
     agent: Network
     task: str
     seed: int
+    max_steps: int
     replay: bool
+    result: tuple[Evaluation, Evaluation, int | None]
+    retraining: list[str]
     walk: Walkthrough
     attributions: list[Attribution]
     curves: Comparison | None
@@ -61,17 +75,26 @@ def check_play(subject: Subject, levels: Sequence[int], max_steps: int, seed: in
 
 
 def gather(
-    subject: Subject, levels: Sequence[int], max_steps: int, seed: int, replay: bool, home: Path, device: Device
+    subject: Subject,
+    levels: Sequence[int],
+    max_steps: int,
+    seed: int,
+    replay: bool,
+    home: Path,
+    device: Device,
+    retraining: list[str],
 ) -> Contents:
     agent, run, env = subject.agent, subject.run, subject.env
     if replay and not (run and run.history.is_dir()):
         raise InputError(f"{subject.name} has no history to replay: give the folder of a run that kept one")
     cards, skipped = read_cards(home, subject.weights)
     walk, attributions, curves = walk_through(agent, levels, max_steps, seed, env), [], None
+    limit: int | None = max_steps
 
     # A run without these, or with damaged ones, still has an agent to show.
     if run and run.config_file.exists():
         try:
+            limit = run.settings.get("held_out.max_steps", max_steps)
             curves = compare_runs([run])
         except InputError as error:
             skipped["learning curves"] = str(error)
@@ -83,6 +106,10 @@ def gather(
                 raise
             skipped["training frames"] = str(error)
 
+    played, random = (
+        evaluate(each, levels=RESULT_LEVELS, max_steps=limit, seed=seed, env=env)
+        for each in (agent, random_policy(env))
+    )
     policies, spectra = {}, {}
     if getattr(env, "game", None) == "maze":
         policies = {level: policy_map(agent, Maze.of(env.make_level(level))) for level in levels}
@@ -95,7 +122,10 @@ def gather(
         agent,
         env.title,
         seed,
+        max_steps,
         replay,
+        (played, random, limit),
+        retraining,
         walk,
         attributions,
         curves,
@@ -105,6 +135,18 @@ def gather(
         commands,
         skipped,
     )
+
+
+def compare_retrained(subject: Subject, behaviour: Any, runs: Sequence[PathLike], into: nn.Module | None) -> list[str]:
+    check_range("the number of retrained runs", len(runs), 0, MAX_LEVELS)
+    if not runs:
+        return []
+    (name, found), others = find_behaviour(behaviour, subject.env), {}
+    for run in map(Run, runs):
+        if not (left_out := getattr(run.env, "without_levels", None)):
+            raise InputError(f"{run} was not trained with --data.env.without_levels, so it is no retraining")
+        others[str(run)] = len(left_out), found.of(wrap(run.agent(into=copy.deepcopy(into))))
+    return findings.retraining(name, found.of(subject.agent), others)
 
 
 def _command(kind: str, source: str, options: dict[str, object]) -> str:

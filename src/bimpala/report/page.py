@@ -1,41 +1,33 @@
 """The report: one HTML file that holds its own pictures, data, style and script."""
 
-import base64
-import io
-import shlex
+import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-from jaxtyping import Float
+import yaml
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
-from matplotlib.figure import Figure
-from PIL import Image
-from torch import Tensor, nn
+from torch import nn
 
 import bimpala.analyses
 from bimpala import __version__, envs
 from bimpala.analyses.subject import Device, Source, Subject
-from bimpala.dual import Attribution
-from bimpala.envs.base import Frame
 from bimpala.errors import InputError
 from bimpala.files import fingerprint, write_bytes
-from bimpala.geometry import geometry_of
 from bimpala.nn.file import kind_of
 from bimpala.paths import PathLike, as_path
-from bimpala.report.contents import LEVELS, MAX_STEPS, Contents, check_play, gather
+from bimpala.report import findings
+from bimpala.report.contents import LEVELS, MAX_STEPS, Contents, check_play, compare_retrained, gather
 from bimpala.report.saved import missing, read_cards
-from bimpala.viz.attribution import action_name
+from bimpala.report.viewer import data_uri, viewer_data
 from bimpala.viz.comparison import plot_curves
 from bimpala.viz.eigenfilters import plot_spectra
 from bimpala.viz.mazes import plot_policy
-from bimpala.viz.observations import picture
+from bimpala.viz.png import panels, png
 
 _PAGE = Path(__file__).parent / "assets"
-_MOST_NUMBERS = 16
 
 
 @dataclass(frozen=True)
@@ -66,6 +58,8 @@ def write_report(
     replay: bool = False,
     analyses: PathLike | None = None,
     complete: bool = False,
+    retrained: Sequence[PathLike] = (),
+    behaviour: Any = "corner",
     game: str | None = None,
     env: envs.Environment | None = None,
     into: nn.Module | None = None,
@@ -79,6 +73,7 @@ def write_report(
         replay: Find the training frames by training again from the tape, instead of in the recorded history.
         analyses: The folder of saved analyses. By default, where the commands save them.
         complete: First run and save each analysis that is missing.
+        retrained: Runs that were trained anew without some levels, whose `behaviour` is set beside the agent's.
         device: Where the agent runs. By default the CPU, and for a replay the kind that trained the run.
     """
     subject, levels = Subject.open(agent, device, into, game, env), [int(level) for level in levels]
@@ -89,11 +84,13 @@ def write_report(
             "give either --analyses or --complete" if complete else f"there is no folder of analyses at {home}"
         )
     path = check_out(out)
+    runs = [retrained] if isinstance(retrained, str | os.PathLike) else retrained
+    retraining = compare_retrained(subject, behaviour, runs, into)
     for kind, options in missing(subject, read_cards(home, subject.weights)[0]).items() if complete else ():
         print(f"Running {kind}", file=sys.stderr)
         getattr(bimpala.analyses, kind.split()[0])(agent, **options, game=game, env=env, into=into, device=device)
-    contents = gather(subject, levels, max_steps, seed, replay, home, device)
-    viewer = _viewer(contents)
+    contents = gather(subject, levels, max_steps, seed, replay, home, device, retraining)
+    viewer = viewer_data(contents)
     write_bytes(path, _page(contents, viewer).encode(errors="replace"))
     names, frames = tuple(analysis.name for analysis in contents.analyses), sum(map(len, contents.walk.steps))
     return Report(path, frames, len(viewer["samples"]), names, tuple(contents.missing.values()), contents.skipped)
@@ -112,13 +109,15 @@ def _page(contents: Contents, viewer: dict[str, Any]) -> str:
     environment = Environment(
         loader=FileSystemLoader(_PAGE), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {"png": _uri, "drawn": _drawn}
+    environment.filters |= {"png": data_uri, "drawn": png, "panels": panels}
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     agent = contents.agent
     return environment.get_template("report.html").render(
         contents=contents,
         origin=agent.origin,
-        task=contents.task,
+        findings=_findings(contents),
+        captions=yaml.safe_load((_PAGE / "captions.yaml").read_bytes()),
+        result=_result(*contents.result[:2]),
         kind=getattr(agent, "options", {}).get("gate", type(agent).__name__)
         if kind_of(agent)
         else type(agent).__name__,
@@ -127,86 +126,25 @@ def _page(contents: Contents, viewer: dict[str, Any]) -> str:
         version=__version__,
         viewer=viewer,
         curves=contents.curves and plot_curves(contents.curves),
-        policies=[plot_policy({f"level {level}": policy}) for level, policy in contents.policies.items()],
+        policies={level: plot_policy(policy) for level, policy in contents.policies.items()},
         spectra=plot_spectra(contents.spectra) if contents.spectra else None,
     )
 
 
-def _viewer(contents: Contents) -> dict[str, Any]:
-    """What the page's script reads. Numbers keep their precision; only the maps, which are colours, are rounded."""
-    walk, geometry = contents.walk, geometry_of(contents.agent)
-    decisions: list[dict[str, Any]] = [{"view": view, "action": action} for view, action in walk.decisions]
-    for decision, carriers in zip(decisions, walk.carriers, strict=False):
-        decision["carriers"] = vars(carriers) | {"maps": _maps(carriers.maps, float(carriers.maps.abs().max()))}
-    for decision, answer in zip(decisions, contents.attributions, strict=False):
-        decision["training"] = _training(answer)
-    samples = {sample.id: sample for answer in contents.attributions for sample in answer.supporting + answer.opposing}
-    limits = {site: filters.activations.abs().amax(dim=(0, 2, 3)) for site, filters in walk.filters.items()}
-    sides = {*geometry.sides, *(filters.activations.shape[-1] for filters in walk.filters.values())}
+def _findings(contents: Contents) -> dict[str, Any]:
+    """By section, for those that do not open with a saved analysis's."""
     return {
-        "source": shlex.quote(contents.source),
-        "seed": str(contents.seed),  # JavaScript would round a large one
-        "replay": contents.replay,
-        "centres": {side: geometry.centres(side) for side in sides},
-        "placed": hasattr(contents.agent, "fc_input_shape"),
-        "inputs": getattr(contents.agent, "input_names", None),
-        "actions": [{"name": name, "rows": rows} for name, rows in walk.actions.items()],
-        "episodes": [
-            {"level": int(e.level), "steps": steps, "rows": e.actions.tolist(), "rewards": e.rewards.tolist()}
-            for e, steps in zip(walk.episodes, walk.steps, strict=True)
-        ],
-        "views": [
-            {"frame": _frame(frame), "numbers": _numbers(frame), "probabilities": probabilities, "value": value}
-            for frame, probabilities, value in zip(
-                walk.views, walk.probabilities.tolist(), walk.values.tolist(), strict=True
-            )
-        ],
-        "decisions": decisions,
-        "filters": {
-            site: {
-                "values": filters.values.tolist(),
-                "limits": limits[site].tolist(),
-                "maps": [_maps(maps, limits[site][:, None, None]) for maps in filters.activations],
-            }
-            for site, filters in walk.filters.items()
-        },
-        "samples": {
-            sample.id: {
-                "frame": "" if sample.frame is None else _frame(sample.frame),
-                "action": "" if sample.action is None else action_name(contents.attributions[0], sample.action),
-                **{name: getattr(sample, name) for name in ("level", "advantage")},
-            }
-            for sample in samples.values()
-        },
+        "result": findings.result(*contents.result),
+        "play": findings.play(contents.walk.episodes, contents.max_steps),
+        "curves": contents.curves and findings.learning(contents.curves),
+        "policy": contents.policies and findings.policy(contents.policies.values()),
+        "retraining": next(iter(contents.retraining), None),
+        "spectra": contents.spectra and findings.spectra(contents.spectra),
+        "skipped": "These parts were found, but could not be shown.",
     }
 
 
-def _training(answer: Attribution) -> dict[str, Any]:
-    numbers = {name: getattr(answer, name) for name in ("output", "base", "attributed", "residual", "shown")}
-    lists = {name: [(s.id, s.score) for s in getattr(answer, name)] for name in ("supporting", "opposing")}
-    return numbers | lists
-
-
-def _maps(maps: Float[Tensor, "term side side"], limit: Tensor | float) -> list[str]:
-    levels = (127 * maps / limit).nan_to_num().round().to(torch.int8)
-    return [base64.b64encode(level.numpy().tobytes()).decode() for level in levels]
-
-
-def _uri(png: bytes) -> str:
-    return f"data:image/png;base64,{base64.b64encode(png).decode()}"
-
-
-def _frame(frame: Frame) -> str:
-    buffer = io.BytesIO()
-    Image.fromarray(picture(frame)).save(buffer, "PNG")
-    return _uri(buffer.getvalue())
-
-
-def _numbers(frame: Frame) -> list[float] | None:
-    return frame.tolist() if frame.ndim == 1 and len(frame) <= _MOST_NUMBERS else None
-
-
-def _drawn(figure: Figure) -> bytes:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=130)
-    return buffer.getvalue()
+def _result(*players: envs.Evaluation) -> list[list[str]]:
+    rows = {"share solved": ("solved", ".2f"), "return": ("mean_return", ".1f"), "episode steps": ("mean_steps", ".1f")}
+    cells = ([title, *(format(getattr(each, name), spec) for each in players)] for title, (name, spec) in rows.items())
+    return [["", "the agent", "random actions"], *cells]

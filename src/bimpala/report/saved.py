@@ -11,10 +11,11 @@ from bimpala.analyses.subject import Subject, saved_in
 from bimpala.eigen.layers import last_gate
 from bimpala.errors import InputError, first_line
 from bimpala.nn import GatedConv2d
+from bimpala.report.findings import Finding, of_analysis
 from bimpala.report.summaries import Table, summarise
+from bimpala.viz.png import panels
 
 MAX_BYTES = 50_000_000  # of all the pictures of saved analyses in one page
-_PNG = b"\x89PNG\r\n\x1a\n"
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Card:
     name: str
     kind: str
     analysis: Analysis
+    finding: Finding
     summary: list[Table | str]
     pictures: dict[str, bytes]
 
@@ -34,17 +36,20 @@ def read_cards(home: Path, weights: str) -> tuple[list[Card], dict[str, str]]:
     for folder in saved_in(home):
         try:
             analysis = load(folder)
-            if analysis.command not in ("probe", "decompose", "ablate", "explain"):
+            behaviour = analysis.command == "attribute" and analysis["settings"].get("behaviour")
+            if not behaviour and analysis.command not in ("probe", "decompose", "ablate", "explain"):
                 continue
             if analysis["weights"] != weights:
                 raise InputError("it was made from other weights")
             if (size := sum(file.stat().st_size for file in analysis.pictures.values())) > room:
                 raise InputError(f"a page holds at most {MAX_BYTES:,} bytes of saved analyses")
             pictures = {name: file.read_bytes() for name, file in analysis.pictures.items()}
-            if not all(content.startswith(_PNG) for content in pictures.values()):
-                raise ValueError("a picture is not a PNG")
+            for content in pictures.values():
+                panels(content)  # refuses what is no PNG
             kind = f"ablate {analysis['basis']}" if analysis.command == "ablate" else analysis.command
-            cards.append(Card(folder.resolve().name, kind, analysis, summarise(analysis), pictures))
+            cards.append(
+                Card(folder.resolve().name, kind, analysis, of_analysis(analysis), summarise(analysis), pictures)
+            )
             room -= size
         except InputError as error:
             skipped[folder.name] = str(error)
@@ -57,7 +62,9 @@ def missing(subject: Subject, cards: Sequence[Card]) -> dict[str, dict[str, Any]
     """The options of each kind of analysis that applies to this agent and is not there."""
     agent, bilinear = subject.agent, bool(last_gate(subject.agent))
     maze, gates = agent.origin.game in ("maze", "heist"), [*map(agent.get_submodule, eigen.bilinear_sites(agent))]
+    taped = bool(subject.run and subject.run.tape().is_dir())
     wanted: dict[str, tuple[bool, dict[str, Any]]] = {
+        "attribute": (taped and bool(agent.origin.corner_share), {"behaviour": "corner"}),
         "probe": (maze, {}),
         "decompose": (bilinear, {"action": "up" if agent.origin.game else 0, "centred": True}),
         "ablate actions": (bilinear, {"basis": "actions"}),

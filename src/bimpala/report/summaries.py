@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import mean
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from bimpala.words import MEASURES, SCORES, VERDICTS
+from bimpala.words import MEASURES, SCORES, VERDICTS, intervention_name
 
 if TYPE_CHECKING:
     from bimpala.analyses.results import Analysis
@@ -97,6 +97,9 @@ def _answer(query: Data, data: Data) -> Parts:
     else:
         yield Table("Raised it most", columns, [row(sample) for sample in query["top"]])
         yield Table("Lowered it most", columns, [row(sample) for sample in query["opposing"]])
+    if carriers := query.get("eigenvectors"):
+        rows = [(f"{each['index']} of {each['action']}", f"{each['without']:+.3f}") for each in carriers]
+        yield Table("With one eigenvector of fc taken out of an action's logit", ("eigenvector", "behaviour"), rows)
     by_action: dict[str, float] = defaultdict(float)
     for action, total in query["totals"].get("action", {}).items():
         by_action[named(action)] += total
@@ -207,7 +210,10 @@ def _explain(data: Data) -> Parts:
             for row in data[key][:8]
         ]
         yield Table(f"Eigenfilters by {by}", ("component, eigenfilter", "λ", "importance sλ", "contribution"), rows)
-    tests = {f"{e['intervention']}, {e['target']}: {MEASURES[e['measure']]}": e for e in data["interventions"]}
+    tests = {
+        f"{intervention_name(e['intervention'], e['target'])}: {MEASURES[e['intervention'], e['measure']]}": e
+        for e in data["interventions"]
+    }
     means = [
         (name, *(number(e[x]["mean"], ".3f") for x in ("baseline", "treated", "control"))) for name, e in tests.items()
     ]
@@ -217,6 +223,7 @@ def _explain(data: Data) -> Parts:
     ]
     yield Table(f"Causal tests on {data['levels']:,} other levels", ("", "before", "after", "random"), means)
     yield Table("Their effects, with 95% intervals", ("", "effect", "beyond random", "verdict"), effects)
+    yield "An effect is positive if the measure moved the way that it would if the agent used the concept."
 
 
 def _compare(data: Data) -> Parts:

@@ -19,6 +19,10 @@ from bimpala.eigen.layers import as_float64, last_gate
 from bimpala.eigen.survey import principal_direction
 from bimpala.envs import Environment, Episode, play
 from bimpala.envs.actions import action_groups, action_names
+from bimpala.envs.base import Frame
+from bimpala.envs.maze import Maze, landmarks_along, render
+from bimpala.envs.origins import environment_of
+from bimpala.geometry import Landmarks
 from bimpala.nn import GatedConv2d
 from bimpala.nn.sites import Network, part
 from bimpala.progress import progress
@@ -64,6 +68,7 @@ class Walkthrough:
 
     Attributes:
         steps: For each episode, the decision of each step.
+        landmarks: For each episode and step, in the maze. `ends` has each one's frame after its last step, if any.
         actions: The names of the columns of `probabilities`.
         carriers: One for each decision. Like `filters`, empty unless the agent is bilinear.
     """
@@ -77,12 +82,15 @@ class Walkthrough:
     values: Float[Tensor, " view"]
     carriers: list[Carriers]
     filters: dict[str, Filters]
+    landmarks: list[list[Landmarks]]
+    ends: list[Frame | None]
 
 
 @torch.no_grad()
 def walk_through(
     agent: Network, levels: Sequence[int], max_steps: int, seed: int, env: Environment | None = None
 ) -> Walkthrough:
+    env = env or environment_of(agent)
     episodes = play(agent, levels, max_steps=max_steps, seed=seed, env=env)
     played = np.concatenate([episode.frames for episode in episodes if episode.frames is not None])
     count = agent(torch.from_numpy(played[:1]))[0].shape[1]
@@ -102,7 +110,11 @@ def walk_through(
     sites = [site for site in sites if f"{site}#2" not in agent.sites and views.shape[1:] == (64, 64, 3)]
     filters = {site: _filters(agent, site, batches) for site in progress(sites, "eigenfilters")}
     carriers = _carriers(agent, batches, logits, decisions) if last_gate(agent) else []
-    return Walkthrough(episodes, steps, decisions, views, actions, probabilities, values, carriers, filters)
+    marks = [landmarks_along(env.make_level(episode.level), episode.actions) for episode in episodes]
+    ends = [_end(env, episode) for episode in episodes]
+    return Walkthrough(
+        episodes, steps, decisions, views, actions, probabilities, values, carriers, filters, marks, ends
+    )
 
 
 def training_frames(run: Run, agent: Network, walk: Walkthrough, **options: Any) -> list[dual.Attribution]:
@@ -114,6 +126,16 @@ def training_frames(run: Run, agent: Network, walk: Walkthrough, **options: Any)
     questions = [dual.decision(agent, walk.views[[walk.decisions[i][0] for i in own]], action=a) for a, own in chunks]
     answers = dual.attribute(run, questions, top=SAMPLES, tables=False, **options)
     return [answers[i] for i in np.argsort([i for _, own in chunks for i in own])]
+
+
+def _end(env: Environment, episode: Episode) -> Frame | None:
+    """A game that ends begins anew at once, and shows no last frame. A solved maze's can be drawn."""
+    game = env.make_level(episode.level)
+    if episode.solved and landmarks_along(game, [])[0]:
+        maze = Maze.of(game)
+        return render([maze.with_cheese(None).with_mouse(maze.cheese or maze.mouse)])[0]
+    ended = [game.step(int(action))[1] for action in episode.actions]
+    return game.cut if ended[-1] else game.frame.copy()
 
 
 def _filters(agent: Network, site: str, batches: Sequence[Tensor]) -> Filters:

@@ -3,13 +3,14 @@
 from matplotlib.figure import Figure
 
 from bimpala.eigen import Ablation
-from bimpala.viz.style import NEGATIVE, NEUTRAL, POSITIVE, grid
+from bimpala.viz.style import CONTROL, MAIN, NEUTRAL, grid
 
 
 def plot_ablation(study: Ablation) -> Figure:
     """Share solved and mean steps against k, with 95% intervals, beside the control and the intact agent."""
     figure, axes = grid(1, 2, (4.2, 3.1))
-    curves = [(f"top k, {study.rank_by}", study.top, POSITIVE, -0.03), ("k random", study.control, NEGATIVE, 0.03)]
+    curves = [(f"top k, by {study.rank_by}", study.top, MAIN, -0.03), ("k random", study.control, CONTROL, 0.03)]
+    terms = "eigenvectors" if study.sites == ("fc",) else "eigenfilters"
     for axis, measure, label in zip(axes[0], ("solved", "mean_steps"), ("share solved", "mean steps"), strict=True):
         intact = getattr(study.intact, measure)
         axis.axhspan(intact.low, intact.high, color=NEUTRAL, alpha=0.2, linewidth=0)
@@ -25,7 +26,7 @@ def plot_ablation(study: Ablation) -> Figure:
                 axis.text(x + 3 * nudge, 0.5, "overflows", color=colour, rotation=90, ha="center", transform=place)
         axis.set_xticks(range(len(study.keep)), [str(k) for k in study.keep])
         each = f"{'centred ' * study.centred}{study.basis.removesuffix('s')}"
-        axis.set(xlabel=f"k, eigenfilters kept for each {each}", ylabel=label, xlim=(-0.3, len(study.keep) - 0.7))
+        axis.set(xlabel=f"k, {terms} kept for each {each}", ylabel=label, xlim=(-0.3, len(study.keep) - 0.7))
         axis.set_ylim(0, 1.03 if measure == "solved" else None)
     axes[0, 0].legend(frameon=False, fontsize=9)
     where = ", ".join(study.sites) if len(study.sites) < 4 else f"{len(study.sites)} layers"

@@ -1,6 +1,6 @@
 """Figures of an attribution: the training frames behind it, and when in training it formed."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -10,9 +10,10 @@ from matplotlib.ticker import EngFormatter
 from bimpala.dual import Attribution, Sample
 from bimpala.envs.actions import ACTION_NAMES, action_names
 from bimpala.envs.base import Frame
+from bimpala.errors import InputError
 from bimpala.nn import Origin
 from bimpala.viz.observations import picture
-from bimpala.viz.style import NEGATIVE, NEUTRAL, POSITIVE, SIGNED, grid, show_frame
+from bimpala.viz.style import MAIN, NEGATIVE, NEUTRAL, POSITIVE, SIGNED, grid, pale, show_frame
 
 
 def action_name(answer: Attribution, action: int, game: str | None = None) -> str:
@@ -25,7 +26,7 @@ def plot_samples(answer: Attribution, query: Frame | None = None, *, game: str |
     """The query's frame beside the training frames of highest score, lowest score and highest raw attention."""
     lists = {"raised it": answer.supporting, "lowered it": answer.opposing, "most attended": answer.attended}
     rows = {name: samples[:count] for name, samples in lists.items() if samples or name == "raised it"}
-    figure, axes = grid(len(rows), 1 + max(1, *map(len, rows.values())), (1.75, 2.25))
+    figure, axes = grid(len(rows), 1 + max(1, *map(len, rows.values())), (1.75, 2.4))
     for axis in axes.flat:
         axis.set_axis_off()
     for (name, samples), colour, row in zip(rows.items(), (POSITIVE, NEGATIVE, NEUTRAL), axes, strict=False):
@@ -33,7 +34,7 @@ def plot_samples(answer: Attribution, query: Frame | None = None, *, game: str |
         for axis, sample in zip(row[1:], samples, strict=False):
             _show_sample(axis, answer, sample, game, by_attention=name == "most attended")
     if query is not None:
-        show_frame(axes[0, 0], query, "the query")
+        show_frame(axes[0, 0], query, "the query", answer.geometry)
     summary = f"output {answer.output:.4g}\nbase {answer.base:.4g}\nattributed {answer.attributed:.4g}"
     if query is None or len(rows) > 1:
         free = axes[int(query is not None), 0]
@@ -45,16 +46,37 @@ def plot_samples(answer: Attribution, query: Frame | None = None, *, game: str |
 def _show_sample(axis: Axes, answer: Attribution, sample: Sample, game: str | None, by_attention: bool) -> None:
     title = f"attention {sample.attention:+.1f}σ" if by_attention else f"score {sample.score:+.3g}"
     if sample.action is not None:
-        title += (
-            f"\n{action_name(answer, sample.action, game)}, advantage {sample.advantage:+.1f}\nat step {sample.id:,}"
-        )
+        title += f"\n{action_name(answer, sample.action, game)}, advantage {sample.advantage:+.1f}"
+        title += f"\nlevel {sample.level}\nenv. step {sample.id:,}"
     frame = np.full((64, 64, 3), 235, np.uint8) if sample.frame is None else picture(sample.frame)
-    show_frame(axis, frame if sample.where is None else frame // 2 + 127, title)  # pale, so that a map shows on it
+    # Pale and grey, so that a map shows on it.
+    show_frame(axis, frame if sample.where is None else pale(frame), title, answer.geometry)
     if sample.where is not None and (limit := np.abs(sample.where).max()):
         low, high = answer.geometry.edges(len(sample.where))
-        options = {"vmin": -limit, "vmax": limit, "alpha": 0.9 * np.abs(sample.where) / limit}
-        axis.imshow(sample.where, SIGNED, extent=(low, high, high, low), **options)
-        axis.set(xlim=(-0.5, 63.5), ylim=(63.5, -0.5))
+        options = {"vmin": -limit, "vmax": limit, "alpha": 0.6 * np.abs(sample.where) / limit}
+        axis.set_autoscale_on(False)
+        axis.imshow(sample.where, SIGNED, extent=(low, high, high, low), interpolation="nearest", **options)
+
+
+def plot_attention(answers: Mapping[str, Attribution]) -> Figure:
+    """A row for each named answer, made with `maps=True`: raw attention, cosine and scores, by action and by time."""
+    figure, axes = grid(len(answers), 3, (4.2, 2.2))
+    for (name, answer), row in zip(answers.items(), axes, strict=True):
+        if (found := answer.attention_map) is None:
+            raise InputError("this answer has no attention map: ask a PPO run, with maps=True")
+        limit = np.abs(found.score).max() or 1
+        panels: dict[str, tuple[np.ndarray, dict]] = {
+            "mean raw attention": (found.attention, {}),
+            "mean cosine similarity": (found.cosine, {}),
+            f"scores for {answer.label}": (found.score, {"cmap": SIGNED, "vmin": -limit, "vmax": limit}),
+        }
+        for axis, (title, (values, colours)) in zip(row, panels.items(), strict=True):
+            figure.colorbar(axis.pcolormesh(found.edges, np.arange(len(values) + 1) - 0.5, values, **colours), ax=axis)
+            axis.set_yticks(range(len(values)), found.actions, fontsize=8)
+            axis.invert_yaxis()
+            _time_axis(axis, answer, f"{name}: {title}")
+        row[0].set_ylabel("action in training")
+    return figure
 
 
 def plot_timeline(answer: Attribution) -> Figure:
@@ -62,15 +84,15 @@ def plot_timeline(answer: Attribution) -> Figure:
     timeline, layers = answer.timeline, answer.totals["layer"]
     figure, axes = grid(1, 1 + (timeline.attention is not None) + (len(layers) > 1), (4.6, 3.2))
     growth, *others = axes[0]
-    growth.plot(timeline.edges, answer.base + np.r_[0, timeline.score.cumsum()], color=POSITIVE, label="base + scores")
+    growth.plot(timeline.edges, answer.base + np.r_[0, timeline.score.cumsum()], color=MAIN, label="start + scores")
     growth.plot(timeline.measured_at, timeline.measured, "o", ms=3, color=NEUTRAL, label="from stored weights")
     growth.legend(frameon=False, fontsize=8)
     _time_axis(growth, answer, "How it formed")
     if timeline.attention is not None and timeline.attention_spread is not None:
         axis, middles = others.pop(0), (timeline.edges[1:] + timeline.edges[:-1]) / 2
         low, high = (timeline.attention + sign * timeline.attention_spread for sign in (-1, 1))
-        axis.plot(middles, timeline.attention, color=NEGATIVE)
-        axis.fill_between(middles, low, high, color=NEGATIVE, alpha=0.15, lw=0)
+        axis.plot(middles, timeline.attention, color=MAIN)
+        axis.fill_between(middles, low, high, color=MAIN, alpha=0.15, lw=0)
         if high.max() > 10 * (usual := np.median(np.abs(high))) > 0:  # bilinear activations can spike a thousandfold
             axis.set_yscale("symlog", linthresh=usual)
         _time_axis(axis, answer, "Raw attention on the samples, mean ± σ")
@@ -81,7 +103,7 @@ def plot_timeline(answer: Attribution) -> Figure:
 
 
 def _time_axis(axis: Axes, answer: Attribution, title: str) -> None:
-    axis.set_title(title, fontsize=10)
+    axis.set_title(title, fontsize=10, parse_math=False)
     axis.set_xlabel(answer.coverage.unit)
     axis.xaxis.set_major_formatter(EngFormatter(sep=""))
 

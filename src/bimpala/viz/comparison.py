@@ -13,7 +13,7 @@ from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatt
 from bimpala.compare import Comparison, Match
 from bimpala.compare.curves import METRICS, RANGES
 from bimpala.compare.matching import STRONG
-from bimpala.viz.style import NEGATIVE, NEUTRAL, POSITIVE, grid
+from bimpala.viz.style import CONTROL, MAIN, NEUTRAL, PALETTE, grid
 
 _TITLES = {"return": "training return", "entropy": "entropy (nats)", "unexplained_variance": "unexplained variance"}
 _SCORES = {"held_out": "held-out return", "training": "training return"}
@@ -93,8 +93,8 @@ def plot_matches(matches: Mapping[str, Sequence[Match]]) -> Figure:
             r, recurs = np.array([match.correlation for match in own]), np.array([match.recurs for match in own])
             axis.axhline(STRONG, color=NEUTRAL, linewidth=0.6, linestyle=":")
             axis.plot(x, [match.chance for match in own], "_", color=NEUTRAL, ms=5, label="random vectors, 95%")
-            axis.plot(x[recurs], r[recurs], "o", color=POSITIVE, ms=4, label="recurs")
-            axis.plot(x[~recurs], r[~recurs], "o", color=NEGATIVE, mfc="none", ms=4, label="does not")
+            axis.plot(x[recurs], r[recurs], "o", color=MAIN, ms=4, label="recurs")
+            axis.plot(x[~recurs], r[~recurs], "o", color=CONTROL, mfc="none", ms=4, label="does not")
             axis.set_title(direction, fontsize=9)
             axis.xaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
         row[0].set_ylabel(f"{name}\n|r| with partner", parse_math=False)
@@ -106,7 +106,7 @@ def plot_matches(matches: Mapping[str, Sequence[Match]]) -> Figure:
 
 def _colours(comparison: Comparison) -> dict[str, str]:
     labels = sorted({group.label for group in comparison.groups})
-    palette = [POSITIVE, NEGATIVE, "C2", "C4", "C5", "C6", "C7", "C8", "C9", "black"]
+    palette = list(PALETTE)
     if len(labels) > len(palette):
-        palette = [to_hex(colour) for colour in colormaps["turbo"](np.linspace(0, 1, len(labels)))]
+        palette = [to_hex(colour) for colour in colormaps["viridis"](np.linspace(0, 1, len(labels)))]
     return dict(zip(labels, palette, strict=False))

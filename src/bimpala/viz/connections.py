@@ -4,44 +4,45 @@ from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.patches import ConnectionPatch
 
 from bimpala.eigen import Split
 from bimpala.envs.base import Frame
 from bimpala.errors import check_range
 from bimpala.viz.eigenfilters import MAX_PANELS, mark_cell
-from bimpala.viz.style import NEGATIVE, NEUTRAL, POSITIVE, grid, show_frame
+from bimpala.viz.style import NEGATIVE, POSITIVE, grid, show_frame
 
 
 def plot_connections(splits: Sequence[Split], frame: Frame, *, count: int = 4) -> Figure:
-    """A column for each split of a `trace`, whose bars sum to the number above them.
+    """For each split of a `trace`: bars that sum to the number above them, and where in the frame the first peaks.
 
-    "j:i" is eigenfilter i of direction j. An arrow leads from the strongest term to the split of its
-    pre-activation, and the frame below shows where that term peaks.
+    Each split takes apart the strongest eigenfilter of the one before it.
     """
     check_range("count", count, 1, MAX_PANELS)
-    figure, axes = grid(2, len(splits), (2.05, 1.9), height_ratios=(1.3, 1))
-    for column, split in enumerate(splits):
-        axis, strongest = axes[0, column], split.strongest(count)
-        parts = {f"{j}:{i}": float(split.terms[j, i]) for j, i in strongest}
+    across = min(len(splits), 2)
+    figure, axes = grid(
+        -(-len(splits) // across), 2 * across, (2.6, 0.9 + 0.22 * (count + 3)), width_ratios=(5, 2) * across
+    )
+    for axis in axes.flat[2 * len(splits) :]:
+        axis.set_axis_off()
+    for place, (split, (axis, picture)) in enumerate(zip(splits, axes.reshape(-1, 2), strict=False)):
+        strongest, kind = split.strongest(count), "eigenvector" if split.grid == (1, 1) else "eigenfilter"
+        several = len(split.terms) > 1
+        parts = {f"{kind} {i}" + f" of direction {j}" * several: float(split.terms[j, i]) for j, i in strongest}
         if others := split.terms.numel() - len(parts):
             parts[f"{others:,} more"] = float(split.terms.sum()) - sum(parts.values())
-        parts |= {name: value for name, value in (("skip", split.skip), ("offset", split.offset)) if value}
-        colours = [POSITIVE if value > 0 else NEGATIVE for value in parts.values()][: len(strongest)]
-        axis.barh(list(parts), list(parts.values()), color=colours + [NEUTRAL] * (len(parts) - len(colours)))
+        parts |= {name: value for name, value in (("the skip path", split.skip), ("bias", split.offset)) if value}
+        axis.barh(list(parts), list(parts.values()), color=[POSITIVE if x > 0 else NEGATIVE for x in parts.values()])
         for y, value in enumerate(parts.values()):
-            axis.annotate(f"{value:+.3g}", (max(value, 0), y), (2, 0), textcoords="offset points", va="center", size=7)
+            axis.annotate(f"{value:+.3g}", (max(value, 0), y), (2, 0), textcoords="offset points", va="center", size=9)
         low, high = min(0, *parts.values()), max(0, *parts.values())
-        axis.set(xlim=(low, high + 0.55 * (high - low or 1)), ylim=(count + 2.5, -0.6), xticks=[])
+        axis.set(xlim=(low, high + 0.6 * (high - low or 1)), ylim=(count + 2.5, -0.6), xticks=[])
         axis.axvline(0, color="black", linewidth=0.6)
-        axis.tick_params(length=0, labelsize=8)
+        axis.tick_params(length=0, labelsize=9)
         axis.spines[:].set_visible(False)
-        what = "activation of {}:{}".format(*splits[column - 1].strongest(1)[0]) if column else "output"
-        axis.set_title(f"{what} = {split.total:+.3g}\nfrom {split.site}", fontsize=8)
-        if column:
-            before = axes[0, column - 1]
-            ends = ((1, 0), (-0.2, 1.1), before.get_yaxis_transform(), axis.transAxes)
-            figure.add_artist(ConnectionPatch(*ends, arrowstyle="->", color=NEUTRAL, in_layout=False))
-        show_frame(axes[1, column], np.asarray(frame))
-        mark_cell(axes[1, column], split.peaks[strongest[0]].tolist(), split.grid, split.geometry)
+        what = f"The input of {place}'s first bar" if place else "The output"
+        axis.set_title(f"{place + 1}. {what} is {split.total:+.3g},\nfrom {split.site}:", fontsize=10, loc="right")
+        show_frame(
+            picture, np.asarray(frame), "where the first\nbar peaks" if split.grid != (1, 1) else "", split.geometry
+        )
+        mark_cell(picture, split.peaks[strongest[0]].tolist(), split.grid, split.geometry)
     return figure

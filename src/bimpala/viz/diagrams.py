@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 from bimpala import eigen
 from bimpala.eigen.layers import factors, find_gate
 from bimpala.nn import Agent
-from bimpala.viz.style import NEUTRAL, POSITIVE, SIGNED, grid
+from bimpala.viz.style import MAIN, NEUTRAL, SIGNED, grid
 
 
 def plot_architecture(agent: Agent) -> Figure:
@@ -26,7 +26,7 @@ def plot_architecture(agent: Agent) -> Figure:
         shape = " × ".join(map(str, cache[site].shape[1:] or [1]))
         formula = formulas.get(site.rpartition(".")[2], f"x + {kind} gate(x)")
         words = f"{site}\n{'unchanged' if site == 'stage0.pool' and agent.geometry.stride > 1 else formula}\n{shape}"
-        colour = POSITIVE if "block" in site or site == "fc" else NEUTRAL
+        colour = MAIN if "block" in site or site == "fc" else NEUTRAL
         frame = {"boxstyle": "round,pad=0.5", "facecolor": "white", "edgecolor": colour}
         box = axis.text(*place, words, ha="center", va="center", fontsize=9, bbox=frame)
         if previous is not None:

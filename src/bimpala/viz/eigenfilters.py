@@ -1,6 +1,7 @@
 """Spectra, eigenfilters, and eigenfilters on frames."""
 
 from collections.abc import Mapping, Sequence
+from itertools import product
 
 import numpy as np
 import torch
@@ -16,8 +17,8 @@ from torch import Tensor
 from bimpala.eigen import Spectrum, TopFrames
 from bimpala.envs.base import Frame
 from bimpala.errors import InputError, check_range
-from bimpala.geometry import WHOLE_FRAME, Geometry
-from bimpala.viz.style import NEGATIVE, POSITIVE, SIGNED, grid, show_frame
+from bimpala.geometry import WHOLE_FRAME, Geometry, Landmarks
+from bimpala.viz.style import NEGATIVE, POSITIVE, SIGNED, grid, mark, show_frame
 
 __all__ = ["plot_activations", "plot_filters", "plot_spectra", "plot_top_frames"]
 
@@ -32,16 +33,16 @@ def plot_spectra(spectra: Mapping[str, Spectrum]) -> Figure:
     decay = axes.flat[len(spectra)]
     for axis, (name, spectrum) in zip(axes.flat, spectra.items(), strict=False):
         values = _of_one(spectrum).values.numpy()
-        falling = np.sort(values)[::-1]
-        colours = np.where(falling > 0, POSITIVE, NEGATIVE)
-        axis.vlines(range(len(values)), 0, falling, colours, linewidth=0.8)
-        axis.scatter(range(len(values)), falling, 14 if len(values) < 100 else 4, colours)
+        colours = np.where(values > 0, POSITIVE, NEGATIVE)
+        axis.vlines(range(len(values)), 0, values, colours, linewidth=0.8)
+        axis.scatter(range(len(values)), values, 14 if len(values) < 100 else 4, colours)
         axis.set_title(f"{name}\neffective rank {spectrum.effective_rank:.1f}", fontsize=9, parse_math=False)
-        axis.set(xlabel="eigenvalues, falling", ylabel="λ", xlim=(-0.04 * len(values) - 0.5, 1.04 * len(values) - 0.5))
+        axis.set(xlabel=f"{_kind(spectrum)}, numbered by |λ|", ylabel="λ")
+        axis.set(xlim=(-0.04 * len(values) - 0.5, 1.04 * len(values) - 0.5))
         axis.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         decay.plot(range(1, len(values) + 1), abs(values).cumsum() / (abs(values).sum() or 1), label=name)
     decay.set(xscale="log", xlabel="largest terms", ylabel="share of Σ|λ|", ylim=(0, 1.03))
-    for text in figure.legend(loc="outside lower right", ncols=4, frameon=False, fontsize=8).get_texts():
+    for text in decay.legend(frameon=False, fontsize=8, handlelength=1).get_texts():
         text.set_parse_math(False)
     for axis in axes.flat[len(spectra) + 1 :]:
         axis.set_axis_off()
@@ -60,7 +61,7 @@ def plot_filters(spectrum: Spectrum, *, count: int = 4, input_shape: tuple[int, 
     limit = float(filters.abs().max())
     for i, (axis, kernel) in enumerate(zip(axes[0], filters, strict=True)):
         image = axis.imshow(_tiles(kernel), cmap=SIGNED, vmin=-limit, vmax=limit, interpolation="nearest")
-        axis.set_title(_name(spectrum, i), fontsize=9)
+        axis.set_title(f"{_name(spectrum, i)}\na tile for each input channel", fontsize=9)
         axis.set_axis_off()
     figure.colorbar(image, ax=axes[0], shrink=0.7, label="weight")
     return figure
@@ -70,15 +71,15 @@ def plot_inputs(spectrum: Spectrum, names: Sequence[str], scale: Tensor, *, coun
     """An MLP's top eigenvectors, over its named inputs after their `scale`. Each adds λ(f·x + constant)²."""
     top, factors = _top(spectrum, count), scale.cpu().expand(len(names)).tolist()
     labels = [name if factor == 1 else f"{name} × {factor:g}" for name, factor in zip(names, factors, strict=True)]
-    figure, axes = grid(1, len(top.values), (2.6, 1.3 + 0.25 * min(len(names), 60)), sharex=True, sharey=True)
+    figure, axes = grid(1, len(top.values), (3.1, 1.3 + 0.25 * min(len(names), 60)), sharex=True)
     for i, axis in enumerate(axes[0]):
         weights = [*top.filters[i].tolist(), float(top.offsets[i])]
         axis.barh(range(len(weights)), weights, color=[POSITIVE if weight > 0 else NEGATIVE for weight in weights])
         axis.axvline(0, color="black", linewidth=0.6)
         axis.set_title(_name(spectrum, i), fontsize=10)
         axis.set_xlabel("weight")
-    axes[0, 0].set_yticks(range(len(names) + 1), [*labels, "constant"], parse_math=False)
-    axes[0, 0].invert_yaxis()
+        axis.set_yticks(range(len(names) + 1), [*labels, "constant"], parse_math=False)
+        axis.invert_yaxis()
     return figure
 
 
@@ -90,6 +91,7 @@ def plot_activations(
     count: int = 4,
     input_shape: tuple[int, ...] | None = None,
     geometry: Geometry = WHOLE_FRAME,
+    landmarks: Landmarks | None = None,
 ) -> Figure:
     """The top eigenfilters' activations over a frame, and below them their signed contributions.
 
@@ -98,6 +100,7 @@ def plot_activations(
         input_shape: As in `plot_filters`. A fully connected filter has one activation, so its map shows what each
             cell of the input adds to that.
         geometry: For an agent with a crop or a stride, its `geometry`.
+        landmarks: A maze's `landmarks`, to mark the mouse and the cheese.
     """
     top = _top(spectrum, count)
     activations, contributions = top.activations(x[None])[0], top.contributions(x[None])[0]
@@ -113,17 +116,51 @@ def plot_activations(
     else:
         rows = {"activation f∗X": activations, "contribution λ(f∗X)²": contributions}
     figure, axes = grid(len(rows), len(titles) + 1, (2.2, 2.3))
-    show_frame(axes[0, 0], np.asarray(frame), "frame")
+    show_frame(axes[0, 0], np.asarray(frame), "frame", geometry)
     for row, (label, maps) in zip(axes, rows.items(), strict=True):
         for axis, values in zip(row[1:], maps, strict=True):
-            image = _overlay(axis, frame, values, float(maps.abs().max()), geometry)
+            image = _overlay(axis, frame, values, float(maps.abs().max()), geometry, landmarks)
         figure.colorbar(image, ax=row[1:], shrink=0.8, label=label)
     if len(rows) > 1:
         total = spectrum.contributions(x[None])[0].sum(dim=0)
-        _overlay(axes[1, 0], frame, total, float(total.abs().max()), geometry)
+        _overlay(axes[1, 0], frame, total, float(total.abs().max()), geometry, landmarks)
         axes[1, 0].set_title(f"all terms (scale ±{total.abs().max():.3g})", fontsize=9)
     for axis, title in zip(axes[0, 1:], titles, strict=True):
         axis.set_title(title, fontsize=9)
+    return figure
+
+
+def plot_responses(
+    spectrum: Spectrum,
+    peaks: Mapping[int, TopFrames],
+    frames: UInt8[np.ndarray, "frame 64 64 3"],
+    field: int,
+    frame: Frame,
+    maps: Float[Tensor, "term h w"],
+    landmarks: Landmarks | None = None,
+) -> Figure:
+    """A row for each top eigenfilter: its map over a frame, and crops of where it is most positive and most negative.
+
+    Args:
+        peaks: For the signs 1 and −1, what `top_frames` found in `frames`.
+        field: The side of the filters' receptive field, in pixels.
+    """
+    count, geometry = peaks[1].indices.shape[1], peaks[1].geometry
+    figure, axes = grid(len(maps), 1 + 2 * count, (1.45, 2.1), width_ratios=[1.5] + [1] * 2 * count)
+    for i, (first, *tiles) in enumerate(axes):
+        _overlay(first, frame, maps[i], float(maps[i].abs().max()), geometry, landmarks)
+        first.set_title(_name(spectrum, i), fontsize=10)
+        for axis, (sign, rank) in zip(tiles, product((1, -1), range(count)), strict=True):
+            found = peaks[sign]
+            activation = float(found.activations[i, rank])
+            axis.set_axis_off()
+            if activation * sign > 0:
+                title = f"most {'positive' if sign > 0 else 'negative'}\n" * (rank == 0) + f"{activation:+.3g}"
+                show_frame(axis, frames[int(found.indices[i, rank])], title, geometry)
+                axis.title.set_color(POSITIVE if sign > 0 else NEGATIVE)
+                mark_cell(axis, found.positions[i, rank].tolist(), found.grid, geometry, field)
+            elif rank == 0:
+                axis.text(0.5, 0.5, f"never {'positive' if sign > 0 else 'negative'}", ha="center", fontsize=9)
     return figure
 
 
@@ -133,19 +170,22 @@ def plot_top_frames(found: TopFrames, frames: UInt8[np.ndarray, "frame 64 64 3"]
     check_range("the number of eigenfilters or frames a row", max(terms, ranks), 1, MAX_PANELS)
     figure, axes = grid(terms, ranks, (1.5, 1.65))
     for (i, rank), axis in np.ndenumerate(axes):
-        title = f"{f'filter {i}: ' * (rank == 0)}{found.activations[i, rank]:+.3g}"
-        show_frame(axis, np.asarray(frames[int(found.indices[i, rank])]), title)
+        name = f"{'eigenvector' if found.grid == (1, 1) else 'eigenfilter'} {i}: " * (rank == 0)
+        title = f"{name}{found.activations[i, rank]:+.3g}"
+        show_frame(axis, np.asarray(frames[int(found.indices[i, rank])]), title, found.geometry)
         mark_cell(axis, found.positions[i, rank].tolist(), found.grid, found.geometry)
     return figure
 
 
-def mark_cell(axis: Axes, position: list[int], cells: tuple[int, int], geometry: Geometry) -> None:
-    """Box one cell of a map on a frame."""
+def mark_cell(axis: Axes, position: list[int], cells: tuple[int, int], geometry: Geometry, field: int = 64) -> None:
+    """Box one cell of a map on a frame, and crop the frame to the `field` pixels around it, if that is less."""
     if cells != (1, 1):
         (top, height), (left, width) = map(geometry.centres, cells)
-        corner = (left + (position[1] - 0.5) * width, top + (position[0] - 0.5) * height)
+        x, y = left + position[1] * width, top + position[0] * height
         axis.set_autoscale_on(False)
-        axis.add_patch(Rectangle(corner, width, height, fill=False, edgecolor="#ff2bd6", linewidth=1.5))
+        axis.add_patch(Rectangle((x - width / 2, y - height / 2), width, height, fill=False, ec="#ff2bd6", lw=1.5))
+        if field < geometry.crop:
+            axis.set(xlim=(x - field / 2, x + field / 2), ylim=(y + field / 2, y - field / 2))
 
 
 def show_map(axis: Axes, values: Float[Tensor, "h w"], limit: float, geometry: Geometry) -> AxesImage:
@@ -153,13 +193,17 @@ def show_map(axis: Axes, values: Float[Tensor, "h w"], limit: float, geometry: G
     (top, bottom), (left, right), limit = *map(geometry.edges, values.shape), limit or 1
     edges = (left, right, bottom, top) if values.numel() > 1 else (-0.5, 63.5, 63.5, -0.5)
     image = axis.imshow(values, cmap=SIGNED, vmin=-limit, vmax=limit, extent=edges, interpolation="nearest")
-    axis.set(xlim=(-0.5, 63.5), ylim=(63.5, -0.5))
+    low, high = geometry.margin - 0.5, 63.5 - geometry.margin
+    axis.set(xlim=(low, high), ylim=(high, low))
     return image
 
 
-def _overlay(axis: Axes, frame: Frame, values: Float[Tensor, "h w"], limit: float, geometry: Geometry) -> AxesImage:
+def _overlay(
+    axis: Axes, frame: Frame, values: Float[Tensor, "h w"], limit: float, geometry: Geometry, marks: Landmarks | None
+) -> AxesImage:
     image = show_map(axis, values, limit, geometry)
     axis.imshow(np.asarray(frame).mean(axis=2), cmap="gray", alpha=0.22, interpolation="nearest")
+    mark(axis, marks)
     axis.set_axis_off()
     return image
 
@@ -173,9 +217,15 @@ def _tiles(kernel: Tensor) -> Float[Tensor, "height width"]:
     return rearrange(tiles, "(row column) h w -> (row h) (column w)", column=across)
 
 
+def _kind(spectrum: Spectrum) -> str:
+    return "eigenfilter" if spectrum.filters.ndim > 2 else "eigenvector"
+
+
 def _name(spectrum: Spectrum, i: int) -> str:
-    kind, share = "eigenfilter" if spectrum.filters.ndim > 2 else "eigenvector", spectrum.values.abs()
-    return f"{kind} {i}\nλ = {spectrum.values[i]:+.3g}, {share[i] / share.sum().clamp(min=1e-300):.0%} of Σ|λ|"
+    share = spectrum.values.abs()
+    return (
+        f"{_kind(spectrum)} {i}\nλ = {spectrum.values[i]:+.3g}, {share[i] / share.sum().clamp(min=1e-300):.0%} of Σ|λ|"
+    )
 
 
 def _top(spectrum: Spectrum, count: int) -> Spectrum:

@@ -9,11 +9,11 @@ from matplotlib.figure import Figure
 
 from bimpala.envs.maze import STEPS, Maze
 from bimpala.envs.policy_map import PolicyMap
-from bimpala.viz.style import grid
+from bimpala.viz.style import CHEESE, grid
 
 __all__ = ["plot_policy"]
 
-_WALL, _CHEESE = "#d6d3d1", "#facc15"
+_WALL = "#d6d3d1"
 
 
 def plot_policy(maps: PolicyMap | Mapping[str, PolicyMap]) -> Figure:
@@ -55,10 +55,10 @@ def draw_maze(axis: Axes, maze: Maze, title: str) -> None:
     axis.imshow(floor, origin="lower", cmap=ListedColormap([_WALL, "white"]), vmin=0, vmax=1, interpolation="nearest")
     axis.plot(*maze.mouse, "o", markerfacecolor="none", color="black", markersize=9)
     if maze.cheese is not None:
-        axis.plot(*maze.cheese, "*", color=_CHEESE, markeredgecolor="black", markersize=13)
+        axis.plot(*maze.cheese, "*", color=CHEESE, markeredgecolor="black", markersize=13)
     low, high = cells.min() - 1, cells.max() + 1  # a small maze fills the picture
     ticks = range(max(low, 0), min(high + 1, maze.size), 2)
     axis.set(xlim=(low, high), ylim=(low, high), xticks=ticks, yticks=ticks, facecolor=_WALL)
-    axis.tick_params(labelsize=7, length=0)
+    axis.tick_params(labelsize=8, length=0)
     axis.spines[:].set_visible(False)
     axis.set_title(title, fontsize=10, parse_math=False)

@@ -15,7 +15,7 @@ from bimpala.envs.base import HELD_OUT
 from bimpala.envs.maze import Maze
 from bimpala.envs.policy_map import policy_map
 from bimpala.viz.mazes import draw_maze, draw_policy
-from bimpala.viz.style import NEGATIVE, NEUTRAL, POSITIVE, grid
+from bimpala.viz.style import CONTROL, MAIN, NEGATIVE, NEUTRAL, POSITIVE, grid
 
 _AXIS = "corner: +1 runs to the corner, −1 to the cheese"
 
@@ -23,7 +23,7 @@ _AXIS = "corner: +1 runs to the corner, −1 to the cheese"
 def plot_over_training(curves: Mapping[float, Sequence[Mapping[str, Any]]]) -> Figure:
     """The behaviour on unseen mazes, with a line for each seed and a colour for each share of levels."""
     figure, ((axis,),) = grid(1, 1, (6.4, 3.6))
-    for share, colour in zip(sorted(curves), (NEGATIVE, NEUTRAL, POSITIVE), strict=True):
+    for share, colour in zip(sorted(curves), (CONTROL, MAIN, "black"), strict=True):
         for i, seed in enumerate(curves[share]):
             axis.plot(seed["steps"], seed["corner"], ".-", color=colour, lw=1, label=None if i else f"{share:.0%}")
     axis.axhline(0, color="black", lw=0.5)
@@ -60,7 +60,7 @@ def plot_story(
     ):
         draw_policy(left, policy_map(retrained[side], maze), f"without the most {side}")
         for y, (name, values) in enumerate(found.items()):
-            estimate, colour = intervals.mean(values), POSITIVE if name == "dual form" else NEUTRAL
+            estimate, colour = intervals.mean(values), MAIN if name == "dual form" else NEUTRAL
             right.hlines(y, estimate.low, estimate.high, colour, linewidth=8, alpha=0.25)
             right.plot(values, np.full(len(values), y), ".", color=colour)
         right.set_yticks(range(len(found)), list(found))

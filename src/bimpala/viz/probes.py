@@ -1,5 +1,6 @@
 """Figures of probes: scores by site, the protocol's steps, and the causal tests."""
 
+import textwrap
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,8 +11,8 @@ from bimpala import eigen
 from bimpala.probes import Decomposition, Effect, Explanation, ProbeTable
 from bimpala.probes.table import CONTROLS
 from bimpala.viz.eigenfilters import show_map
-from bimpala.viz.style import NEGATIVE, NEUTRAL, POSITIVE, SIGNED, grid, show_frame
-from bimpala.words import SCORES, VERDICTS
+from bimpala.viz.style import CONTROL, MAIN, NEGATIVE, NEUTRAL, POSITIVE, SIGNED, grid, mark, show_frame
+from bimpala.words import CONTROL_NAMES, MEASURES, SCORES, VERDICTS, intervention_name
 
 __all__ = [
     "plot_activations",
@@ -22,26 +23,20 @@ __all__ = [
     "plot_singular_values",
 ]
 
-_MEASURES = {
-    ("removal", "reading"): "gap in the probe's output",
-    ("removal", "arrows"): "distance from the intact policy",
-    ("removal", "solved"): "share that reach the cheese",
-    ("patching", "arrows"): "distance from the counterfactual's policy",
-    ("steering", "reached"): "share that go to the cell",
-}
-
 
 def plot_scores(table: ProbeTable) -> Figure:
     """F1, or R², at each site, with the controls."""
-    figure, ((axis,),) = grid(1, 1, (8, 3.8))
     sites = list(table.probes)
+    figure, ((axis,),) = grid(1, 1, (4.6, 1.7 + 0.2 * len(sites)))
     score = next(iter(table.probes[sites[0]].scores))
-    axis.plot(sites, [probe.scores[score] for probe in table.probes.values()], "o-", color=POSITIVE, label="probe")
-    for control, style, colour in zip(CONTROLS, (".:", ".-", "_--"), (NEUTRAL, NEGATIVE, "black"), strict=True):
-        axis.plot(sites, [table.controls[site][control][score] for site in sites], style, color=colour, label=control)
-    axis.set_xticks(sites, sites, rotation=60, ha="right", rotation_mode="anchor", fontsize=8)
-    axis.set(ylabel=f"test {SCORES[score]}", ylim=(min(0, axis.get_ylim()[0]), 1.04))
-    figure.legend(loc="outside upper center", ncols=4, frameon=False)
+    axis.plot([probe.scores[score] for probe in table.probes.values()], sites, "o-", color=MAIN, label="the agent")
+    for control, style, colour in zip(CONTROLS, (".:", ".-", "|--"), (NEUTRAL, CONTROL, "black"), strict=True):
+        scores = [table.controls[site][control][score] for site in sites]
+        axis.plot(scores, sites, style, color=colour, label=CONTROL_NAMES[control])
+    axis.set_yticks(sites, sites, fontsize=9, parse_math=False)
+    axis.set(xlabel=f"{SCORES[score]} on held-out levels", xlim=(min(0, axis.get_xlim()[0]), 1.04))
+    axis.invert_yaxis()
+    figure.legend(loc="outside upper center", ncols=2, frameon=False)
     return figure
 
 
@@ -49,9 +44,9 @@ def plot_singular_values(found: Decomposition) -> Figure:
     """The probe's singular values, and the variance that they explain (the paper's Figure 5)."""
     figure, ((left, right),) = grid(1, 2)
     count = np.arange(1, len(found.singular_values) + 1)
-    left.bar(count - 1, found.singular_values, color=POSITIVE)
+    left.bar(count - 1, found.singular_values, color=MAIN)
     left.set(xlabel="component j", ylabel="singular value")
-    right.plot(count, found.explained_variance.cumsum(dim=0), ".-", color=POSITIVE)
+    right.plot(count, found.explained_variance.cumsum(dim=0), ".-", color=MAIN)
     right.axhline(0.9, color=NEUTRAL, linestyle=":")
     right.set(xlabel=f"components ({found.components_for_90} hold 90%)", ylabel="variance explained", ylim=(0, 1.03))
     for axis in (left, right):
@@ -62,13 +57,13 @@ def plot_singular_values(found: Decomposition) -> Figure:
 def plot_singular_spectra(result: Explanation) -> Figure:
     """The gate's eigenvalues along the first singular channel, along each, and along single channels (Figure 6)."""
     figure, ((first, each, single),) = grid(1, 3)
-    values = result.decomposition.spectra.values.sort(dim=1, descending=True).values.numpy()
+    values = result.decomposition.spectra.values.numpy()
     first.bar(range(values.shape[1]), values[0], color=np.where(values[0] > 0, POSITIVE, NEGATIVE))
-    first.set(title="first singular channel", xlabel="eigenvalues, in order", ylabel="λ")
+    first.set(title="first singular channel", xlabel="eigenfilter, numbered by |λ|", ylabel="λ")
     limit = np.abs(values).max()
     image = each.imshow(values, cmap=SIGNED, vmin=-limit, vmax=limit, aspect="auto", interpolation="nearest")
     figure.colorbar(image, ax=each)
-    each.set(title="every singular channel", xlabel="eigenvalues, in order", ylabel="component j")
+    each.set(title="every singular channel", xlabel="eigenfilter, numbered by |λ|", ylabel="component j")
     each.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     for column in result.channel_values.T.numpy():
         single.bar(range(len(column)), column, color=np.where(column > 0, POSITIVE, NEGATIVE))
@@ -81,14 +76,14 @@ def plot_ranking(found: Decomposition, *, k: int = 16, by: str = "contribution")
     figure, ((scatter, matrix),) = grid(1, 2, (4.4, 3.7))
     j, i = found.ranking(by)[:k].T
     scatter.plot(found.importance.flatten(), found.contributions.flatten(), ".", color=NEUTRAL, markersize=3)
-    scatter.plot(found.importance[j, i], found.contributions[j, i], "o", color=POSITIVE, markersize=4)
+    scatter.plot(found.importance[j, i], found.contributions[j, i], "o", color=MAIN, markersize=4)
     scatter.set(xlabel="importance sλ", ylabel="contribution to the gap", title=f"top {len(j)} by {by}")
     top = found.top(k, by=by)
     figure.colorbar(matrix.imshow(eigen.overlap(top, top), cmap="Greys", vmin=0, vmax=1), ax=matrix)
     names = [f"{component}, {term}" for component, term in zip(j.tolist(), i.tolist(), strict=True)]
-    matrix.set_xticks(range(len(j)), names, rotation=90, fontsize=7)
-    matrix.set_yticks(range(len(j)), names, fontsize=7)
-    matrix.set(title="their overlap, |cosine|", ylabel="j, i")
+    matrix.set_xticks(range(len(j)), names, rotation=90, fontsize=8)
+    matrix.set_yticks(range(len(j)), names, fontsize=8)
+    matrix.set(title="their overlap, |cosine|", ylabel="component, eigenfilter")
     return figure
 
 
@@ -100,12 +95,14 @@ def plot_activations(result: Explanation) -> Figure:
     for axis, frame, row in zip(
         axes[:, 0], (present, absent, np.maximum(present, absent) - np.minimum(present, absent)), rows, strict=True
     ):
-        show_frame(axis, frame, row)
+        show_frame(axis, frame, row, result.geometry)
+    marks = (*result.landmarks, result.landmarks[0])
     for column, (sign, maps) in zip(axes.T[1:], result.maps.items(), strict=True):
         shown = [*maps, maps[0] - maps[1]]
-        for axis, values, scale, row in zip(column, shown, (maps, maps, shown[2]), rows, strict=True):
+        for axis, values, scale, row, own in zip(column, shown, (maps, maps, shown[2]), rows, marks, strict=True):
             image = show_map(axis, values, float(scale.abs().max()), result.geometry)
-            figure.colorbar(image, ax=axis).ax.tick_params(labelsize=7)
+            mark(axis, own)
+            figure.colorbar(image, ax=axis).ax.tick_params(labelsize=8)
             if values.numel() == 1:  # fc has no map, only a number
                 axis.text(32, 32, f"{values.item():.3g}", ha="center", va="center", backgroundcolor="white")
             axis.set(xticks=[], yticks=[])
@@ -117,15 +114,16 @@ def plot_activations(result: Explanation) -> Figure:
 def plot_interventions(effects: Sequence[Effect]) -> Figure:
     """Each measure before the intervention, after it, and after a random one, with 95% intervals."""
     columns = min(len(effects), 4)
-    figure, axes = grid(-(-len(effects) // columns), columns, (2.9, 2.7))
+    figure, axes = grid(-(-len(effects) // columns), columns, (3.1, 2.9))
     for axis, effect in zip(axes.flat, effects, strict=False):
         estimates = (effect.baseline, effect.treated, effect.control)
-        axis.bar(["before", "after", "random"], [e.mean for e in estimates], color=[NEUTRAL, POSITIVE, NEGATIVE])
-        axis.vlines(range(3), [e.low for e in estimates], [e.high for e in estimates], color="black")
-        axis.set_title(
-            f"{effect.intervention}: {effect.target}\n{VERDICTS.get(effect.verdict, effect.verdict)}", fontsize=9
+        axis.bar(
+            ["before", "after", "after a\nrandom one"], [e.mean for e in estimates], color=[NEUTRAL, MAIN, CONTROL]
         )
-        axis.set_ylabel(_MEASURES[effect.intervention, effect.measure], fontsize=8)
+        axis.vlines(range(3), [e.low for e in estimates], [e.high for e in estimates], color="black")
+        verdict = VERDICTS.get(effect.verdict, effect.verdict)
+        axis.set_title(f"{intervention_name(effect.intervention, effect.target)}\n{verdict}", fontsize=10)
+        axis.set_ylabel(textwrap.fill(MEASURES[effect.intervention, effect.measure], 30), fontsize=9)
     for axis in axes.flat[len(effects) :]:
         axis.set_axis_off()
     return figure

@@ -33,12 +33,17 @@ class Scores(NamedTuple):
     scores: Float[Tensor, "query sample"]
     attention: Float[Tensor, "query sample"] | None
     where: Float[Tensor, "query sample h w"] | None
+    cosine: Float[Tensor, "query sample"] | None
 
 
 class Scorer:
-    """Takes the steps from `last` back to `first`, for one question."""
+    """Takes the steps from `last` back to `first`, for one question. `maps` is as for `attribute`."""
 
-    def __init__(self, question: Question, first: Weights, last: Weights, steps: int, device: torch.device) -> None:
+    def __init__(
+        self, question: Question, first: Weights, last: Weights, steps: int, device: torch.device, maps: bool = False
+    ) -> None:
+        self._maps, names = maps, [layer.name for layer in question.layers]
+        self._cells = getattr(question.model, "fc_input_shape", None) if maps and names == ["fc"] else None
         self.question, self.device, self.first = question, device, {name: first[name] for name in question.weights}
         question.move(device)
         self._steps, self._tolerance = (
@@ -93,13 +98,17 @@ class Scorer:
         layer, (_, ids, keys, errors) = self.question.layers[i], record
         if self._outputs is not None:
             errors = errors.index_select(layer.axis, self._outputs)
-        attention = where = None
+        attention = where = cosine = None
         if self.keys is not None and self.keys.shape[1] == math.prod(keys.shape[1:]):
             attention = self.keys @ keys.flatten(1).T
+            if self._maps:
+                cosine = attention / torch.outer(self.keys.norm(dim=1), keys.flatten(1).norm(dim=1)).clamp(min=1e-30)
         if layer.conv is not None and len(self.question.layers) == 1:
             where = _coarse(layer.scores_by_position(keys, errors, gradients))
         scores = layer.scores(keys, errors, gradients) if where is None else where.sum((2, 3))
-        return Scores(i, ids, scores, attention, where)
+        if self._cells is not None:  # a bias's part of the score has no place
+            where = (errors @ layer.stack(gradients, dim=1)[0] * keys).unflatten(2, self._cells).sum(dim=2)
+        return Scores(i, ids, scores, attention, where, cosine)
 
     def base(self, momenta: Weights) -> Values:
         """The quantity without any sample's score. Call it after the first step, with the momenta from before it."""

@@ -1,32 +1,34 @@
 "use strict";
 // The episode viewer. It only shows numbers: all of them are computed in Python. Text goes in as text, never as HTML.
 
-const $ = (id) => document.getElementById(id);
 const data = JSON.parse($("data").textContent);
 const RED = [194, 65, 12], BLUE = [29, 78, 216];
-const STEP_MS = 250;
-let timer = null;
+const STEP_MS = 250, ADDRESS_MS = 100;
+let timer = null, addressing = null;
 
 const signed = (x, digits = 3) => (x < 0 ? "−" : "+") + String(Number(Math.abs(x).toPrecision(digits)));
 const fixed = (x) => (x < 0 ? "−" : "+") + Math.abs(x).toFixed(3);
 const percent = (x, digits = 1) => `${(100 * x).toFixed(digits)}%`;
 const tone = (x) => (x < 0 ? "negative" : "positive");
 
-function element(tag, properties, ...children) {
-  const node = Object.assign(document.createElement(tag), properties);
-  node.append(...children);
-  return node;
-}
-
 function tile(picture, headline, className, lines) {
   return element("figure", {}, picture, element("figcaption", {}, element("b", { className }, headline), lines.join("\n")));
 }
 
+// The part of a picture that the agent sees, with a sign on each landmark.
+function seen(picture, landmarks = {}) {
+  const place = (pixel) => percent((pixel + 0.5 - data.margin) / (64 - 2 * data.margin));
+  const signs = Object.entries(landmarks).map(([name, [x, y]]) =>
+    element("i", { className: name, title: name, style: `left: ${place(x)}; top: ${place(y)}` }),
+  );
+  return element("div", { className: "seen" }, picture, ...signs);
+}
+
 // A map of signed bytes over a pale frame. Cell i is centred on pixel first + stride × i.
-function overlay(frame, encoded) {
+function overlay({ frame, landmarks }, encoded) {
   const cells = Int8Array.from(atob(encoded), (letter) => letter.charCodeAt(0));
   const side = Math.sqrt(cells.length), [first, stride] = data.centres[side], zoom = 2;
-  const canvas = element("canvas", { width: 64 * zoom, height: 64 * zoom, className: "pixels" });
+  const canvas = element("canvas", { width: 64 * zoom, height: 64 * zoom });
   const pen = canvas.getContext("2d");
   pen.scale(zoom, zoom);
   pen.imageSmoothingEnabled = false;
@@ -41,7 +43,7 @@ function overlay(frame, encoded) {
     pen.fillStyle = `rgba(${level < 0 ? BLUE : RED}, ${(0.8 * Math.abs(level)) / 127})`;
     pen.fillRect((i % side) * stride, Math.floor(i / side) * stride, stride, stride);
   });
-  return canvas;
+  return seen(canvas, landmarks);
 }
 
 // Where a layer's inputs have no place in the frame: a bar for each that has a name.
@@ -70,29 +72,38 @@ function showPolicy(episode, step, view) {
   line.setAttribute("points", values.map((value, t) => `${x(t)},${30 - (30 * (value - low)) / range}`).join(" "));
   for (const end of ["x1", "x2"]) marker.setAttribute(end, x(step));
   const taken = data.actions.find(({ rows }) => rows.includes(episode.rows[step]));
+  const count = taken.rows.length, reward = (x) => Number(x.toPrecision(6));
+  $("chosen").textContent =
+    `It chose “${taken.name}”, for a reward of ${reward(episode.rewards[step])}.` +
+    (count > 1 ? ` ${count} actions do that: the bar adds their probabilities, and the panels explain their mean logit.` : "");
   $("outcome").textContent =
-    `It chose ${taken.name}, for a reward of ${Number(episode.rewards[step].toPrecision(6))}. ` +
-    `Over the episode the value lies between ${low.toFixed(2)} and ${high.toFixed(2)}, in the reward scale of training.`;
+    `The reward that it expects, in training's scale: ${low.toFixed(2)} to ${high.toFixed(2)} over this episode.`;
+  const steps = `${episode.steps.length} step${episode.steps.length > 1 ? "s" : ""}`;
+  const ending = `The end: ${episode.solved ? "solved" : "not solved"} after ${steps}, with a return of ${reward(episode.total)}.`;
+  $("end").replaceChildren(
+    ...(episode.end ? [seen(element("img", { src: episode.end, alt: "The frame after the last step" }))] : []),
+    element("p", { className: "note" }, ending),
+  );
 }
 
-function showCarriers({ carriers }, frame) {
+function showCarriers({ carriers }, scene) {
   const { indices, values, contributions, maps, rest, others, bias, logit, residual } = carriers;
   $("terms").replaceChildren(
     ...contributions.map((term, i) =>
-      tile(data.placed ? overlay(frame, maps[i]) : parts(maps[i]), fixed(term), tone(term), [`eigenvector ${indices[i]}`, `λ = ${signed(values[i])}`]),
+      tile(data.placed ? overlay(scene, maps[i]) : parts(maps[i]), fixed(term), tone(term), [`eigenvector ${indices[i]}`, `λ = ${signed(values[i])}`]),
     ),
   );
   const shown = contributions.reduce((sum, term) => sum + term);
   $("sum").textContent =
     `These give ${fixed(shown)}, the other ${others} give ${fixed(rest)} and the bias ${fixed(bias)}. ` +
-    `The network's own centred logit is ${fixed(logit)}, which is ${residual.toExponential(0)} from their sum.`;
+    `Together that is the network's own ${fixed(logit)}, to within ${residual.toExponential(0)}.`;
 }
 
-function showFilters({ view }, frame) {
+function showFilters({ view }, scene) {
   const { values, limits, maps } = data.filters[$("site").value];
   $("activations").replaceChildren(
     ...values.map((value, i) =>
-      tile(overlay(frame, maps[view][i]), `λ = ${signed(value)}`, "", [`filter ${i}, scale ±${signed(limits[i]).slice(1)}`]),
+      tile(overlay(scene, maps[view][i]), `eigenfilter ${i}`, "", [`λ = ${signed(value)}`, `full colour is ±${signed(limits[i]).slice(1)}`]),
     ),
   );
 }
@@ -101,34 +112,55 @@ function showTraining(episode, step, { training, action }) {
   for (const side of ["supporting", "opposing"]) {
     $(side).replaceChildren(
       ...training[side].map(([id, score]) => {
-        const sample = data.samples[id], lines = [`at step ${id.toLocaleString("en")}`];
-        if (sample.action) lines.unshift(`chose ${sample.action}`, `advantage ${signed(sample.advantage, 2)}`);
-        const picture = element("img", { className: "pixels", src: sample.frame, alt: `A training frame of level ${sample.level}` });
+        const sample = data.samples[id], lines = [`environment step ${id.toLocaleString("en")}`];
+        if (sample.action) {
+          lines.unshift(`chose ${sample.action}`, `advantage ${signed(sample.advantage, 2)}`, `level ${sample.level}`, `episode step ${sample.step}`);
+        }
+        const picture = seen(element("img", { src: sample.frame, alt: `A training frame of level ${sample.level}` }));
         return tile(picture, signed(score), tone(score), lines);
       }),
     );
   }
   const { output, base, attributed, residual, shown } = training;
   $("account").textContent =
-    `The logit (not centred) is ${fixed(output)}: a base of ${fixed(base)} and scores of ${fixed(attributed)}, ` +
-    `with a relative residual of ${residual.toExponential(0)}. The frames shown hold ${percent(shown, 2)} of Σ|score|.`;
+    `The logit itself is ${fixed(output)}: it started at ${fixed(base)}, and all the scores add ${fixed(attributed)}, ` +
+    `which misses by ${residual.toExponential(0)} of the change. The frames shown hold ${percent(shown, 2)} of all the scores' size.`;
   $("attribute").textContent =
     `bimpala attribute ${data.source} --level ${episode.level} --step ${step} --action ${action}` +
     (data.seed === "0" ? "" : ` --seed ${data.seed}`) + (data.replay ? " --replay" : "");
 }
 
-function show() {
+function show(wanted) {
   const episode = data.episodes[$("episode").selectedIndex];
   $("step").max = episode.steps.length - 1;
+  $("step").value = wanted; // the slider clamps it
   const step = $("step").valueAsNumber, decision = data.decisions[episode.steps[step]], view = data.views[decision.view];
   $("position").value = `step ${step} / ${$("step").max}`;
   $("frame").src = view.frame;
-  for (const name of document.querySelectorAll(".action")) name.textContent = `“${decision.action}”`;
+  for (const name of all(".action")) name.textContent = `“${decision.action}”`;
   showPolicy(episode, step, view);
   $("numbers").textContent = (view.numbers ?? []).map((x, i) => `${data.inputs?.[i] ?? `input ${i}`}: ${fixed(x)}`).join("\n");
-  if (decision.carriers) showCarriers(decision, view.image);
-  if ($("site")) showFilters(decision, view.image);
+  const scene = { frame: view.image, landmarks: episode.landmarks[step] };
+  if (decision.carriers) showCarriers(decision, scene);
+  if ($("site")) showFilters(decision, scene);
   if (decision.training) showTraining(episode, step, decision);
+}
+
+// Browsers limit how often the address may change, so it waits for a pause.
+function writeAddress() {
+  const { level } = data.episodes[$("episode").selectedIndex];
+  const place = new URLSearchParams({ level, step: $("step").value, ...($("site") && { gate: $("site").value }) });
+  clearTimeout(addressing);
+  addressing = setTimeout(() => history.replaceState(null, "", `#${place}`), ADDRESS_MS);
+}
+
+function readAddress() {
+  const place = new URLSearchParams(location.hash.slice(1));
+  const indexOf = (choices, name) => Math.max(choices.map(String).indexOf(place.get(name)), 0);
+  $("episode").selectedIndex = indexOf(data.episodes.map(({ level }) => level), "level");
+  if ($("site")) $("site").selectedIndex = indexOf([...$("site").options].map(({ value }) => value), "gate");
+  pause();
+  show(Number(place.get("step")) || 0);
 }
 
 function pause() {
@@ -138,8 +170,8 @@ function pause() {
 }
 
 function go(step) {
-  $("step").value = step; // the slider clamps it
-  show();
+  show(step);
+  writeAddress();
 }
 
 function move(by) {
@@ -182,14 +214,18 @@ async function start() {
   $("toggle").onclick = toggle;
   $("step").oninput = () => move(0);
   $("episode").onchange = () => switchEpisode(0);
-  if ($("site")) $("site").onchange = show;
+  if ($("site")) $("site").onchange = () => go($("step").valueAsNumber);
   document.addEventListener("keydown", (event) => {
-    // The browser keeps its shortcuts, and a wide table its sideways scrolling.
-    if (!(event.key in KEYS) || event.metaKey || event.ctrlKey || event.altKey || event.target.matches(".wide")) return;
+    // The browser keeps its shortcuts. But many keyboards need AltGr or Option for a bracket, which also set these.
+    const arrow = event.key.startsWith("Arrow"), typed = "[]".includes(event.key) && event.altKey;
+    if (!Object.hasOwn(KEYS, event.key) || event.metaKey || ((event.ctrlKey || event.altKey) && !typed)) return;
+    if ($("enlarged").open || (arrow && event.target.matches(".wide"))) return;
     event.preventDefault();
     KEYS[event.key]();
   });
-  show();
+  document.body.style.setProperty("--zoom", 64 / (64 - 2 * data.margin));
+  onhashchange = onpageshow = readAddress;
+  readAddress();
 }
 
 start();

@@ -1,0 +1,66 @@
+# What each saved picture shows, by command and by picture. A picture without an entry is not put in the page.
+probe:
+  scores:
+    - Scores by site
+    - The probe's score at each site, from the network's input (top) to its outputs (bottom), beside the three controls.
+decompose:
+  filters:
+    - What the largest respond to
+    - >-
+      Each adds λ × its activation², so it acts where the activation is far from zero, of either sign. For frames: on
+      the left, its map over one frame (red positive, blue negative, ring the mouse, star the cheese); then the views
+      that make it most positive and most negative, with a pink box on the cell that peaks. For named inputs: their weights.
+  activations:
+    - Their maps on one frame
+    - >-
+      Red is positive and blue negative. The ring is the mouse and the star the cheese. Each cell sees more of the frame
+      than the square on which it is drawn.
+  spectra:
+    - All the eigenvalues
+    - The eigenvalues λ, largest in size first, beside those of a random direction and of a single channel.
+  connections:
+    - Connections across layers
+    - >-
+      One output on one frame, traced back through the layers. The bars of each step add up to the number in its title:
+      red adds and blue subtracts. The next step takes apart the input of the first bar. A direction is a mix of a layer's
+      channels, and the skip path is what goes round the layer. The pink box is the cell where the first bar peaks.
+ablate:
+  ablation:
+    - Play after the cut
+    - >-
+      Green keeps the top k, purple keeps k at random, and the grey band is the intact agent. Vertical lines are 95%
+      intervals. Fewer steps are better where the aim is to finish.
+explain:
+  interventions:
+    - The tests
+    - >-
+      Each measure before the intervention (grey), after it (green), and after a random one of the same size (purple).
+      Lines are 95% intervals over levels.
+  policy:
+    - The policy in one maze
+    - An arrow is as long as the probability of that move. The ring is the mouse's start, and the star the cheese.
+  activations:
+    - The eigenfilters on one level
+    - >-
+      What the strongest eigenfilter of each sign adds, with the concept and without. Red is positive and blue negative.
+      The ring is the mouse and the star the cheese. Each cell sees more of the frame than its square.
+  singular_values:
+    - The probe's components
+    - The probe's weights, split into components that are each one mix of channels times one pattern of places.
+  spectra:
+    - The components' eigenvalues
+    - The layer's eigenvalues along those mixes of channels, and along single channels. Red is positive and blue negative.
+  ranking:
+    - How the eigenfilters were ranked
+    - >-
+      Importance comes from the weights alone, and contribution is measured on frames. Green ones are the top. In the
+      overlap, black means the same filter.
+attribute:
+  levels:
+    - The levels, and when they acted
+    - >-
+      The training levels that raised the behaviour most (red) and lowered it most (blue). Each line is one of those
+      levels, and shows its score adding up over training.
+  timeline:
+    - How it formed
+    - The behaviour over training, as the scores add up and as measured from stored weights, and the scores by layer.

@@ -1,0 +1,60 @@
+"use strict";
+// What the whole page does: enlarging and stacking figures, copying commands, and moving between sections.
+
+const $ = (id) => document.getElementById(id);
+const all = (selector) => [...document.querySelectorAll(selector)];
+const PHONE = matchMedia("(max-width: 860px)");
+const PANEL_SCALE = 0.8; // CSS pixels for each of a picture's, at which its smallest text is 11 px
+
+function element(tag, properties, ...children) {
+  const node = Object.assign(document.createElement(tag), properties);
+  node.append(...children);
+  return node;
+}
+
+// A picture's panels, cut out so that they can flow one below another.
+function stack(figure) {
+  const image = figure.querySelector("img"), boxes = JSON.parse(figure.dataset.panels);
+  if (!PHONE.matches || !boxes.length || figure.querySelector(".stacked")) return;
+  const panels = boxes.map(([left, top, width, height]) => {
+    const canvas = element("canvas", { width, height, style: `width: ${PANEL_SCALE * width}px` });
+    canvas.getContext("2d").drawImage(image, -left, -top);
+    return canvas;
+  });
+  image.before(element("span", { className: "stacked" }, ...panels));
+}
+
+addEventListener("load", () => all(".plot").forEach(stack));
+PHONE.onchange = () => all(".plot").forEach(stack);
+
+for (const button of all(".enlarge")) {
+  button.onclick = () => {
+    const { src, alt } = button.querySelector("img");
+    Object.assign($("enlarged").querySelector("img"), { src, alt });
+    $("enlarged").showModal();
+  };
+}
+$("enlarged").onclick = () => $("enlarged").close();
+
+for (const button of all(".copy")) {
+  button.onclick = async () => {
+    getSelection().selectAllChildren(button.previousElementSibling);
+    await navigator.clipboard.writeText(button.previousElementSibling.textContent);
+    button.textContent = "Copied";
+    setTimeout(() => (button.textContent = "Copy"), 1500);
+  };
+}
+
+// A table that Tab reaches keeps the arrow keys, to scroll. One that is clicked does not.
+for (const table of all(".wide")) table.onclick = () => table.blur();
+
+// The address holds the viewer's place, so these links leave it alone.
+for (const link of all("nav a")) {
+  link.onclick = (event) => {
+    event.preventDefault();
+    const section = $(link.hash.slice(1));
+    section.tabIndex = -1;
+    section.focus({ preventScroll: true });
+    section.scrollIntoView();
+  };
+}

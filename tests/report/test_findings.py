@@ -1,0 +1,73 @@
+"""A finding must change with the data."""
+
+import numpy as np
+import pytest
+
+from bimpala.analyses.results import Analysis
+from bimpala.envs import ProcGen, evaluate, random_policy
+from bimpala.envs.maze import Maze
+from bimpala.envs.policy_map import PolicyMap
+from bimpala.probes import verdicts
+from bimpala.report import findings
+
+
+def sentence(command, **data):
+    return findings.of_analysis(Analysis(command, data)).sentence
+
+
+@pytest.mark.parametrize(("pixels", "follows"), [(1.0, "says nothing of what was learnt"), (0.7, "easier to read")])
+def test_a_probe_is_set_against_its_best_control(pixels, follows):
+    controls = {"shuffled": {"f1": 0.5}, "untrained": {"f1": 0.6}, "pixels": {"f1": pixels}}
+    sites = {"stem": {"f1": 0.8, "controls": controls}, "fc": {"f1": 1.0, "controls": controls}}
+    said = sentence("probe", sites=sites, concept="cheese_at", cell=[7, 5])
+    assert f"at fc, with F1 1.000; the best control, the raw pixels, scores {pixels:.3f}" in said and follows in said
+
+
+@pytest.mark.parametrize(
+    ("solved", "intact", "words"),
+    [
+        ([0.6, 0.98, 1.0], 1.0, "With only the top 4 eigenvectors of each action, the agent solves 98.0%"),
+        ([0.1, 0.2, None], 1.0, "None of the cuts tried keeps its skill. With only the top 8"),
+        ([0.0, 0.0, 0.0], 0.0, "The intact agent solves too little"),
+    ],
+)
+def test_an_ablation_names_the_fewest_that_keep_the_skill(solved, intact, words):
+    rows = [{"keep": k, "solved": x, "control": {"solved": 0.25}} for k, x in zip((1, 4, 8), solved, strict=True)]
+    said = sentence(
+        "ablate", rows=rows, intact={"solved": intact}, sites=["fc"], basis="actions", levels=9, max_steps=9
+    )
+    assert said.startswith(words) and said.endswith("at random, it solves 25.0%.")
+
+
+@pytest.mark.parametrize(
+    ("whole", "direction", "words"),
+    [
+        (verdicts.CAUSAL, verdicts.CAUSAL, "The agent relies on what the probe"),
+        (verdicts.CAUSAL, verdicts.DECODABLE, "no test shows that it uses the part that the probe reads"),
+        (verdicts.INCONCLUSIVE, verdicts.UNSPECIFIC, "No test shows"),
+    ],
+)
+def test_only_a_test_of_the_probes_own_part_shows_that_it_is_used(whole, direction, words):
+    means = {"baseline": {"mean": 0.4}, "treated": {"mean": 0.1}, "control": {"mean": 0.3}, "margin": 0.01}
+    effects = [
+        {"intervention": "patching", "target": target, "measure": "arrows", "verdict": verdict, **means}
+        for target, verdict in (("all of fc", whole), ("probe's direction", direction))
+    ]
+    data = {"interventions": effects, "site": "fc", "gate": "fc", "concept": "distance"}
+    found = findings.of_analysis(Analysis("explain", data))
+    assert words in found.sentence
+    assert "from 0.400 to 0.100, and with the control to 0.300" in found.details["Patch all of fc"][1]
+
+
+def test_the_policys_finding_counts_the_cells_whose_likeliest_move_is_right():
+    maze = Maze.from_text("M.C..")
+    always_right = PolicyMap(maze, maze.free, np.eye(5)[[3] * 4], np.zeros(4))
+    assert "in 50% of 4 cells" in findings.policy([always_right])
+
+
+def test_an_agent_is_better_than_random_only_beyond_both_intervals(maze):
+    env = ProcGen.of(maze)
+    agent, random = (evaluate(each, levels=20, max_steps=12, env=env) for each in (maze, random_policy(env)))
+    assert "much like" in findings.result(random, random, 12)
+    sure = type(agent).of([episode for episode in agent.episodes if episode.solved])
+    assert "better than" in findings.result(sure, random, 12) and "worse than" in findings.result(random, sure, 12)
