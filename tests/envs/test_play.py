@@ -36,8 +36,8 @@ def test_intervals_match_their_formulas():
 
 
 def test_no_interval_reaches_past_what_an_episode_can_give(maze):
-    played = evaluate(maze, levels=3, max_steps=30)
+    played = evaluate(maze, levels=3, max_steps=20)
     steps = [len(episode.actions) for episode in played.episodes]
-    assert intervals.mean(steps).high > 30 and 0 < played.solved.mean < 1
-    assert (played.mean_steps.low, played.mean_steps.high) == (1, 30)
+    assert intervals.mean(steps).high > 20 and 0 < played.solved.mean < 1
+    assert (played.mean_steps.low, played.mean_steps.high) == (1, 20)
     assert (played.mean_return.low, played.mean_return.high) == (0, 10)

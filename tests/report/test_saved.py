@@ -25,7 +25,7 @@ def test_what_the_commands_save_is_shown_with_its_own_numbers(cli, small_run, tm
     ablate, decompose, explain, probe = (card.summary for card in analyses)
     assert ablate[0].rows[0][2].startswith(f"{ablation['rows'][0]['mean_steps']:.1f} [")
     assert f"effective rank {spectrum['effective_rank']:.1f}" in decompose[1]
-    assert [row[-1] for row in explain[-1].rows[1:]] == [test["verdict"] for test in tests["interventions"][1:]]
+    assert [row[-1] for row in explain[-2].rows[1:]] == [test["verdict"] for test in tests["interventions"][1:]]
     cells, site = dict(zip(probe[0].columns, *probe[0].rows, strict=True)), probes["sites"]["fc"]
     assert (cells["F1"], cells["shuffled"]) == (f"{site['f1']:.3f}", f"{site['controls']['shuffled']['f1']:.3f}")
     for analysis in analyses:
