@@ -58,3 +58,16 @@ def test_a_stored_run_in_small_mazes_keeps_its_levels_and_its_answer_and_resumes
     cli.text("fit", "--resume", run, "--trainer.max_epochs=3")
     (answer,) = dual.attribute(run, dual.decision(bimpala.load(run), frame), replay=True)
     assert answer.samples == 96 and imbalance(answer) < 100 * ROUNDING  # the first part was trained on another CPU
+
+
+def test_a_stored_run_on_fixed_levels_keeps_its_answer_its_returns_and_its_curves_and_resumes(cli):
+    run = bimpala.Run(shutil.copytree(Path(__file__).parent / "stored" / "format3", Path("run")))
+    assert (run.env.without_levels, run.env.corner_share) == ([3, 5], 0.93)
+    for replay in (False, True):
+        question = dual.decision(run.agent(), run.env.make_level(4).frame, action="left")
+        (answer,) = dual.attribute(run, question, replay=replay, top=2)
+        assert answer.output == pytest.approx(-0.01589884, abs=1e-6) and answer.table()["return"].sum() == 20
+        assert [(sample.id, sample.level) for sample in answer.supporting] == [(52, 61), (9, 54)]
+        assert [sample.score for sample in answer.supporting] == pytest.approx([0.00298272, 0.00102222], rel=1e-3)
+    cli.text("fit", "--resume", run, "--trainer.max_epochs=3")
+    assert list(run.curves["losses/entropy"][0]) == [32, 64, 96]

@@ -46,6 +46,7 @@ def _flag(help: str, **more: Any) -> dict[str, Any]:
     return {"help": help, "action": "store_const", "const": True, **more}
 
 
+_CLASS = "package.Class"
 #: Any command whose function has an argument of this name takes the option.
 _SHARED = {
     "agent": _option("a bundled name (maze, maze_relu), a run folder, a checkpoint, an agent file or a state dict"),
@@ -68,9 +69,9 @@ _SHARED = {
     "--pairs": _option("levels for the probe, with two frames from each (default: 2000)", integer),
     "--behaviour": _option("corner; or your own, as package.Class or package.function"),
     "--game": _option("the ProcGen game, if the agent names none or another"),
-    "--env": _option("an Environment of your own, made without arguments", instance, metavar="CLASS"),
-    "--into": _option("a network of your own, made without arguments", instance, metavar="CLASS"),
-    "--module": _option("the subclass of PPO that trained the run, made without arguments", instance, metavar="CLASS"),
+    "--env": _option("an Environment of your own, made without arguments", instance, metavar=_CLASS),
+    "--into": _option("a network of your own, made without arguments", instance, metavar=_CLASS),
+    "--module": _option("the subclass of PPO that trained the run, made without arguments", instance, metavar=_CLASS),
     "--device": _option("cpu, cuda or cuda:N (default: cpu, and for a replay the kind that trained the run)"),
     "--out": _option("folder for figures and data, in place of one under analyses/"),
 }

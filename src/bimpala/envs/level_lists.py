@@ -17,6 +17,8 @@ def read_levels(source: Any, highest: int) -> list[int]:
     named = isinstance(source, str | os.PathLike)
     what = f"a level in {source}" if named else "a level"
     levels = {integer(what, level, 0, highest) for level in (_column(source) if named else source)}
+    if named and not levels:
+        raise InputError(f"{source} names no level")
     check_range("the number of levels in a list", len(levels), 0, MAX_LEVELS)
     return sorted(levels)
 

@@ -88,7 +88,7 @@ def _answer(query: Data, data: Data) -> Parts:
 
     terms = ["output", "base", "attributed", *["unattributed"] * bool(query.get("unattributed"))]
     numbers = [*(number(query[name], "+.6g") for name in terms), number(query["residual"], ".1e")]
-    yield Table(f"{query['label']} {query['query']}".strip(), (*terms, "residual"), [numbers])
+    yield Table(f"{query['label']} {query['query']}".strip(), (*terms, "relative residual"), [numbers])
     columns = ("environment step", "score", "attention (σ)", "level", "episode step", "action", "advantage")
     if data["settings"].get("behaviour") and (levels := list(query["totals"].get("level", {}).items())):
         for title, sign, some in (("raised", 1, levels), ("lowered", -1, levels[::-1])):

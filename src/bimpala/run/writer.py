@@ -145,7 +145,7 @@ class RunWriter(Checkpoint):
             return
         if not all(weight.isfinite().all() for weight in pl_module.parameters()):
             raise RunError(f"the weights are not finite after epoch {epochs}")
-        trainer.save_checkpoint(run_of(trainer).checkpoint)
+        trainer.save_checkpoint(run_of(trainer).checkpoint, weights_only=False)
         self._save_agent(trainer, keep=milestone)
         self._clock = time.monotonic()
 

@@ -39,7 +39,7 @@ def plot_connections(splits: Sequence[Split], frame: Frame, *, count: int = 4) -
         axis.axvline(0, color="black", linewidth=0.6)
         axis.tick_params(length=0, labelsize=9)
         axis.spines[:].set_visible(False)
-        what = f"The input of {place}'s first bar" if place else "The output"
+        what = f"The activation of {place}'s first bar" if place else "The output"
         axis.set_title(f"{place + 1}. {what} is {split.total:+.3g},\nfrom {split.site}:", fontsize=10, loc="right")
         show_frame(
             picture, np.asarray(frame), "where the first\nbar peaks" if split.grid != (1, 1) else "", split.geometry

@@ -44,7 +44,8 @@ class Replayed:
     ) -> None:
         self.module, subclass = module, experience.settings.get("subclass", {"overrides": []})
         if module is None and experience.needs_module:
-            raise InputError(f"{subclass['name']} added to this run's loss: pass one as `module`, or with --module")
+            name = subclass["name"]
+            raise InputError(f"{name} added to this run's loss: pass module={name}(), or --module your_file.{name}")
         self._subclass = subclass["name"] if subclass["overrides"] else None
         self.experience, self.final, self.device = experience, questions[0].state, replay_device(experience, device)
         self._end = experience.end(self.final)

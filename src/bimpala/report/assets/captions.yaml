@@ -22,7 +22,7 @@ decompose:
     - Connections across layers
     - >-
       One output on one frame, traced back through the layers. The bars of each step add up to the number in its title:
-      red adds and blue subtracts. The next step takes apart the input of the first bar. A direction is a mix of a layer's
+      red adds and blue subtracts. The next step takes apart the activation behind the first bar. A direction is a mix of a layer's
       channels, and the skip path is what goes round the layer. The pink box is the cell where the first bar peaks.
 ablate:
   ablation:
