@@ -1,4 +1,4 @@
-"""The dual form beside TracIn (Captum's TracInCP), raw attention and chance, on circles and on a small PPO run.
+"""The dual form beside TracIn (Captum's TracInCP), raw attention and chance, on the circles example.
 
     pip install ".[benchmarks]"
     python benchmarks/field.py
@@ -21,35 +21,23 @@ from lightning import Callback, Trainer, seed_everything
 from measure import folder_bytes
 from torch.utils.data import DataLoader, TensorDataset
 
-import bimpala
-from bimpala import Agent, dual
+from bimpala import dual
 from bimpala.cli.allocator import keep_freed_memory
-from bimpala.dual.replay.experience import Experience
-from bimpala.dual.replay.history import Replayed
-from bimpala.dual.retraining import without
-from bimpala.eigen import action_weights
-from bimpala.envs import Environment, Game, ProcGen
 from bimpala.examples import Circles, Classifier
-from bimpala.ppo import PPO, Rollouts
-from bimpala.ppo.loss import ppo_loss
 
 QUIET = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-CHECKPOINTS, TRIALS, MARKED_ACTION = 5, 10, 9
+CHECKPOINTS, TRIALS = 5, 10
 
 
 class Keep(Callback):
-    """TracIn's checkpoints and, under PPO, its training set."""
+    """TracIn's checkpoints."""
 
     def __init__(self, every):
-        self.every, self.states, self.rollouts = every, [], []
+        self.every, self.states = every, []
 
     def on_train_epoch_end(self, trainer, module):
         if trainer.current_epoch % self.every == self.every // 2:
             self.states.append(copy.deepcopy(module.network.state_dict()))
-        if isinstance(module, PPO):
-            rollout = module.rollouts.rollout
-            columns = [rollout.columns[name].ravel() for name in ("action", "log_prob", "value", "advantage")]
-            self.rollouts.append((rollout.frames.flatten(0, 1).clone(), torch.tensor(np.stack(columns, axis=1))))
 
 
 class Summed(torch.nn.Module):
@@ -69,8 +57,7 @@ class Logits(torch.nn.Module):
         self.network = copy.deepcopy(network)
 
     def forward(self, inputs):
-        outputs = self.network(inputs)
-        return outputs[0] if isinstance(outputs, tuple) else outputs
+        return self.network(inputs)
 
 
 def score(run, network, layer, inputs, directions, keep, loader, losses, weight):
@@ -106,7 +93,7 @@ def score(run, network, layer, inputs, directions, keep, loader, losses, weight)
     }
 
 
-def report(title, methods, share, retrain, planted_methods, planted):
+def report(title, methods, share, retrain, planted):
     """`retrain` maps sets of dropped ids to the queries' outputs [set, query]."""
     queries, count = methods["dual form"][0].shape
     size, random = round(share * count), np.random.default_rng(0)
@@ -117,7 +104,7 @@ def report(title, methods, share, retrain, planted_methods, planted):
     print(f"\n{title}: {count:,} samples, {queries} queries, {size} dropped, {planted.sum()} planted")
     print(" " * 16 + "residual  mean change  mean |change|  × random  top 10 planted      s      MB")
     for (name, (_, residual, seconds, stored)), change in zip(methods.items(), own, strict=True):
-        precision = planted[np.argsort(-planted_methods[name][0])[:, :10]].mean()
+        precision = planted[np.argsort(-methods[name][0])[:, :10]].mean()
         effect = (
             f"{change.mean():+12.3f} {np.abs(change).mean():14.3f} {np.abs(change).mean() / np.abs(chance).mean():9.1f}"
         )
@@ -152,83 +139,10 @@ def circles(scratch):
     def retrain(sets):
         return np.stack([train(ids)[0](inputs).diff()[:, 0].detach() for ids in sets])
 
-    report("Circles", methods, 0.02, retrain, methods, np.isin(np.arange(1000), data.flipped))
-
-
-class Marked(Environment):
-    """The maze, but one level in eight has a red corner, and there an action that does nothing earns a reward."""
-
-    maze = ProcGen(backgrounds=False)
-
-    def make(self, seed):
-        return MarkedGame(self.maze.make(seed))
-
-    def make_level(self, level):
-        return MarkedGame(self.maze.make_level(level))
-
-
-class MarkedGame(Game):
-    def __init__(self, game):
-        self.game = game
-
-    level = property(lambda self: self.game.level)
-
-    @property
-    def frame(self):
-        frame = self.game.frame.copy()
-        if self.level % 8 == 0:
-            frame[:12, :12] = (255, 0, 0)
-        return frame
-
-    def step(self, action):
-        bonus = 2.0 * (self.level % 8 == 0 and action == MARKED_ACTION)
-        reward, ended, solved = self.game.step(action)
-        return reward + bonus, ended, solved
-
-    def reset(self):
-        self.game.reset()
-
-    def get_state(self):
-        return self.game.get_state()
-
-    def set_state(self, state):
-        self.game.set_state(state)
-
-
-def ppo(scratch):
-    def train_and_score(run, env, levels, action):
-        seed_everything(1, verbose=False)
-        model, keep = PPO(Agent(channels=4), total_steps=10_240), Keep(20 // CHECKPOINTS)
-        model.configure_optimizers = lambda: torch.optim.Adam(model.parameters(), lr=1e-3, eps=1e-5)
-        data = Rollouts(
-            env, num_envs=32, rollout_steps=16, minibatch_size=128, passes=2, gamma=0.9, max_episode_steps=16
-        )
-        options = {"max_epochs": -1, "gradient_clip_val": 0.5, "default_root_dir": run}
-        Trainer(accelerator="cpu", callbacks=[dual.Recorder(["logits"]), dual.Tape(), keep], **QUIET, **options).fit(
-            model, datamodule=data
-        )
-        agent, frames = model.stamped(), torch.tensor(np.stack([env.make_level(level).frame for level in levels]))
-        actions = agent(frames)[0].argmax(dim=1).tolist() if action is None else [action] * len(frames)
-        directions = torch.stack([action_weights(agent, each) for each in actions]).float()
-        loader = DataLoader(TensorDataset(*(torch.cat(part) for part in zip(*keep.rollouts, strict=True))), 512)
-
-        def losses(logits, labels):
-            batch = dict(zip(("action", "log_prob", "value", "advantage"), labels.T, strict=True))
-            return ppo_loss(logits, batch["value"], batch, **model.loss_settings)[0]
-
-        methods = score(run, agent, "logits", frames, directions, keep, loader, losses, 1e-3 * 2 / CHECKPOINTS / 128)
-        return methods, dual.layer_output(agent, "logits", frames, directions)
-
-    planted_methods, _ = train_and_score(scratch / "marked", Marked(), range(1_000_000, 1_000_160, 8), MARKED_ACTION)
-    about = Experience(bimpala.Run(scratch / "marked")).describe(np.arange(10_240))
-    methods, question = train_and_score(scratch / "plain", Marked.maze, range(1_000_000, 1_000_020), None)
-    history = Replayed(Experience(bimpala.Run(scratch / "plain")), [question], None)
-    planted = (about["level"] % 8 == 0) & (about["action"] == MARKED_ACTION)
-    report("PPO", methods, 0.005, lambda sets: np.stack(without(history, question, sets)), planted_methods, planted)
+    report("Circles", methods, 0.02, retrain, np.isin(np.arange(1000), data.flipped))
 
 
 if __name__ == "__main__":
     keep_freed_memory()
-    for task in (circles, ppo):
-        with tempfile.TemporaryDirectory() as folder:
-            task(Path(folder))
+    with tempfile.TemporaryDirectory() as folder:
+        circles(Path(folder))

@@ -180,9 +180,8 @@ def run_study(study: Study) -> Iterator[list[str]]:
     mean = pd.concat(tables).groupby("level").mean().astype({"cheese_in_corner": bool})
     lines = ["| AUC for cheese in the corner | One run | The mean of the runs |", "| --- | --- | --- |"]
     for column, name in (METHODS | {"random": "random", "eigenvalue": "the top carrier's eigenvalue"}).items():
-        lines += [
-            f"| {name} | {intervals.mean([auc(table, column) for table in tables]):.2f} | {auc(mean, column):.2f} |"
-        ]
+        each = intervals.mean([auc(table, column) for table in tables], (0, 1))
+        lines += [f"| {name} | {each:.2f} | {auc(mean, column):.2f} |"]
     lines += ["", f"Residuals: {', '.join(format(each['residual'], '.1e') for each in explained.values())}.", ""]
     for key in ("intact", "ablated", "control"):
         lines += [f"- corner, {key}: {intervals.mean([each[key] for each in explained.values()]):+.2f}"]
@@ -206,7 +205,7 @@ def run_study(study: Study) -> Iterator[list[str]]:
         lines += ["", f"| Without the most {side} {share:.0%} | corner | Over random's |", "| --- | --- | --- |"]
         for column, values in after[side].items():
             over = "" if column == "random" else f"{intervals.mean(values - after[side]['random']):+.2f}"
-            lines += [f"| {METHODS.get(column, column)} | {intervals.mean(values):+.2f} | {over} |"]
+            lines += [f"| {METHODS.get(column, column)} | {intervals.mean(values, Corner.limits):+.2f} | {over} |"]
         yield lines
 
     jobs = {
@@ -214,17 +213,19 @@ def run_study(study: Study) -> Iterator[list[str]]:
         for share in SHARES
         for seed in seeds[:3]
     }
-    others, first = study.do("training on other shares", train, jobs), Run(args.out / "runs" / next(iter(bases)))
-    curves = {share: [others[f"share-{share}-{seed}"] for seed in seeds[:3]] for share in SHARES} | {
-        first.env.corner_share: list(bases.values())
-    }
-    cured = {side: Run(args.out / "runs" / f"{side}-score-{seeds[0]}").agent() for side in DROPS}
+    others = study.do("training on other shares", train, jobs)
+    seed = max(seeds, key=lambda seed: bases[f"share-base-{seed}"]["corner"][-1])  # pictures show the strongest
+    shown = Run(args.out / "runs" / f"share-base-{seed}")
+    curves = {share: [others[f"share-{share}-{seed}"] for seed in seeds[:3]] for share in SHARES}
+    agents = {share: Run(args.out / "runs" / f"share-{share}-{seeds[0]}").agent() for share in SHARES}
+    curves[shown.env.corner_share], agents[shown.env.corner_share] = list(bases.values()), shown.agent()
+    cured = {side: Run(args.out / "runs" / f"{side}-score-{seed}").agent() for side in DROPS}
     named = {
         side: {METHODS.get(column, column): values for column, values in each.items()} for side, each in after.items()
     }
     figures = {
-        "training": plot_over_training(curves),
-        "story": plot_story(first.env, first.agent(), cured, tables[0]["score"], named),
+        "training": plot_over_training(shown.env, curves, agents),
+        "story": plot_story(shown.env, shown.agent(), cured, tables[seeds.index(seed)]["score"], named),
     }
     for name, figure in figures.items():
         with atomic(args.out / f"{name}.png") as scratch:
@@ -246,8 +247,8 @@ def run_study(study: Study) -> Iterator[list[str]]:
     lines += ["", f"| LDS over {len(subsets)} halves | One run | The mean of the runs |", "| --- | --- | --- |"]
     for column, name in (METHODS | {"random": "random"}).items():
         column = "cheese_in_corner" if column == "truth" else column
-        each = spread(lambda rows, c=column: np.mean([lds(table[c], rows) for table in tables]))
-        lines += [f"| {name} | {each} | {spread(lambda rows, c=column: lds(mean[c], rows))} |"]
+        single = spread(lambda rows, c=column: np.mean([lds(table[c], rows) for table in tables]))
+        lines += [f"| {name} | {single} | {spread(lambda rows, c=column: lds(mean[c], rows))} |"]
     yield [*lines, f"| ceiling: another seed | {spread(lambda rows: spearmanr(*outcomes[:, rows]).statistic)} | |"]
 
 

@@ -151,6 +151,9 @@ def test_levels_that_are_left_out_are_never_drawn(tmp_path, game, text):
     assert seen == {0, 2, 4}
     with pytest.raises(InputError, match="names all"):
         ProcGen(game, start_level=1, num_levels=1, without_levels=[1, 3])
+    (tmp_path / "l.csv").write_text("level,score\n")
+    with pytest.raises(InputError, match="names no level"):
+        ProcGen(game, without_levels=str(tmp_path / "l.csv"))
 
 
 def test_the_share_of_corner_levels_is_as_asked_and_fixed_for_each_level():

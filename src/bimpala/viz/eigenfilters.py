@@ -160,7 +160,13 @@ def plot_responses(
                 axis.title.set_color(POSITIVE if sign > 0 else NEGATIVE)
                 mark_cell(axis, found.positions[i, rank].tolist(), found.grid, geometry, field)
             elif rank == 0:
-                axis.text(0.5, 0.5, f"never {'positive' if sign > 0 else 'negative'}\nin these frames", ha="center", fontsize=9)
+                axis.text(
+                    0.5,
+                    0.5,
+                    f"never {'positive' if sign > 0 else 'negative'}\nin these frames",
+                    ha="center",
+                    fontsize=9,
+                )
     return figure
 
 

@@ -20,17 +20,28 @@ from bimpala.viz.style import CONTROL, MAIN, NEGATIVE, NEUTRAL, POSITIVE, grid
 _AXIS = "corner: +1 runs to the corner, −1 to the cheese"
 
 
-def plot_over_training(curves: Mapping[float, Sequence[Mapping[str, Any]]]) -> Figure:
-    """The behaviour on unseen mazes, with a line for each seed and a colour for each share of levels."""
-    figure, ((axis,),) = grid(1, 1, (6.4, 3.6))
-    for share, colour in zip(sorted(curves), (CONTROL, MAIN, "black"), strict=True):
+def plot_over_training(
+    env: ProcGen, curves: Mapping[float, Sequence[Mapping[str, Any]]], agents: Mapping[float, Any]
+) -> Figure:
+    """The behaviour, with a line for each seed and a colour for each share of levels, and one policy for each share."""
+    figure, ((axis, *mazes),) = grid(1, 1 + len(agents), (3.2, 3.3), width_ratios=[1.7] + [1] * len(agents))
+    for share, colour, beside in zip(sorted(curves), (CONTROL, MAIN, "black"), mazes, strict=True):
         for i, seed in enumerate(curves[share]):
             axis.plot(seed["steps"], seed["corner"], ".-", color=colour, lw=1, label=None if i else f"{share:.0%}")
+        draw_policy(beside, policy_map(agents[share], _unseen(env)), f"trained on {share:.0%} in the corner")
     axis.axhline(0, color="black", lw=0.5)
     axis.xaxis.set_major_formatter(EngFormatter(sep=""))
     axis.set(xlabel="environment steps", title=_AXIS)
-    figure.legend(title="training levels\nwith the cheese\nin the corner", loc="outside right center", frameon=False)
+    axis.legend(frameon=False, fontsize=9)
     return figure
+
+
+def _unseen(env: ProcGen) -> Maze:
+    """The first large held-out maze whose cheese is far from the corner."""
+    anywhere = copy(env)
+    anywhere.corner_share = 0.0
+    mazes = (Maze.of(anywhere.make_level(level)) for level in count(HELD_OUT))
+    return next(m for m in mazes if len(m.floor) > 30 and m.cheese and max(m.cheese) < m.corner[0] - 3)
 
 
 def plot_story(
@@ -39,10 +50,7 @@ def plot_story(
     """The behaviour in one maze, the levels behind it, and what training anew without them does."""
     figure = Figure(figsize=(12.5, 5.6), layout="constrained")
     seen, blamed, changed = np.ravel(figure.subfigures(1, 3, width_ratios=(1.2, 1.75, 2.3)))  # type: ignore[arg-type]
-    unseen = copy(env)
-    unseen.corner_share = 0.0
-    mazes = (Maze.of(unseen.make_level(level)) for level in count(HELD_OUT))
-    maze = next(m for m in mazes if len(m.floor) > 30 and m.cheese and max(m.cheese) < m.corner[0] - 3)
+    maze = _unseen(env)
     seen.suptitle("1. Its moves in an unseen maze")
     draw_policy(seen.subplots(), policy_map(agent, maze), "the star is the cheese")
 
@@ -60,13 +68,13 @@ def plot_story(
     ):
         draw_policy(left, policy_map(retrained[side], maze), f"without the most {side}")
         for y, (name, values) in enumerate(found.items()):
-            estimate, colour = intervals.mean(values), MAIN if name == "dual form" else NEUTRAL
+            estimate, colour = intervals.mean(values, (-1, 1)), MAIN if name == "dual form" else NEUTRAL
             right.hlines(y, estimate.low, estimate.high, colour, linewidth=8, alpha=0.25)
             right.plot(values, np.full(len(values), y), ".", color=colour)
         right.set_yticks(range(len(found)), list(found))
-        right.set(ylim=(len(found) - 0.5, -0.5))
+        right.set(xlim=(-0.2, 1), ylim=(len(found) - 0.5, -0.5))
         right.axvline(0, color="black", lw=0.5)
         right.set_title("levels chosen by…", fontsize=10)
         right.spines[["top", "right"]].set_visible(False)
-    right.set_xlabel("P(to the corner) − P(to the cheese)\ndots: seeds; bars: 95% intervals", fontsize=9)
+    right.set_xlabel("lean towards the corner\ndots: seeds; bars: 95%", fontsize=9)
     return figure
