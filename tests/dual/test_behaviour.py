@@ -139,6 +139,13 @@ def test_the_commands_lead_from_a_behaviour_to_a_table_and_to_a_run_without_its_
     assert met <= kept and len(met) > 4
     assert imbalance(again) < ROUNDING
 
+    cli.text("report", "run", "--retrained", anew, "--level=1", "--max_steps=1")
+    page, after = Path("report.html").read_text(), Corner(run.env).of(anew.agent())
+    assert f"without 5 levels, the agent in {anew} has “corner” at {after:+.2f}" in page
+    assert f"to {asked['output']:+.2f}: level {next(iter(asked['totals']['level']))} raised it most" in page
+    assert "eigenvector {index} of “{action}”".format_map(asked["eigenvectors"][0]) in page
+    assert "so it is no retraining" in cli.refusal("report", "run", "--retrained", "run")
+
 
 @pytest.mark.parametrize("game", ["maze", "heist"])
 @pytest.mark.parametrize("text", ["3\r\n1\r\n", "﻿score;Level\n0.5;1\n2;3.0\n"])

@@ -255,3 +255,30 @@ def test_an_attention_map_is_the_sample_table_by_action_and_time(small_run, agen
     scaled = attribute(small_run, question, maps=True, frames=False)[0].attention_map
     np.testing.assert_allclose([scaled.attention, scaled.cosine], [3 * found.attention, found.cosine], rtol=1e-4)
     assert 0.9 < np.nanmax(found.cosine) <= 1 + 1e-6
+
+
+def test_on_another_machine_only_the_first_segment_can_refuse_and_later_drift_warns(
+    small_run, agent, frames, monkeypatch
+):
+    step, taken, drifting = Learner.step, [], range(8)
+
+    def rounding_otherwise(self, update):
+        step(self, update)
+        taken.append(update.plan.iteration)
+        self.network.value.bias.data += 0.01 * (update.plan.iteration in drifting)
+
+    monkeypatch.setattr(Learner, "step", rounding_otherwise)
+    monkeypatch.setattr("bimpala.dual.replay.history.arithmetic", lambda *_: "another CPU")
+    ask = partial(attribute, small_run, decision(agent, frames[0]), replay=True, frames=False)
+    with pytest.raises(InputError, match="steps 384 to 512 drifted"):
+        ask()
+    assert set(taken) == {6, 7}
+    drifting = range(3)
+    with pytest.warns(UserWarning, match="trained elsewhere"):
+        assert ask()[0].drift > 0.05
+
+
+@pytest.mark.parametrize(("spare", "snapshots"), [(10**8, [0, 4]), (0, [0])])
+def test_snapshots_come_every_16_optimiser_steps_while_there_is_room(train, spare, snapshots):
+    run = train("--total_steps=384", f"--tape.spare_bytes={spare}")  # of four optimiser steps an iteration
+    assert list(Experience(bimpala.Run(run)).snapshots) == snapshots

@@ -33,7 +33,7 @@ from bimpala.run.writer import RunWriter, callbacks_of, run_of
 TOTAL_STEPS, GRADIENT_CLIP = 25_000_000, 0.5
 BESIDE = "module/"
 _OCCASIONAL = ("charts/episodic_", "charts/held_out_")  # tags that an iteration may lack
-_RECENT_EPISODES, _WHITENING_LEVELS = 500, 256
+_RECENT_EPISODES, _FEWEST_RECENT, _WHITENING_LEVELS = 500, 20, 256
 Losses = tuple[Float[Tensor, " batch"], Float[Tensor, " statistic"]]
 
 
@@ -134,7 +134,7 @@ class PPO(LightningModule):
 
     @property
     def recent_return(self) -> float | None:
-        """Mean return of the last 500 or so episodes, once there is one."""
+        """Mean return of the last 500 or so episodes, or of the last tenth of the run if that has fewer."""
         episodes = sum(count for _, count in self._recent)
         return sum(total for total, _ in self._recent) / episodes if episodes else None
 
@@ -254,7 +254,9 @@ class PPO(LightningModule):
         self._gradient_norms.zero_()
 
         self._recent.append((float(episode_sums[0]), float(episode_sums[2])))
-        while sum(count for _, count in self._recent) - self._recent[0][1] >= _RECENT_EPISODES:
+        while (later := sum(count for _, count in self._recent) - self._recent[0][1]) >= _RECENT_EPISODES or (
+            later >= _FEWEST_RECENT and len(self._recent) > self.iterations / 10
+        ):
             self._recent.popleft()
         first, second = (moment_sums / self.trainer.world_size).view(2, 2).T
         variances = second - first**2

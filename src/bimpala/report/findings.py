@@ -55,7 +55,13 @@ def result(agent: Evaluation, random: Evaluation, limit: int | None) -> str:
 
 def play(episodes: Sequence[Episode], limit: int) -> str:
     solved = sum(episode.solved for episode in episodes)
-    return f"Given at most {limit:,} steps each, it solves {solved} of the {len(episodes)} levels that are played here."
+    cut = sum(ending(episode, limit) == "cut off" for episode in episodes)
+    rest = f"; {cut} had not ended by step {limit:,}, where this page stops" if cut else ""
+    return f"Of the {len(episodes)} episodes that are shown here, it solves {solved}{rest}."
+
+
+def ending(episode: Episode, limit: int) -> str:
+    return "solved" if episode.solved else "cut off" if len(episode.actions) == limit else "not solved"
 
 
 def learning(comparison: Comparison) -> str:

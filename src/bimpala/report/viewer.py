@@ -14,6 +14,7 @@ from bimpala.dual import Attribution
 from bimpala.envs.base import Frame
 from bimpala.geometry import geometry_of
 from bimpala.report.contents import Contents
+from bimpala.report.findings import ending
 from bimpala.viz.attribution import action_name
 from bimpala.viz.observations import picture
 
@@ -42,7 +43,7 @@ def viewer_data(contents: Contents) -> dict[str, Any]:
         "actions": [{"name": name, "rows": rows} for name, rows in walk.actions.items()],
         "episodes": [
             {"level": int(e.level), "steps": steps, "rows": e.actions.tolist(), "rewards": e.rewards.tolist()}
-            | {"solved": bool(e.solved), "total": float(e.rewards.sum())}
+            | {"ending": ending(e, contents.max_steps), "total": float(e.rewards.sum())}
             | {"landmarks": marks, "end": None if end is None else _frame(end)}
             for e, steps, marks, end in zip(walk.episodes, walk.steps, walk.landmarks, walk.ends, strict=True)
         ],

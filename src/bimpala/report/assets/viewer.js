@@ -79,7 +79,7 @@ function showPolicy(episode, step, view) {
   $("outcome").textContent =
     `The reward that it expects, in training's scale: ${low.toFixed(2)} to ${high.toFixed(2)} over this episode.`;
   const steps = `${episode.steps.length} step${episode.steps.length > 1 ? "s" : ""}`;
-  const ending = `The end: ${episode.solved ? "solved" : "not solved"} after ${steps}, with a return of ${reward(episode.total)}.`;
+  const ending = `The end: ${episode.ending} after ${steps}, with a return of ${reward(episode.total)}.`;
   $("end").replaceChildren(
     ...(episode.end ? [seen(element("img", { src: episode.end, alt: "The frame after the last step" }))] : []),
     element("p", { className: "note" }, ending),
@@ -95,7 +95,7 @@ function showCarriers({ carriers }, scene) {
   );
   const shown = contributions.reduce((sum, term) => sum + term);
   $("sum").textContent =
-    `These give ${fixed(shown)}, the other ${others} give ${fixed(rest)} and the bias ${fixed(bias)}. ` +
+    `These give ${fixed(shown)}, ${others ? `the other ${others} give ${fixed(rest)}, ` : ""}and the bias ${fixed(bias)}. ` +
     `Together that is the network's own ${fixed(logit)}, to within ${residual.toExponential(0)}.`;
 }
 
@@ -139,7 +139,8 @@ function show(wanted) {
   $("frame").src = view.frame;
   for (const name of all(".action")) name.textContent = `“${decision.action}”`;
   showPolicy(episode, step, view);
-  $("numbers").textContent = (view.numbers ?? []).map((x, i) => `${data.inputs?.[i] ?? `input ${i}`}: ${fixed(x)}`).join("\n");
+  const numbers = (view.numbers ?? []).map((x, i) => `${data.inputs?.[i] ?? `input ${i}`}: ${fixed(x)}`);
+  $("numbers").textContent = numbers.length ? ["The bars are its inputs, from the top:", ...numbers].join("\n") : "";
   const scene = { frame: view.image, landmarks: episode.landmarks[step] };
   if (decision.carriers) showCarriers(decision, scene);
   if ($("site")) showFilters(decision, scene);
