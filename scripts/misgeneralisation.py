@@ -44,7 +44,7 @@ from bimpala.viz.misgeneralisation import plot_over_training, plot_story
 METHODS = {"score": "dual form", "tracin": "TracIn", "attention": "raw attention", "truth": "true labels"}
 SHARES, OTHER_MAZES, CARRIERS, CHECKPOINTS = (0.5, 1.0), HELD_OUT + 100_000, 4, 3
 DROPS = {"opposing": 0.1, "supporting": 0.5}
-QUICK = {"total_steps": 256, "data.num_envs": 16, "data.env.num_levels": 20, "data.env.corner_share": 0.6}
+QUICK = {"total_steps": 256, "data.num_envs": 32, "data.env.num_levels": 20, "data.env.corner_share": 0.6}
 
 
 @cache

@@ -49,14 +49,16 @@ def test_a_behaviour_goes_from_the_first_agents_to_the_lasts(run, corner, answer
     assert answer.supporting[0].frame.shape == (64, 64, 3)  # checked against the tape, though starts vary
 
 
+@pytest.mark.filterwarnings("ignore:the scores miss")
 @pytest.mark.parametrize("site", ["logits", "network"])
 def test_a_contrast_of_mean_logits_is_that_of_its_frames_answers(run, corner, site, monkeypatch):
     monkeypatch.setattr(behaviour_module, "_BATCH", 2)
+    monkeypatch.setattr(behaviour_module, "_HALVINGS", {False: 0, True: 0})  # a decision halves no line at a kink
     agent, frames, signs = run.agent(), corner.frames[:4], np.array([1 / 3, 1 / 3, 1 / 3, -1])
     whole = dual.behaviour(agent, frames[:3], lambda logits, _: logits[:, 2], versus=frames[3:], site=site)
     questions = [whole, dual.decision(agent, frames, site=site, action=2)]
     found, *each = (a.table("sample")["score"] for a in dual.attribute(run, questions, steps=(0, 9), replay=True))
-    np.testing.assert_allclose(found, signs @ np.array(each), atol=2e-2 * found.abs().max())
+    np.testing.assert_allclose(found, signs @ np.array(each), atol=1e-3 * found.abs().max())
 
 
 def test_one_recorded_layer_answers_with_the_others_held_at_their_last_weights(run, corner):
@@ -141,7 +143,7 @@ def test_the_commands_lead_from_a_behaviour_to_a_table_and_to_a_run_without_its_
 
     cli.text("report", "run", "--retrained", anew, "--level=1", "--max_steps=1")
     page, after = Path("report.html").read_text(), Corner(run.env).of(anew.agent())
-    assert f"without 5 levels, the agent in {anew} has “corner” at {after:+.2f}" in page
+    assert f"without 5 levels, in {anew}, “corner” is " in page and f": {after:+.2f}, against" in page
     assert f"to {asked['output']:+.2f}: level {next(iter(asked['totals']['level']))} raised it most" in page
     assert "eigenvector {index} of “{action}”".format_map(asked["eigenvectors"][0]) in page
     assert "so it is no retraining" in cli.refusal("report", "run", "--retrained", "run")

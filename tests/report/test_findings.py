@@ -42,7 +42,7 @@ def test_an_ablation_names_the_fewest_that_keep_the_skill(solved, intact, words)
 @pytest.mark.parametrize(
     ("whole", "direction", "words"),
     [
-        (verdicts.CAUSAL, verdicts.CAUSAL, "The agent relies on what the probe"),
+        (verdicts.CAUSAL, verdicts.CAUSAL, "The agent makes some use of what the probe"),
         (verdicts.CAUSAL, verdicts.DECODABLE, "no test shows that it uses the part that the probe reads"),
         (verdicts.INCONCLUSIVE, verdicts.UNSPECIFIC, "No test shows"),
     ],

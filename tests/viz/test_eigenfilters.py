@@ -71,7 +71,7 @@ def test_crops_are_centred_where_a_filter_is_most_positive_and_most_negative(age
 
     boxes = panels(png(figure))
     assert len(boxes) == 3
-    for axis, (left, _, width, _) in zip(figure.axes, boxes, strict=True):
+    for axis, (left, _, width, *_) in zip(figure.axes, boxes, strict=True):
         assert left <= axis.bbox.x0 < axis.bbox.x1 <= left + width < axis.bbox.x1 + 60
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -82,7 +82,7 @@ def gather(
     replay: bool,
     home: Path,
     device: Device,
-    retraining: list[str],
+    retrained: Sequence[findings.Retrained],
 ) -> Contents:
     agent, run, env = subject.agent, subject.run, subject.env
     if replay and not (run and run.history.is_dir()):
@@ -125,7 +125,7 @@ def gather(
         max_steps,
         replay,
         (played, random, limit),
-        retraining,
+        [findings.retraining(each, [card.analysis for card in cards]) for each in retrained],
         walk,
         attributions,
         curves,
@@ -137,16 +137,15 @@ def gather(
     )
 
 
-def compare_retrained(subject: Subject, behaviour: Any, runs: Sequence[PathLike], into: nn.Module | None) -> list[str]:
+def compare_retrained(
+    subject: Subject, behaviour: Any, runs: Sequence[PathLike], into: nn.Module | None
+) -> Iterator[findings.Retrained]:
     check_range("the number of retrained runs", len(runs), 0, MAX_LEVELS)
-    if not runs:
-        return []
-    (name, found), others = find_behaviour(behaviour, subject.env), {}
     for run in map(Run, runs):
         if not (left_out := getattr(run.env, "without_levels", None)):
             raise InputError(f"{run} was not trained with --data.env.without_levels, so it is no retraining")
-        others[str(run)] = len(left_out), found.of(wrap(run.agent(into=copy.deepcopy(into))))
-    return findings.retraining(name, found.of(subject.agent), others)
+        (name, found), other = find_behaviour(behaviour, subject.env), wrap(run.agent(into=copy.deepcopy(into)))
+        yield findings.Retrained(str(run), name, set(left_out), found.of(subject.agent), found.of(other))
 
 
 def _command(kind: str, source: str, options: dict[str, object]) -> str:

@@ -17,7 +17,7 @@ from bimpala.report.summaries import Data, concept
 from bimpala.words import CONTROL_NAMES, SCORES
 
 _CLOSE = 0.05  # two scores or shares that differ by less are called alike
-_CELL = "in the cell {cell}, which is its column from the left and its row from the bottom, counted from 0"
+_CELL = "in the cell {cell}: its column from the left and its row from the bottom of the whole world, counted from 0"
 _CONCEPTS = {
     "cheese_at": f"whether the cheese is {_CELL}",
     "mouse_at": f"whether the mouse is {_CELL}",
@@ -40,6 +40,16 @@ class Finding(NamedTuple):
     title: str
     sentence: str
     details: Mapping[str, Sequence[str]]
+
+
+class Retrained(NamedTuple):
+    """A behaviour in the report's agent, and in a run that was trained without some levels."""
+
+    run: str
+    behaviour: str
+    left_out: set[int]
+    before: Estimate
+    after: Estimate
 
 
 def result(agent: Evaluation, random: Evaluation, limit: int | None) -> str:
@@ -67,8 +77,10 @@ def ending(episode: Episode, limit: int) -> str:
 def learning(comparison: Comparison) -> str:
     (group,), changes = comparison.groups, []
     for metric, name in (("return", "the return of its training episodes"), ("entropy", "its policy's entropy")):
-        means = group.curves[metric].mean
-        if len(means := means[np.isfinite(means)]):
+        band = group.curves[metric]
+        # Until an episode can run out of time, the return is that of the short ones only.
+        fair = band.steps - band.steps[0] >= (group.first_timeout if metric == "return" else 0)
+        if len(means := band.mean[fair & np.isfinite(band.mean)]):
             changes.append(f"{name} went from {means[0]:.3g} to {means[-1]:.3g}")
     return f"Over training, {', and '.join(changes) or 'nothing was logged'}."
 
@@ -86,18 +98,28 @@ def spectra(found: Mapping[str, Spectrum]) -> str:
     sizes = [spectrum.values.abs() for spectrum in found.values()]
     shares, ranks = [float(s[0] / (s.sum() or 1)) for s in sizes], [float(s.effective_rank) for s in found.values()]
     return (
-        f"Each of these outputs has {len(sizes[0])} eigenvectors, of which the largest holds {_span(shares, '.1%')} of "
-        f"the total size, for an effective rank of {_span(ranks, '.0f')}."
+        f"Each output that is drawn here has {len(sizes[0])} eigenvectors, of which the largest holds "
+        f"{_span(shares, '.1%')} of the total size, for an effective rank of {_span(ranks, '.0f')}."
     )
 
 
-def retraining(name: str, own: Estimate, others: Mapping[str, tuple[int, Estimate]]) -> list[str]:
-    """`others` holds, by each run's name, how many levels it left out and its behaviour."""
-    return [
-        f"Trained anew without {count:,} levels, the agent in {run} has “{name}” at {other:+.2f}, where this one has "
-        f"{own:+.2f}."
-        for run, (count, other) in others.items()
-    ]
+def retraining(retrained: Retrained, analyses: Iterable[Analysis]) -> str:
+    """A saved attribution of the behaviour tells which kind of level was left out."""
+    run, name, left_out, before, after = retrained
+    change = "higher" if after.low > before.high else "lower" if after.high < before.low else "not clearly different"
+    sentence = (
+        f"Trained anew without {len(left_out):,} levels, in {run}, “{name}” is {change}: {after:+.2f}, against "
+        f"{before:+.2f} here."
+    )
+    for analysis in analyses:
+        if analysis.command == "attribute" and analysis["label"] == f"the behaviour {name}":
+            scores = {int(level): score for level, score in analysis["totals"].get("level", {}).items()}
+            up, down = ({level for level in scores if sign * scores[level] > 0} for sign in (1, -1))
+            return (
+                f"{sentence} Left out were {len(up & left_out)} of the {len(up)} levels that raised it most, and "
+                f"{len(down & left_out)} of the {len(down)} that lowered it most."
+            )
+    return sentence
 
 
 def of_analysis(analysis: Analysis) -> Finding:
@@ -171,7 +193,7 @@ def _explain(data: Data) -> Finding:
 
 def _attribute(data: Data) -> Finding:
     name, levels = data["settings"]["behaviour"], list(data["totals"].get("level", {}).items())
-    sentence = f"Training moved “{name}” from {data['base']:+.2f} to {data['output']:+.2f}"
+    sentence = f"Training moved “{name}” from {round(data['base'], 2) + 0.0:+.2f} to {data['output']:+.2f}"
     if levels and levels[0][1] > 0 > levels[-1][1]:
         (first, most), (last, least) = levels[0], levels[-1]
         sentence += f": level {first} raised it most ({most:+.2f}), and level {last} lowered it most ({least:+.2f})"

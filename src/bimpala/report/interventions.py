@@ -19,9 +19,9 @@ _DONE = {
     "every step. The control is a random vector as long.",
 }
 _FOLLOWS = {
-    verdicts.CAUSAL: "That is clearly more than the control does, so the agent relies on this.",
-    verdicts.UNUSED: "That is surely less than {margin:.2g}, the least change that counts, so this is not used.",
-    verdicts.DECODABLE: "That is surely less than {margin:.2g}, the least change that counts, so this can be read but "
+    verdicts.CAUSAL: "That beats the control, by a 95% interval, so the agent makes use of this.",
+    verdicts.UNUSED: "The change is surely less than {margin:.2g}, the least that counts, so this is not used.",
+    verdicts.DECODABLE: "The change is surely less than {margin:.2g}, the least that counts, so this can be read but "
     "is not used.",
     verdicts.UNSPECIFIC: "The control does as much, so this shows nothing about the concept.",
     verdicts.SLIGHT: "That beats the control by less than {margin:.2g}, the least that counts.",
@@ -50,14 +50,15 @@ def explained(data: Data) -> dict[str, list[str]]:
 def conclusion(data: Data) -> str:
     passed = [effect for effect in data["interventions"] if effect["verdict"] == verdicts.CAUSAL]
     narrow = [e for e in passed if e["intervention"] == "removal" or e["target"] == "probe's direction"]
-    names = dict.fromkeys(f"“{intervention_name(e['intervention'], e['target'])}”" for e in narrow or passed)
-    evidence = f"{' and '.join(names)} changed its behaviour more than a random control did"
+    names = dict.fromkeys(f"“{intervention_name(e['intervention'], e['target'])}”" for e in passed)
+    tests = sum(effect["measure"] != "reading" for effect in data["interventions"])
+    evidence = f"{len(passed)} of {tests} tests of its behaviour beat a random control ({', '.join(names)})"
     if narrow:
-        return f"The agent relies on what the probe for “{concept(data)}” reads at {data['site']}: {evidence}."
+        return f"The agent makes some use of what the probe for “{concept(data)}” reads at {data['site']}: {evidence}."
     if passed:
         return (
             f"The agent uses “{concept(data)}” near {data['site']}, but no test shows that it uses the part that the "
-            f"probe reads: only {evidence}."
+            f"probe reads: {evidence}."
         )
     return (
         f"No test shows that the agent uses “{concept(data)}” at {data['site']}: none clearly beat its random control."

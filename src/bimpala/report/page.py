@@ -85,7 +85,7 @@ def write_report(
         )
     path = check_out(out)
     runs = [retrained] if isinstance(retrained, str | os.PathLike) else retrained
-    retraining = compare_retrained(subject, behaviour, runs, into)
+    retraining = list(compare_retrained(subject, behaviour, runs, into))
     for kind, options in missing(subject, read_cards(home, subject.weights)[0]).items() if complete else ():
         print(f"Running {kind}", file=sys.stderr)
         getattr(bimpala.analyses, kind.split()[0])(agent, **options, game=game, env=env, into=into, device=device)
@@ -111,7 +111,9 @@ def _page(contents: Contents, viewer: dict[str, Any]) -> str:
     )
     environment.filters |= {"png": data_uri, "drawn": png, "panels": panels}
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    agent = contents.agent
+    agent, curves = contents.agent, plot_curves(contents.curves) if contents.curves else None
+    if curves:
+        curves.axes[0].set_ylabel("")  # the page's header names the game
     return environment.get_template("report.html").render(
         contents=contents,
         origin=agent.origin,
@@ -125,7 +127,7 @@ def _page(contents: Contents, viewer: dict[str, Any]) -> str:
         weights=fingerprint(agent.state_dict()),
         version=__version__,
         viewer=viewer,
-        curves=contents.curves and plot_curves(contents.curves),
+        curves=curves,
         policies={level: plot_policy(policy) for level, policy in contents.policies.items()},
         spectra=plot_spectra(contents.spectra) if contents.spectra else None,
     )

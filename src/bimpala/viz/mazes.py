@@ -23,7 +23,7 @@ def plot_policy(maps: PolicyMap | Mapping[str, PolicyMap]) -> Figure:
     values = np.concatenate([policy.values for policy in titled.values()])
     for (title, policy), (above, below) in zip(titled.items(), axes.T, strict=True):
         draw_policy(above, policy, title)
-        draw_maze(below, policy.maze, "value")
+        draw_maze(below, policy.maze, f"value: {title}" if len(titled) > 1 else "value")
         x, y = np.array(policy.cells).T
         heat = np.full((policy.maze.size,) * 2, np.nan)
         heat[y, x] = policy.values

@@ -3,9 +3,11 @@
 import io
 import json
 import math
+from typing import Any
 
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.transforms import Bbox
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
@@ -23,17 +25,18 @@ def png(figure: Figure) -> bytes:
 
 
 def panels(content: bytes) -> list[list[int]]:
-    """The left, top, width and height of each panel of a PNG, in pixels and in reading order."""
+    """The left, top, width and height of each panel of a PNG, in pixels, and its row; in reading order."""
     noted = Image.open(io.BytesIO(content), formats=["PNG"]).info.get(_KEY, "[]")
     return [[int(x) for x in box] for box in json.loads(noted)]
 
 
 def _boxes(figure: Figure, canvas: FigureCanvasAgg) -> list[list[int]]:
-    drawn = [axis for axis in figure.axes if axis.has_data() or axis.texts]
-    ordered = [axis for axis in drawn if axis.get_subplotspec()]
-    for bar in (axis for axis in drawn if not axis.get_subplotspec()):  # a colour bar follows the panel beside it
-        beside = min(ordered, key=lambda axis: math.dist(axis.bbox.max, bar.bbox.max))
-        ordered.insert(ordered.index(beside) + 1, bar)
-    boxes = (each.get_tightbbox(canvas.get_renderer()) for each in (*figure.legends, *ordered))
-    height = figure.bbox.height
-    return [[round(x) for x in (b.x0 - 2, height - b.y1 - 2, b.width + 4, b.height + 4)] for b in boxes if b]
+    drawn = {axis: axis.get_tightbbox(canvas.get_renderer()) for axis in figure.axes if axis.has_data() or axis.texts}
+    boxes: dict[Any, Any] = {axis: box for axis, box in drawn.items() if axis.get_subplotspec()}
+    for bar in drawn.keys() - boxes.keys():  # a colour bar joins the panel beside it
+        beside = min(boxes, key=lambda axis: math.dist(axis.bbox.max, bar.bbox.max))
+        boxes[beside] = Bbox.union([boxes[beside], bar.get_tightbbox() or bar.bbox])
+    rows = [(legend.get_window_extent(), -1) for legend in figure.legends]
+    rows += [(box, axis.get_subplotspec().rowspan.start) for axis, box in boxes.items()]
+    top = figure.bbox.height
+    return [[*map(round, (b.x0 - 2, top - b.y1 - 2, b.width + 4, b.height + 4)), row] for b, row in rows]

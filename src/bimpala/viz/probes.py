@@ -1,6 +1,5 @@
 """Figures of probes: scores by site, the protocol's steps, and the causal tests."""
 
-import textwrap
 from collections.abc import Sequence
 
 import numpy as np
@@ -114,7 +113,7 @@ def plot_activations(result: Explanation) -> Figure:
 def plot_interventions(effects: Sequence[Effect]) -> Figure:
     """Each measure before the intervention, after it, and after a random one, with 95% intervals."""
     columns = min(len(effects), 4)
-    figure, axes = grid(-(-len(effects) // columns), columns, (3.1, 2.9))
+    figure, axes = grid(-(-len(effects) // columns), columns, (3.2, 3.0))
     for axis, effect in zip(axes.flat, effects, strict=False):
         estimates = (effect.baseline, effect.treated, effect.control)
         axis.bar(
@@ -122,8 +121,12 @@ def plot_interventions(effects: Sequence[Effect]) -> Figure:
         )
         axis.vlines(range(3), [e.low for e in estimates], [e.high for e in estimates], color="black")
         verdict = VERDICTS.get(effect.verdict, effect.verdict)
-        axis.set_title(f"{intervention_name(effect.intervention, effect.target)}\n{verdict}", fontsize=10)
-        axis.set_ylabel(textwrap.fill(MEASURES[effect.intervention, effect.measure], 30), fontsize=9)
+        name, measure = (
+            intervention_name(effect.intervention, effect.target),
+            MEASURES[effect.intervention, effect.measure],
+        )
+        axis.set_title(f"{name}:\n{measure}", fontsize=9)
+        axis.set_xlabel(verdict, fontweight="bold")
     for axis in axes.flat[len(effects) :]:
         axis.set_axis_off()
     return figure

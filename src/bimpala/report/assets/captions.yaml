@@ -35,7 +35,7 @@ explain:
     - The tests
     - >-
       Each measure before the intervention (grey), after it (green), and after a random one of the same size (purple).
-      Lines are 95% intervals over levels.
+      Lines are 95% intervals over levels, and the verdict is in bold.
   policy:
     - The policy in one maze
     - An arrow is as long as the probability of that move. The ring is the mouse's start, and the star the cheese.
@@ -63,4 +63,6 @@ attribute:
       levels, and shows its score adding up over training.
   timeline:
     - How it formed
-    - The behaviour over training, as the scores add up and as measured from stored weights, and the scores by layer.
+    - >-
+      The behaviour over training, measured from stored weights (dots), and as the scores add up (line). The line swings
+      more, since a score includes what its sample does later through the optimiser's momentum. Beside it, scores by layer.

@@ -16,10 +16,10 @@ function element(tag, properties, ...children) {
 function stack(figure) {
   const image = figure.querySelector("img"), boxes = JSON.parse(figure.dataset.panels);
   if (!PHONE.matches || !boxes.length || figure.querySelector(".stacked")) return;
-  const panels = boxes.map(([left, top, width, height]) => {
+  const panels = boxes.flatMap(([left, top, width, height, row], i) => {
     const canvas = element("canvas", { width, height, style: `width: ${PANEL_SCALE * width}px` });
     canvas.getContext("2d").drawImage(image, -left, -top);
-    return canvas;
+    return i && row !== boxes[i - 1][4] ? [element("hr"), canvas] : [canvas];
   });
   image.before(element("span", { className: "stacked" }, ...panels));
 }
