@@ -1,6 +1,6 @@
 """A mouse that runs to the corner: show it, find the levels and eigenvectors behind it, and train anew without them.
 
-    python scripts/misgeneralisation.py            # about 120 short runs; run it again to continue where it stopped
+    python scripts/misgeneralisation.py            # about 200 short runs; run it again to continue where it stopped
     python scripts/misgeneralisation.py --quick    # tiny sizes, to check that every step works
 
 Tables and pictures go to `--out`. docs/misgeneralisation.md explains them.
@@ -44,6 +44,7 @@ from bimpala.viz.misgeneralisation import plot_over_training, plot_story
 METHODS = {"score": "dual form", "tracin": "TracIn", "attention": "raw attention", "truth": "true labels"}
 SHARES, OTHER_MAZES, CARRIERS, CHECKPOINTS = (0.5, 1.0), HELD_OUT + 100_000, 4, 3
 DROPS = {"opposing": 0.1, "supporting": 0.5}
+REPEATS = {"opposing": 1, "supporting": 4}  # the fall is smaller than the luck of one training, so several are averaged
 QUICK = {"total_steps": 256, "data.num_envs": 32, "data.env.num_levels": 20, "data.env.corner_share": 0.6}
 
 
@@ -190,18 +191,18 @@ def run_study(study: Study) -> Iterator[list[str]]:
     after = {}
     for side, share in DROPS.items():
         # A new seed trains anew, so that nothing rests on the luck of the run that was scored.
+        columns, repeats = ("random", *METHODS), 1 if args.quick else REPEATS[side]
         jobs = {
-            f"{side}-{column}-{seed}": (
-                1000 + seed,
+            f"{side}-{column}-{seed}" + f"-{repeat}" * (repeat > 0): (
+                1000 + 100 * repeat + seed,
                 table[column].sort_values(ascending=side == "opposing").index[: round(share * len(table))],
             )
-            for column in ("random", *METHODS)
+            for column in columns
             for seed, table in zip(seeds, tables, strict=True)
+            for repeat in range(repeats)
         }
-        found = study.anew(f"training without the {side} levels", jobs)
-        after[side] = {
-            column: np.array([found[f"{side}-{column}-{seed}"] for seed in seeds]) for column in ("random", *METHODS)
-        }
+        found = list(study.anew(f"training without the {side} levels", jobs).values())
+        after[side] = dict(zip(columns, np.reshape(found, (len(columns), len(seeds), -1)).mean(axis=2), strict=True))
         lines += ["", f"| Without the most {side} {share:.0%} | corner | Over random's |", "| --- | --- | --- |"]
         for column, values in after[side].items():
             over = "" if column == "random" else f"{intervals.mean(values - after[side]['random']):+.2f}"
