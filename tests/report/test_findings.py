@@ -42,13 +42,14 @@ def test_an_ablation_names_the_fewest_that_keep_the_skill(solved, intact, words)
 @pytest.mark.parametrize(
     ("whole", "direction", "words"),
     [
-        (verdicts.CAUSAL, verdicts.CAUSAL, "The agent makes some use of what the probe"),
+        (verdicts.CAUSAL, verdicts.CAUSAL, "some evidence that the agent uses what the probe"),
         (verdicts.CAUSAL, verdicts.DECODABLE, "no test shows that it uses the part that the probe reads"),
         (verdicts.INCONCLUSIVE, verdicts.UNSPECIFIC, "No test shows"),
     ],
 )
 def test_only_a_test_of_the_probes_own_part_shows_that_it_is_used(whole, direction, words):
     means = {"baseline": {"mean": 0.4}, "treated": {"mean": 0.1}, "control": {"mean": 0.3}, "margin": 0.01}
+    means |= {"effect": {"mean": 0.3, "low": 0.2, "high": 0.4}, "excess": {"mean": 0.2, "low": 0.1, "high": 0.3}}
     effects = [
         {"intervention": "patching", "target": target, "measure": "arrows", "verdict": verdict, **means}
         for target, verdict in (("all of fc", whole), ("probe's direction", direction))
@@ -57,6 +58,20 @@ def test_only_a_test_of_the_probes_own_part_shows_that_it_is_used(whole, directi
     found = findings.of_analysis(Analysis("explain", data))
     assert words in found.sentence
     assert "from 0.400 to 0.100, and with the control to 0.300" in found.details["Patch all of fc"][1]
+    assert ("beats the control by 0.200 [0.100, 0.300]" in str(found.details)) == (whole == verdicts.CAUSAL)
+
+
+@pytest.mark.parametrize(
+    ("output", "first"),
+    [
+        (0.4, "Where the two ways part, the mouse heads for the top-right corner"),
+        (-0.4, "Where the two ways part, the mouse heads for the cheese"),
+        (0.01, "Training moved"),
+    ],
+)
+def test_the_corner_behaviour_is_told_by_its_sign(output, first):
+    rest = {"settings": {"behaviour": "corner"}, "totals": {}, "base": 0.0, "residual": 0.0, "verification": None}
+    assert sentence("attribute", output=output, **rest).startswith(first)
 
 
 def test_the_policys_finding_counts_the_cells_whose_likeliest_move_is_right():

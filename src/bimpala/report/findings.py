@@ -81,8 +81,9 @@ def learning(comparison: Comparison) -> str:
         # Until an episode can run out of time, the return is that of the short ones only.
         fair = band.steps - band.steps[0] >= (group.first_timeout if metric == "return" else 0)
         if len(means := band.mean[fair & np.isfinite(band.mean)]):
-            changes.append(f"{name} went from {means[0]:.3g} to {means[-1]:.3g}")
-    return f"Over training, {', and '.join(changes) or 'nothing was logged'}."
+            tenth = -(-len(means) // 10)
+            changes.append(f"{name} went from {means[:tenth].mean():.3g} to {means[-tenth:].mean():.3g}")
+    return f"From the first tenth of training to the last, {', and '.join(changes) or 'nothing was logged'}."
 
 
 def policy(maps: Iterable[PolicyMap]) -> str:
@@ -91,7 +92,10 @@ def policy(maps: Iterable[PolicyMap]) -> str:
         for each in maps
         for cell, moves in zip(each.cells, each.moves, strict=True)
     ]
-    return f"Its likeliest move is along the shortest way to the cheese in {np.mean(right):.0%} of {len(right)} cells."
+    return (
+        f"In the mazes below, its likeliest move is along the shortest way to the cheese in {np.mean(right):.0%} of "
+        f"{len(right)} cells."
+    )
 
 
 def spectra(found: Mapping[str, Spectrum]) -> str:
@@ -116,7 +120,7 @@ def retraining(retrained: Retrained, analyses: Iterable[Analysis]) -> str:
             scores = {int(level): score for level, score in analysis["totals"].get("level", {}).items()}
             up, down = ({level for level in scores if sign * scores[level] > 0} for sign in (1, -1))
             return (
-                f"{sentence} Left out were {len(up & left_out)} of the {len(up)} levels that raised it most, and "
+                f"{sentence} Those levels include {len(up & left_out)} of the {len(up)} that raised it most, and "
                 f"{len(down & left_out)} of the {len(down)} that lowered it most."
             )
     return sentence
@@ -158,7 +162,7 @@ def _decompose(data: Data) -> Finding:
     top, chance = sizes[: data["top"]], _span(data["random_effective_ranks"], ".0f")
     sentence = (
         f"The largest {len(top)} of these {len(sizes)} {kind} hold {top.sum() / (sizes.sum() or 1):.0%} of the total "
-        f"size; the effective rank is {data['effective_rank']:.0f}, and {chance} for random directions."
+        f"size; the effective rank is {data['effective_rank']:.0f}, and {chance} for random mixes of outputs."
     )
     return Finding(f"The {kind} of {data['site']} for {data['direction']}", sentence, {})
 
@@ -177,7 +181,7 @@ def _ablate(data: Data) -> Finding:
     lead = "The intact agent solves too little for this test to show anything. " if intact < 2 * _CLOSE else lead
     sentence = (
         f"{lead}With only the top {row['keep']} {kind}{'s' * (row['keep'] != 1)} of each {each}, the agent "
-        f"{solves(row)}, where intact it solves {intact:.1%} of the levels{control}."
+        f"{solves(row)}, where intact it solves {intact:.1%} of the levels in {data['max_steps']:,} steps{control}."
     )
     notes = [
         f"Cut: {', '.join(data['sites'])}. It plays {data['levels']:,} levels, for {data['max_steps']:,} steps at most."
@@ -188,7 +192,8 @@ def _ablate(data: Data) -> Finding:
 
 def _explain(data: Data) -> Finding:
     title = f"Is “{concept(data)}” used at {data['site']}?"
-    return Finding(title, conclusion(data), {"": [_asks(data)]} | explained(data))
+    mazes = "The tests play mazes that were edited for this question, so they are not the levels of the other sections."
+    return Finding(title, conclusion(data), {"": [_asks(data), mazes]} | explained(data))
 
 
 def _attribute(data: Data) -> Finding:
@@ -197,6 +202,9 @@ def _attribute(data: Data) -> Finding:
     if levels and levels[0][1] > 0 > levels[-1][1]:
         (first, most), (last, least) = levels[0], levels[-1]
         sentence += f": level {first} raised it most ({most:+.2f}), and level {last} lowered it most ({least:+.2f})"
+    if name.lower() == "corner" and abs(data["output"]) > _CLOSE:
+        ways = ["the top-right corner", "the cheese"][:: 1 if data["output"] > 0 else -1]
+        sentence = f"Where the two ways part, the mouse heads for {ways[0]} more often than for {ways[1]}. {sentence}"
     meaning = _BEHAVIOURS.get(
         name.lower(), f"“{name}” is the mean of a measure of the agent's outputs, over many frames."
     )

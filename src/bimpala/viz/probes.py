@@ -126,7 +126,8 @@ def plot_interventions(effects: Sequence[Effect]) -> Figure:
             MEASURES[effect.intervention, effect.measure],
         )
         axis.set_title(f"{name}:\n{measure}", fontsize=9)
-        axis.set_xlabel(verdict, fontweight="bold")
+        axis.text(0.5, 0.93, verdict, fontweight="bold", fontsize=10, ha="center", transform=axis.transAxes)
+        axis.margins(y=0.2)
     for axis in axes.flat[len(effects) :]:
         axis.set_axis_off()
     return figure

@@ -7,9 +7,10 @@ decompose:
   filters:
     - What the largest respond to
     - >-
-      Each adds λ × its activation², so it acts where the activation is far from zero, of either sign. For frames: on
-      the left, its map over one frame (red positive, blue negative, ring the mouse, star the cheese); then the views
-      that make it most positive and most negative, with a pink box on the cell that peaks. For named inputs: their weights.
+      Each adds λ × its activation², so it acts where the activation is far from zero, and only λ's sign says which way.
+      A map shows the activation over one frame (red positive, blue negative, ring the mouse, star the cheese). Beside it
+      are the views that make it most positive and most negative, or a gap if none has that sign. A pink box, for a
+      convolution, marks the cell that peaks. An agent with named inputs has their weights instead.
   activations:
     - Their maps on one frame
     - >-

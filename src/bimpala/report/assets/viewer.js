@@ -123,7 +123,7 @@ function showTraining(episode, step, { training, action }) {
   }
   const { output, base, attributed, residual, shown } = training;
   $("account").textContent =
-    `The logit itself is ${fixed(output)}: it started at ${fixed(base)}, and all the scores add ${fixed(attributed)}, ` +
+    `The logit, with no mean taken off, is ${fixed(output)}: it started at ${fixed(base)}, and all the scores add ${fixed(attributed)}, ` +
     `which misses by ${residual.toExponential(0)} of the change. The frames shown hold ${percent(shown, 2)} of all the scores' size.`;
   $("attribute").textContent =
     `bimpala attribute ${data.source} --level ${episode.level} --step ${step} --action ${action}` +
