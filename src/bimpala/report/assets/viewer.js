@@ -96,7 +96,7 @@ function showCarriers({ carriers }, scene) {
   const shown = contributions.reduce((sum, term) => sum + term);
   $("sum").textContent =
     `These give ${fixed(shown)}, ${others ? `the other ${others} give ${fixed(rest)}, ` : ""}and the bias ${fixed(bias)}. ` +
-    `Together that is the network's own ${fixed(logit)}, to within ${residual.toExponential(0)}.`;
+    `Together that is the network's own ${fixed(logit)}, to within ${residual.toExponential(0).replace("-", "−")}.`;
 }
 
 function showFilters({ view }, scene) {
@@ -124,7 +124,7 @@ function showTraining(episode, step, { training, action }) {
   const { output, base, attributed, residual, shown } = training;
   $("account").textContent =
     `The logit, with no mean taken off, is ${fixed(output)}: it started at ${fixed(base)}, and all the scores add ${fixed(attributed)}, ` +
-    `which misses by ${residual.toExponential(0)} of the change. The frames shown hold ${percent(shown, 2)} of all the scores' size.`;
+    `which misses by ${residual.toExponential(0).replace("-", "−")} of the change. The frames shown hold ${percent(shown, 2)} of all the scores' size.`;
   $("attribute").textContent =
     `bimpala attribute ${data.source} --level ${episode.level} --step ${step} --action ${action}` +
     (data.seed === "0" ? "" : ` --seed ${data.seed}`) + (data.replay ? " --replay" : "");
