@@ -12,7 +12,7 @@ import io
 import json
 import multiprocessing
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from functools import cache
 from pathlib import Path
@@ -236,20 +236,21 @@ def run_study(study: Study) -> Iterator[list[str]]:
     jobs = {f"subset-{i}-{copy}": (2000 + 2 * i + copy, out) for copy in (0, 1) for i, out in enumerate(subsets)}
     outcomes = np.reshape(list(study.anew("training on random halves", jobs).values()), (2, -1))
 
-    def lds(scores: pd.Series, rows: Any = slice(None)) -> float:
-        predicted = np.array([-scores.reindex(out).sum() for out in subsets])
-        return float(np.mean([spearmanr(predicted[rows], each[rows]).statistic for each in outcomes]))
+    def lds(scores: list[pd.Series]) -> Callable[[Any], float]:
+        predicted = np.array([[-each.reindex(out).sum() for out in subsets] for each in scores])
+        return lambda rows: float(np.mean([spearmanr(p[rows], o[rows]).statistic for p in predicted for o in outcomes]))
 
-    def spread(statistic: Any) -> str:
-        draws = np.random.default_rng(0).integers(len(subsets), size=(500, len(subsets)))
+    def spread(statistic: Callable[[Any], float]) -> str:
+        draws = np.random.default_rng(0).integers(len(subsets), size=(10 if args.quick else 500, len(subsets)))
         low, high = np.nanpercentile([statistic(rows) for rows in draws], [2.5, 97.5])
         return f"{statistic(slice(None)):.2f} [{low:.2f}, {high:.2f}]"
 
     lines += ["", f"| LDS over {len(subsets)} halves | One run | The mean of the runs |", "| --- | --- | --- |"]
     for column, name in (METHODS | {"random": "random"}).items():
         column = "cheese_in_corner" if column == "truth" else column
-        single = spread(lambda rows, c=column: np.mean([lds(table[c], rows) for table in tables]))
-        lines += [f"| {name} | {single} | {spread(lambda rows, c=column: lds(mean[c], rows))} |"]
+        lines += [f"| {name} | {spread(lds([table[column] for table in tables]))} | {spread(lds([mean[column]]))} |"]
+    ours, theirs = (lds([table[column] for table in tables]) for column in ("score", "tracin"))
+    lines += [f"| dual form less TracIn | {spread(lambda rows: ours(rows) - theirs(rows))} | |"]
     yield [*lines, f"| ceiling: another seed | {spread(lambda rows: spearmanr(*outcomes[:, rows]).statistic)} | |"]
 
 
