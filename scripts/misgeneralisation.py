@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+import yaml
 from scipy.stats import mannwhitneyu, spearmanr
 from torch.func import functional_call, jvp
 
@@ -41,6 +42,7 @@ from bimpala.ppo.loss import ppo_loss
 from bimpala.progress import progress
 from bimpala.viz.misgeneralisation import plot_over_training, plot_story
 
+CONFIG = Path(__file__).parent.parent / "configs" / "corner.yaml"
 METHODS = {"score": "dual form", "tracin": "TracIn", "attention": "raw attention", "truth": "true labels"}
 SHARES, OTHER_MAZES, CARRIERS, CHECKPOINTS = (0.5, 1.0), HELD_OUT + 100_000, 4, 3
 DROPS = {"opposing": 0.1, "supporting": 0.5}
@@ -63,7 +65,7 @@ def train(args: argparse.Namespace, name: str, seed: int, settings: dict[str, An
     """Train a run, and measure the behaviour of each agent that it saved. One process each, so no workers."""
     quiet = {"held_out": None, "spectra": None, "data.workers": 0, "trainer.enable_progress_bar": False}
     settings = quiet | (QUICK if args.quick else {}) | {"seed_everything": seed} | settings
-    run = bimpala.fit("corner", settings, run_dir=args.out / "runs" / name, resume=True)
+    run = bimpala.fit(CONFIG, settings, run_dir=args.out / "runs" / name, resume=True)
     steps = list(run.saved_agents())[0 if name.startswith("share") else -1 :]
     return {"steps": steps, "corner": [behaviour(run, args).of(run.agent(step)).mean for step in steps]}
 
@@ -141,6 +143,10 @@ def work(job: Any, args: argparse.Namespace, name: str, *more: Any) -> None:
 class Study:
     def __init__(self, args: argparse.Namespace, pool: ProcessPoolExecutor) -> None:
         self.args, self.pool = args, pool
+        recipe = {"quick": args.quick, "config": yaml.safe_load(CONFIG.read_bytes()), "drops": DROPS}
+        if (file := args.out / "recipe.json").exists() and json.loads(file.read_bytes()) != recipe:
+            raise bimpala.InputError(f"{args.out} holds a study with other settings: choose another --out")
+        write_bytes(file, json.dumps(recipe).encode())
 
     def do(self, what: str, job: Any, jobs: dict[str, tuple[Any, ...]]) -> dict[str, Any]:
         """Each named job's result. Those that are saved are not done again."""
@@ -251,7 +257,13 @@ def run_study(study: Study) -> Iterator[list[str]]:
         lines += [f"| {name} | {spread(lds([table[column] for table in tables]))} | {spread(lds([mean[column]]))} |"]
     ours, theirs = (lds([table[column] for table in tables]) for column in ("score", "tracin"))
     lines += [f"| dual form less TracIn | {spread(lambda rows: ours(rows) - theirs(rows))} | |"]
-    yield [*lines, f"| ceiling: another seed | {spread(lambda rows: spearmanr(*outcomes[:, rows]).statistic)} | |"]
+
+    def agreement(rows: Any) -> float:
+        return float(spearmanr(*outcomes[:, rows]).statistic)
+
+    # Both sides of the agreement are noisy. A method without noise could reach about its square root.
+    lines += [f"| another seed | {spread(agreement)} | |"]
+    yield [*lines, f"| ceiling | {spread(lambda rows: max(agreement(rows), 0) ** 0.5)} | |"]
 
 
 def main(argv: list[str] | None = None) -> int:

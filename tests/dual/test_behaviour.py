@@ -4,6 +4,7 @@ import pickle
 import runpy
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -71,11 +72,39 @@ def test_one_recorded_layer_answers_with_the_others_held_at_their_last_weights(r
 
 @pytest.mark.parametrize(
     ("measure", "cause"),
-    [(lambda logits, _: logits.mean(), "one number a frame"), (lambda logits, _: logits.argmax(1), "no gradient")],
+    [
+        (lambda logits, _: logits.mean(), "one number a frame"),
+        (lambda logits, _: logits.argmax(1), "no gradient"),
+        (lambda _, value: (-value.abs()).log(), "not finite on 40 of 40"),
+    ],
 )
 def test_a_measure_that_cannot_be_attributed_is_refused(run, corner, measure, cause):
     with pytest.raises(InputError, match=cause):
         dual.behaviour(run.agent(), corner.frames, measure)
+
+
+def test_a_measure_that_relates_frames_has_autograds_gradient(run, corner, monkeypatch):
+    def spread(logits, value):
+        return (value - value.mean()) ** 2
+
+    monkeypatch.setattr(behaviour_module, "_BATCH", 7)
+    agent = run.agent().double()
+    question = dual.behaviour(agent, corner.frames, spread, site="value")
+    (expected,) = torch.autograd.grad(spread(*agent(corner.frames)).mean(), agent.value.weight)
+    torch.testing.assert_close(question.gradient(question.weights)["value.weight"][0], expected, rtol=1e-5, atol=0)
+
+
+def test_a_measure_that_knows_its_own_frames_is_not_lent_to_others(run, corner):
+    agent, other = run.agent(), Corner(run.env, start_level=5, frames=40)
+    ask = partial(dual.behaviour, agent, measure=corner.measure, site="logits")
+    with pytest.raises(InputError, match="their measure"):
+        ask(corner.frames, versus=other.frames)
+    with pytest.raises(InputError, match="own 40 frames"):
+        ask(corner.frames[:9])
+    question = ask(corner.frames, versus=(other.frames, other.measure))
+    assert question.value(question.weights).item() == pytest.approx(
+        corner.of(agent).mean - other.of(agent).mean, abs=1e-7
+    )
 
 
 def test_tables_hold_every_score_with_its_counts_and_facts(run, answer):
@@ -91,7 +120,8 @@ def test_tables_hold_every_score_with_its_counts_and_facts(run, answer):
     assert set(episodes["return"]) == {0, 10} and set(levels["cheese_in_corner"]) == {True, False}
     for row in levels.itertuples():
         maze = Maze.of(run.env.make_level(row.level))
-        assert (row.cheese_in_corner, row.distance) == (maze.cheese == max(maze.floor), maze.distance())
+        assert row.cheese_in_corner == (maze.cheese == max(maze.floor))
+    assert not {"distance", "mouse_x"} & set(episodes)  # here each episode has a start of its own
     with pytest.raises(InputError, match="pickled"):
         pickle.loads(pickle.dumps(answer)).table()
 
@@ -101,6 +131,9 @@ def test_runs_are_averaged_with_zero_for_a_level_that_one_never_met(answer):
     found = dual.average([levels, levels[1:].assign(score=3 * levels["score"])])
     np.testing.assert_allclose(found["score"], levels["score"] * np.r_[0.5, [2] * (len(levels) - 1)])
     assert found["runs"][:2].tolist() == [1, 2] and found["size"].equals(levels["size"])
+    assert set(dual.average([levels.assign(own=1.0), levels.assign(own=3.0)])["own"]) == {2}
+    with pytest.raises(InputError, match="disagree on a level's `cheese_in_corner`"):
+        dual.average([levels, levels.assign(cheese_in_corner=True)])
 
 
 def test_text_stays_text_in_a_csv_and_unchanged_in_parquet(tmp_path):
@@ -109,17 +142,25 @@ def test_text_stays_text_in_a_csv_and_unchanged_in_parquet(tmp_path):
         dual.write_table(table, tmp_path / name)
     assert (tmp_path / "t.csv").read_text() == "'=name,score\n'=1+1,-1.5\n'-x,0.30000000000000004\n\"a,b\",2.0\n"
     assert pd.read_parquet(tmp_path / "t.PARQUET").equals(table)
+    dual.write_table(table.set_index("=name"), tmp_path / "indexed.csv")
+    assert (tmp_path / "indexed.csv").read_text() == (tmp_path / "t.csv").read_text()
 
 
 def test_verify_drops_what_is_named_and_scores_nothing_again(run, corner, monkeypatch):
     question = dual.behaviour(run.agent(), corner.frames, corner.measure, site="logits")
     (found,) = dual.attribute(run, question)
     monkeypatch.setattr("bimpala.dual.retraining.attribute", None)
-    (check,) = dual.verify(run, question, answers=[found], levels=found.table()["level"], trials=1)
+    (check,) = dual.verify(run, question, answers=found, levels=found.table(), trials=1)
     assert check.dropped == 512 and check.predicted == pytest.approx(-found.attributed)
     assert check.top == pytest.approx(corner.of(run.agent(0)).mean - found.output, abs=1e-6)
     with pytest.raises(InputError, match="the level 99 is not among"):
-        dual.verify(run, question, answers=[found], levels=[99])
+        dual.verify(run, question, answers=[found], levels=99)
+    for column in ("cheese_in_corner", "score"):
+        with pytest.raises(InputError, match="whole numbers"):
+            dual.verify(run, question, answers=[found], levels=found.table()[column])
+    other = dual.behaviour(run.agent(), corner.frames, lambda logits, _: logits[:, 0], site="logits")
+    with pytest.raises(InputError, match="those of this question"):
+        dual.verify(run, other, answers=[found])
 
 
 def test_the_commands_lead_from_a_behaviour_to_a_table_and_to_a_run_without_its_levels(cli, run, train):
@@ -131,6 +172,8 @@ def test_the_commands_lead_from_a_behaviour_to_a_table_and_to_a_run_without_its_
         "attribute", "run", "--behaviour=corner", "--site=logits", "--by=level", "--table=t.csv", "--top=1"
     )
     assert asked["output"] == pytest.approx(played["behaviour"], abs=1e-6)
+    early = cli.json("attribute", "run", "--behaviour=corner", "--site=logits", "--replay", "--steps", 0, 9, "--top=1")
+    assert "eigenvectors" not in early
     assert "does not go with --level" in cli.refusal("attribute", "run", "--behaviour=own.value", "--level=1")
     (five := pd.read_csv("t.csv")[:5]).to_csv("five.csv")
     anew = Run(train("--data.env.without_levels=five.csv", base=CORNER))
@@ -160,9 +203,12 @@ def test_levels_that_are_left_out_are_never_drawn(tmp_path, game, text):
     assert seen == {0, 2, 4}
     with pytest.raises(InputError, match="names all"):
         ProcGen(game, start_level=1, num_levels=1, without_levels=[1, 3])
-    (tmp_path / "l.csv").write_text("level,score\n")
-    with pytest.raises(InputError, match="names no level"):
-        ProcGen(game, without_levels=str(tmp_path / "l.csv"))
+    for written, cause in (("level,score\n", "names no level"), (pd.Series([5, 7]).to_csv(index=False), "header")):
+        (tmp_path / "l.csv").write_text(written)
+        with pytest.raises(InputError, match=cause):
+            ProcGen(game, without_levels=str(tmp_path / "l.csv"))
+    with pytest.raises(InputError, match="whole numbers"):
+        ProcGen(game, without_levels=np.arange(5) > 2)
 
 
 def test_the_share_of_corner_levels_is_as_asked_and_fixed_for_each_level():
@@ -170,7 +216,8 @@ def test_the_share_of_corner_levels_is_as_asked_and_fixed_for_each_level():
     facts, game = env.facts(range(300)), env.make(1)
     assert np.mean(facts["cheese_in_corner"]) == pytest.approx(0.8, abs=0.07) and set(facts["size"]) == {5, 7}
     for _ in range(20):
-        assert Maze.of(game).cheese == (facts["cheese_x"][game.level], facts["cheese_y"][game.level])
+        maze, names = Maze.of(game), ("cheese_x", "cheese_y", "mouse_x", "mouse_y", "distance")
+        assert [*maze.cheese, *maze.mouse, maze.distance()] == [facts[name][game.level] for name in names]
         game.reset()
     assert [set(ProcGen(corner_share=share).facts(range(30))["cheese_in_corner"]) for share in (0, 1)] == [
         {False},
@@ -207,6 +254,7 @@ def test_the_study_runs_and_a_second_call_trains_nothing(cli, monkeypatch):
     monkeypatch.setattr(bimpala, "fit", None, raising=False)
     assert study(["--quick", "--out=o", "--subsets=2"]) == 0
     assert Path("o/results.md").read_text() == first and "ceiling" in first and Path("o/story.png").exists()
+    assert study(["--out=o"]) == 2  # the tiny runs must not pass for real ones
 
 
 def test_taking_a_term_out_of_a_logit_is_a_plain_subtraction(run):

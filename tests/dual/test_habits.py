@@ -69,6 +69,13 @@ class InputGradient(Plain):
         return super().training_step(batch)
 
 
+class SaliencyOfOne(Plain):
+    def training_step(self, batch):
+        x = batch["x"][:1].clone().requires_grad_()
+        torch.autograd.grad(self(x).sum(), x)
+        return super().training_step(batch)
+
+
 class LogsWeightGradients(Plain):
     def training_step(self, batch):
         torch.autograd.grad(super().training_step(batch), self.hidden.weight)
@@ -300,6 +307,25 @@ def test_a_layer_that_stops_being_linear_is_refused_at_that_step_and_in_a_questi
         dual.layer_output(HookedOutput(), "hidden", X, 0)
     with pytest.raises(InputError, match="first axis"):
         dual.layer_output(TimeFirst(), "hidden", X[:4], 0)
+
+
+@pytest.mark.parametrize("ids", ["id", None])
+def test_a_pass_of_another_size_that_trains_nothing_changes_no_score(tmp_path, ids):
+    tables = []
+    for model in (Plain(), SaliencyOfOne()):
+        folder = tmp_path / type(model).__name__
+        model.fit(Trainer(default_root_dir=folder, max_epochs=1, callbacks=dual.Recorder(["hidden"], ids=ids), **QUIET))
+        tables += [dual.attribute(folder, dual.layer_output(model, "hidden", X[:1], 0))[0].table("sample")]
+    assert tables[0].equals(tables[1]) and len(tables[0]) == 24
+
+
+def test_a_layer_that_is_replaced_is_refused_at_that_step(tmp_path):
+    class Replace(Callback):
+        def on_train_epoch_end(self, trainer, model):
+            model.hidden = nn.Linear(4, 8)
+
+    with pytest.raises(InputError, match=r"hidden\.weight was replaced at step 6"):
+        train(tmp_path, Plain(), Replace())
 
 
 @settings(max_examples=25, derandomize=True, database=None, deadline=None, phases=[Phase.generate])

@@ -114,7 +114,8 @@ def attribute(
         write_table(_stacked(answers, places, by), table)
 
     replay, queries = answers[0].drift is not None, [_data(*each) for each in zip(answers, places, strict=True)]
-    if behaviour is not None and last_gate(subject.agent):
+    to_the_end = answers[0].coverage.last >= answers[0].coverage.total  # or `output` is an earlier agent's
+    if behaviour is not None and to_the_end and last_gate(subject.agent):
         terms = LogitTerms(subject.agent, found)
         queries[0]["eigenvectors"] = [
             {"action": term[0], "index": term[1], "without": terms.without([term])}

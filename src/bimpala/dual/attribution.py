@@ -273,6 +273,7 @@ def _answers(
     span_edges = clock(running.steps.start - (-np.arange(running.spans + 1) * len(running.steps) // running.spans))
     measured_at, env = clock(np.array(history.edges)), experience and experience.env
     actions = tuple(action_names(env.actions, env)) if env else ()
+    scores = Scores(running.database, experience, 0, running.offset, running.keep_samples, question.fingerprint())
     for query, label in enumerate(question.labels):
         sums = {name: total[query].numpy() for name, total in running.sums.items()}
         output, base, attributed = float(measured[0][query]), float(bases[query]), float(sums["layer"].sum())
@@ -313,9 +314,7 @@ def _answers(
             geometry=geometry_of(question.model),
             unattributed=unattributed,
             causes=causes,
-            _scores=Scores(running.database, experience, running.offset + query, running.offset, running.keep_samples)
-            if running.tables
-            else None,
+            _scores=replace(scores, query=running.offset + query) if running.tables else None,
         )
 
 

@@ -1,6 +1,7 @@
 """Making questions from what users name: a layer and a direction, an action, a behaviour, or an eigenvalue."""
 
 from collections.abc import Sequence
+from functools import partial
 from numbers import Integral, Real
 from typing import Any
 
@@ -17,7 +18,7 @@ from bimpala.eigen import action_weights, as_direction, decompose
 from bimpala.eigen.directions import Direction, check_length
 from bimpala.eigen.layers import find_gate
 from bimpala.envs.actions import action_groups
-from bimpala.envs.behaviours import MAX_FRAMES, Measure
+from bimpala.envs.behaviours import MAX_FRAMES, Measure, measured
 from bimpala.errors import InputError, check_range, integer
 from bimpala.nn import MLP
 from bimpala.nn.agent import Frames
@@ -137,12 +138,16 @@ def behaviour(
         (frames, measure),
         *([] if versus is None else [versus if isinstance(versus, tuple) else (versus, measure)]),
     ]
-    terms = [Term(_pixels(each, agent), own, sign) for (each, own), sign in zip(sets, (1, -1), strict=False)]
+    signed = zip(sets, (1, -1), strict=False)
+    terms = [Term(_pixels(each, agent), partial(measured, own), sign) for (each, own), sign in signed]
     for term in terms:
         check_range("the number of frames", len(term.frames), 1, MAX_FRAMES)
     whole = site.strip().lower() == "network"
     names = list(sites(agent)) if whole else [find(agent, part(agent, site)).layer.name]
-    return BehaviourMean(agent, terms, names, whole, label if whole else f"{label}, through {names[0]}")
+    question = BehaviourMean(agent, terms, names, whole, label if whole else f"{label}, through {names[0]}")
+    if versus is not None and not isinstance(versus, tuple) and question.tied_to_frames():
+        raise InputError("this measure holds something for each of its frames: give versus=(frames, their measure)")
+    return question
 
 
 def _pixels(frames: Frames, agent: nn.Module) -> Tensor:

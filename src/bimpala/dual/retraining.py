@@ -9,7 +9,7 @@ agent to the original policy, and no set of samples could move it by much more t
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from bimpala.dual.replay.learner import Learner, Snapshot
 from bimpala.dual.replay.updates import Update
 from bimpala.dual.results import Attribution
 from bimpala.envs import Environment
+from bimpala.envs.level_lists import as_ids
 from bimpala.errors import InputError, check_range
 from bimpala.paths import PathLike
 from bimpala.ppo import PPO
@@ -56,7 +57,7 @@ def verify(
     share: float = 0.005,
     trials: int = 3,
     seed: int = 0,
-    answers: Sequence[Attribution] | None = None,
+    answers: Attribution | Sequence[Attribution] | None = None,
     samples: Iterable[int] | None = None,
     episodes: Iterable[int] | None = None,
     levels: Iterable[int] | None = None,
@@ -79,11 +80,13 @@ def verify(
     run = Run(run, check=False)
     whole = open_history(run, [question], True, None, env, device, module)[0]
     scoring: dict[str, Any] = {"replay": replay, "steps": steps, "env": env, "module": module, "device": device}
-    answers = answers or attribute(run, question, top=1, frames=False, **scoring)
-    if [answer.label for answer in answers] != question.labels:
-        raise InputError("`answers` must be those of this question, in order")
     named = {"sample": samples, "episode": episodes, "level": levels}
-    own = {by: np.array(list(ids), int) for by, ids in named.items() if ids is not None}
+    own = {by: as_ids(by, ids) for by, ids in named.items() if ids is not None}
+    answers = [answers] if isinstance(answers, Attribution) else answers
+    answers = answers or attribute(run, question, top=1, frames=False, **scoring)
+    kept = [(a._scores.question, a._scores.query - a._scores.first) for a in answers if a._scores]
+    if kept != list(product([question.fingerprint()], range(len(question.labels)))):
+        raise InputError("`answers` must be those of this question, in order, and have their tables")
     chosen, predicted = [], []
     for answer in answers:
         table = answer.table("sample", facts=False)

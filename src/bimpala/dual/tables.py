@@ -27,6 +27,7 @@ class Scores:
     query: int
     first: int
     has_samples: bool
+    question: str  # its fingerprint
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a temporary file cannot go with a pickled answer
@@ -87,12 +88,16 @@ def average(tables: Iterable["pd.DataFrame"]) -> "pd.DataFrame":
     if not tables or not all("episodes" in table and table["level"].is_unique for table in tables):
         raise InputError("only tables by level can be averaged, since runs share no episodes or samples")
     stacked = pd.concat(tables, keys=range(len(tables)), names=["run"]).reset_index("run")
-    result = stacked.groupby("level").first().drop(columns="run")
+    met = stacked.groupby("level")
+    result, reals = met.first().drop(columns="run"), stacked.select_dtypes(float).columns.drop("level", errors="ignore")
+    result[reals] = met[reals].mean()
+    for name in result.columns.difference([*reals, "episodes", "samples"]):
+        if met[name].nunique().max() > 1:
+            raise InputError(f"the tables disagree on a level's `{name}`, so they are not of the same levels")
     for name in ("episodes", "samples", "score"):
         each = stacked.pivot(index="level", columns="run", values=name).fillna(0)
         result[name] = each.mean(axis=1)
-    met = stacked.groupby("level")
-    return result.assign(spread=each.std(axis=1), runs=met.size(), **{"return": met["return"].mean()}).reset_index()
+    return result.assign(spread=each.std(axis=1), runs=met.size()).reset_index()
 
 
 def check_table_path(path: PathLike) -> None:
@@ -108,6 +113,7 @@ def write_table(table: "pd.DataFrame", path: PathLike) -> None:
         return f"'{cell}" if isinstance(cell, str) and cell.lstrip(" ")[:1] in tuple("=+-@\t\r") else cell
 
     check_table_path(path)
+    table = table.reset_index([name for name in table.index.names if name is not None and name not in table])
     with atomic(as_path(path)) as scratch:
         if scratch.suffix.lower() == ".parquet":
             table.to_parquet(scratch, index=False)

@@ -136,8 +136,9 @@ def _parse(text: str) -> Float[np.ndarray, " out"]:
         return len(cells) > 1 and [cell.strip() for cell in cells] == [str(i) for i in range(len(cells))]
 
     if len(rows) > 1 and (_NAME.match(rows[0][0].strip()) or (len(rows) == 2 and counts(rows[0]))):
-        _, *rows = rows
-        if all(len(row) == 2 for row in rows) and counts([row[0] for row in rows]):
+        header, *rows = rows
+        unnamed = len(header) == len(rows[0]) > 1 and not header[0].strip()  # as pandas writes row numbers
+        if unnamed or (all(len(row) == 2 for row in rows) and counts([row[0] for row in rows])):
             rows = [row[1:] for row in rows]
     if len(rows) > 1 and (wide := next((row for row in rows if len(row) > 1), None)):
         raise ValueError(f"give one row or one column of numbers, with decimal points; one line has {wide[:3]}")

@@ -26,6 +26,19 @@ FRAMES, MAX_FRAMES = 1024, 100_000
 _CELLS = 4  # of one maze, so that the frames come from many
 
 
+def measured(
+    measure: Measure, logits: Float[Tensor, "frame actions"], value: Float[Tensor, " frame"]
+) -> Float[Tensor, " frame"]:
+    """A measure's numbers, if it gives a finite one for each frame."""
+    numbers = measure(logits, value)
+    if not isinstance(numbers, Tensor) or numbers.shape != (len(logits),):
+        found = list(numbers.shape) if isinstance(numbers, Tensor) else type(numbers).__name__
+        raise InputError(f"a measure must give a tensor with one number a frame, shaped [{len(logits)}], not {found}")
+    if count := int((~numbers.isfinite()).sum()):
+        raise InputError(f"the measure is not finite on {count:,} of {len(numbers):,} frames")
+    return numbers
+
+
 class Behaviour(ABC):
     """Subclass this for `--behaviour package.Class`, which calls it with the agent's environment.
 
@@ -49,7 +62,7 @@ class Behaviour(ABC):
 
     def of(self, agent: Policy) -> Estimate:
         """The mean for an agent, with a 95% interval over levels."""
-        numbers = self.measure(*outputs(agent, self.frames)).numpy()
+        numbers = measured(self.measure, *outputs(agent, self.frames)).numpy()
         return clustered_mean(numbers, np.arange(len(numbers)) if self.levels is None else self.levels, self.limits)
 
 
@@ -82,4 +95,6 @@ class Corner(Behaviour):
         self._signs = towards.float() - away.float()
 
     def measure(self, logits: Float[Tensor, "frame actions"], value: Float[Tensor, " frame"]) -> Tensor:
+        if len(logits) != len(self._signs):
+            raise InputError(f"this measure knows the moves in its own {len(self._signs):,} frames, and fits no others")
         return (logits.softmax(dim=1) * self._signs.to(logits)).sum(dim=1)

@@ -131,6 +131,7 @@ def maze_facts(env: ProcGen, levels: Sequence[int]) -> dict[str, list[Any]]:
         game.begin_level(level)
         maze = Maze.of(game)
         side = maze.corner[0] - min(maze.floor)[0] + 1
-        rows.append((maze.cheese == maze.corner, side, maze.distance(), *(maze.cheese or ()), *maze.mouse))
-    names = ("cheese_in_corner", "size", "distance", "cheese_x", "cheese_y", "mouse_x", "mouse_y")
+        rows.append((maze.cheese == maze.corner, side, *(maze.cheese or ()), maze.distance(), *maze.mouse))
+    start = () if env.vary_start else ("distance", "mouse_x", "mouse_y")  # which would differ from episode to episode
+    names = ("cheese_in_corner", "size", "cheese_x", "cheese_y", *start)
     return {name: [row[i] for row in rows] for i, name in enumerate(names)}

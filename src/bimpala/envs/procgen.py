@@ -170,7 +170,7 @@ class ProcGen(Environment):
         return (MazeGame if edited else ProcGenGame)(self, seed, start_level, num_levels, without)
 
     def facts(self, levels: Sequence[int]) -> dict[str, list[Any]]:
-        """In the maze: `cheese_in_corner`, `size`, `distance`, and where the cheese and the mouse begin."""
+        """In the maze: `cheese_in_corner`, `size`, the cheese's cell and, if it is fixed, the mouse's start."""
         from bimpala.envs.maze_levels import maze_facts
 
         return maze_facts(self, levels) if self.game == "maze" and not self.subclass else {}

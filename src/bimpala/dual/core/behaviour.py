@@ -55,6 +55,12 @@ class BehaviourMean(PathQuestion):
                 [t.sign * torch.stack(x).sum(0) / len(t.frames) for t, x in zip(terms, inputs, strict=True)]
             ).sum(0)[None]
 
+    def tied_to_frames(self) -> bool:
+        """Whether the first measure holds something for each of its frames, such as the right move."""
+        measure, outputs = self.terms[0].measure, self._all_outputs(self.terms[0].frames)
+        turned, plain = measure(*(x.roll(1, 0) for x in outputs)), measure(*outputs).roll(1, 0)
+        return bool((turned - plain).abs().max() > 1e-4 * plain.abs().max())
+
     def move(self, device: torch.device) -> None:
         self._network.to(device)
         self._last = None
@@ -68,8 +74,7 @@ class BehaviourMean(PathQuestion):
         total = 0.0
         with torch.no_grad():
             for term in self.terms:
-                outputs = zip(*(self._outputs(frames) for frames in term.frames.split(_BATCH)), strict=True)
-                total += term.sign * float(_checked(term, *map(torch.cat, outputs)).double().mean())
+                total += term.sign * float(term.measure(*self._all_outputs(term.frames)).double().mean())
         return torch.tensor([total], dtype=torch.float64)
 
     def gradient(self, weights: Weights) -> Weights:
@@ -109,17 +114,16 @@ class BehaviourMean(PathQuestion):
         total = 0.0
         with torch.enable_grad():
             for term in self.terms:
-                for at in range(0, len(term.frames), _BATCH):
-                    # A measure may hold something for each frame, so it always gets rows for all of them.
-                    some = self._outputs(term.frames[at : at + _BATCH])
-                    rows = (len(term.frames) - at - len(some[0]), at)
-                    after, before = ([x.detach()[:1].expand(count, *x.shape[1:]) for x in some] for count in rows)
-                    numbers = _checked(term, *(torch.cat(parts) for parts in zip(before, some, after, strict=True)))
-                    part = term.sign * numbers[at : at + _BATCH].double().sum() / len(term.frames)
-                    if not part.requires_grad:
-                        raise InputError("the measure has no gradient here: use probabilities, and no argmax or NumPy")
-                    part.backward()
-                    total += part.item()
+                # A measure may relate frames to each other, so it is differentiated on all their outputs at once.
+                outputs = [x.requires_grad_() for x in self._all_outputs(term.frames)]
+                part = term.sign * term.measure(*outputs).double().mean()
+                if not part.requires_grad:
+                    raise InputError("the measure has no gradient here: use probabilities, and no argmax or NumPy")
+                slopes = torch.autograd.grad(part, outputs, materialize_grads=True)
+                for frames, of_logits, of_value in zip(*(x.split(_BATCH) for x in (term.frames, *slopes)), strict=True):
+                    logits, value = self._outputs(frames)
+                    ((logits * of_logits).sum() + (value * of_value).sum()).backward()
+                total += part.item()
         gradient = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in self._parameters.items()}
         return _Point(weights, total, gradient)
 
@@ -127,14 +131,10 @@ class BehaviourMean(PathQuestion):
         return self._network(frames.to(next(iter(self._parameters.values())).device))
 
     @torch.no_grad()
+    def _all_outputs(self, frames: Tensor) -> list[Tensor]:
+        return [torch.cat(parts) for parts in zip(*map(self._outputs, frames.split(_BATCH)), strict=True)]
+
+    @torch.no_grad()
     def _load(self, weights: Weights) -> None:
         for name, parameter in self._parameters.items():
             parameter.copy_(weights[name])
-
-
-def _checked(term: Term, logits: Tensor, value: Tensor) -> Tensor:
-    numbers = term.measure(logits, value)
-    if not isinstance(numbers, Tensor) or numbers.shape != (len(logits),):
-        found = list(numbers.shape) if isinstance(numbers, Tensor) else type(numbers).__name__
-        raise InputError(f"a measure must give a tensor with one number a frame, shaped [{len(logits)}], not {found}")
-    return numbers

@@ -90,6 +90,7 @@ class Checker:
         self._doubted: set[str] = set()  # layers whose records once failed to sum to their gradient
         self._waiting: deque[_Waiting] = deque()
         self._arrived: list[tuple[Record, Tensor]] = []
+        self.misfits: dict[str, InputError] = {}  # passes that cannot be recorded, which matters if they train
         self._start_step()
 
     def _start_step(self) -> None:
@@ -121,6 +122,8 @@ class Checker:
         self._arrived.append((Record(layer, ids, keys.clone(), errors.clone()), measures))
 
     def _added(self, layer: str, name: str, parameter: Tensor) -> None:
+        if layer in self.misfits:
+            raise self.misfits[layer]
         for record, measures in self._arrived:
             if record.layer == layer:
                 self.records.append(record)
@@ -131,6 +134,7 @@ class Checker:
 
     def before_backward(self) -> None:
         self._arrived.clear()  # from a gradient that was taken for another purpose
+        self.misfits.clear()
         if self.records:
             self._look()
         self._last_pass, self._local, self._whole = len(self._looks), None, None

@@ -92,7 +92,11 @@ class Recorder(Callback):
         if trainer.optimizers[0] is not self._checker.steps.optimizer:
             _check_trainer(trainer)
             self._follow(trainer.optimizers[0])
+        present = set(map(id, pl_module.parameters()))
+        for name in (name for name, parameter in self._checker.parameters.items() if id(parameter) not in present):
+            raise InputError(f"{name} was replaced at step {trainer.global_step:,}: copy new values into it instead")
         self._checker.watch_gradients()
+        self._at_start = self._seen, len(self._checker.records)
         self._ids: Tensor | None = None
         self._batch = batch
         if self.ids is not None:
@@ -119,16 +123,19 @@ class Recorder(Callback):
             )
         conv = self._sites[layer].layer.conv is not None
         if keys.ndim < (4 if conv else 2) or len(keys) != len(self._ids):
-            raise InputError(
+            self._checker.misfits[layer] = InputError(
                 f"{layer} got an input of shape {list(keys.shape)} for a batch of {len(self._ids)} samples: "
                 "a recorded layer's input must have the batch on its first axis"
             )
+            return
         if not conv and keys.ndim > 2 and len(keys) > 1 and not self._batch_first.get(layer):
             self._batch_first[layer] = self.ids is not None and len(keys) not in keys.shape[1:-1]
         self._checker.receive(layer, self._ids, keys, errors, output)
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         self._checker.before_backward()
+        if self.ids is None and len(self._checker.records) == self._at_start[1]:  # no pass so far trained anything
+            self._ids, self._seen = None, self._at_start[0]
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._checker.after_backward()

@@ -86,7 +86,10 @@ class Index:
     def read(cls, folder: Path) -> "Index":
         path = folder / INDEX
         if not path.is_file():
-            raise InputError(f"the history's index {path} is missing: resuming the run builds it again")
+            raise InputError(
+                f"the history's index {path} is missing: a resume that trains further builds it again, "
+                "and a PPO run can answer with --replay"
+            )
         try:
             index = json.loads(path.read_bytes())
             check_format(path, "history", index.get("format"), FORMAT)
