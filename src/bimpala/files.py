@@ -8,6 +8,7 @@ import math
 import numbers
 import os
 import pickle
+import re
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -123,6 +124,11 @@ def read_torch(path: Path) -> Any:
         return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # unpickling damaged bytes can raise nearly anything
         # Torch's own words advise loading it with the checks off.
+        if found := re.search(r"GLOBAL (\S+) was not", str(error)):
+            raise InputError(
+                f"{path} holds more than plain data and tensors (a {found[1]}), and opening that could run code. "
+                "If you trust it, save its weights alone: torch.save(network.state_dict(), file)"
+            ) from error
         cause = "" if isinstance(error, pickle.UnpicklingError) else f": {first_line(error)}"
         raise InputError(f"{path} is damaged, or holds more than plain data and tensors{cause}") from error
 

@@ -95,7 +95,15 @@ def test_cartpole_resumes_exactly_and_every_command_works_on_it(cli, train):
     frame = run.env.make_level(1).frame
     terms = spectrum["values"] @ (np.array(spectrum["eigenvectors"]) @ frame + spectrum["offsets"]) ** 2
     assert terms == pytest.approx((run.agent()(frame[None])[0] - run.agent().logits.bias)[0, 1].item(), abs=1e-5)
+    cut = cli.json("ablate", run, "--levels=1", "--keep=1", "--no_control")
+    assert (cut["basis"], cut["max_steps"]) == ("actions", 12)  # its own timeout
+    assert "bring frames and labels" in cli.refusal("probe", run, "--env=bimpala.envs.Gymnasium")
     assert cli.json("report", run, "--level=1", "--max_steps=2")["training_frames"] > 0
+
+
+def test_a_network_that_does_not_fit_leaves_its_folder_free(cli):
+    assert "4 inputs" in cli.refusal("fit", *CARTPOLE, "--data.env.id=Acrobot-v1", "--run_dir=run")
+    assert not Run("run", check=False).exists()
 
 
 def test_a_stored_environment_never_imports(tmp_path):

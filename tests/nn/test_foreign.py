@@ -62,10 +62,48 @@ def test_a_wrapped_network_trains_and_its_own_logit_is_attributed(tmp_path, fram
     found = bimpala.analyses.attribute(tmp_path, into=Odd(), level=0, action="up", top=1)
     raw = agent.run_with_cache(frames[:1])[1]["pi"][0, 5]
     assert found["output"] == pytest.approx(float(raw), abs=1e-6) and found["residual"] < 1e-2
+    whole = dual.decision(agent, frames[:1], site="network", action="up")
+    assert found["label"] == "the logit of up" and whole.labels == ["the log-probability of up, in the whole network"]
+    assert whole.value(whole.weights).item() == pytest.approx(agent(frames[:1])[0].log_softmax(1)[0, 5].item())
     report = bimpala.report.write_report(
         tmp_path, tmp_path / "r.html", into=Odd(), levels=[0], max_steps=2, replay=True
     )
     assert report.training_frames > 0
+
+
+def test_a_report_keeps_to_its_game_and_its_commands_name_it(cli):
+    torch.save(Odd().state_dict(), "m.pt")
+    options = {"basis": "actions", "keep": [1], "levels": 1, "max_steps": 1, "control": False}
+    other = bimpala.analyses.decompose("m.pt", into=Odd(), game="coinrun", action="up", levels=2, top=1)
+    report = bimpala.report.write_report("m.pt", into=Odd(), game="heist", levels=[0], max_steps=1)
+    assert report.skipped == {other.folder.name: "it was made in coinrun (easy)"} and not report.analyses
+    assert f"bimpala probe m.pt --game heist --into {__name__}.Odd" in report.missing
+    own, away = (bimpala.analyses.ablate("maze", game=game, **options).folder for game in ("maze", "heist"))
+    assert own.name == "ablate-actions" != away.name
+
+
+class Twisted(Odd):
+    def forward(self, frames):
+        return super().forward(frames)[::-1]
+
+
+@pytest.mark.parametrize(("net", "cause"), [(nn.Conv2d(3, 3, 3), "`prepare`"), (Twisted(), "logits, then values")])
+def test_a_network_that_cannot_play_is_refused(net, cause):
+    with pytest.raises(InputError, match=cause):
+        bimpala.analyses.evaluate(net, game="maze", levels=1, max_steps=1)
+
+
+def test_playing_leaves_a_network_in_training_as_it_was():
+    net = Odd()
+    net.act = nn.BatchNorm1d(6)
+    bimpala.envs.play(bimpala.wrap(net, game="maze"), [0, 1], max_steps=2)
+    assert net.act.training and net.act.num_batches_tracked == 0
+
+
+def test_a_network_of_vectors_is_probed_on_its_users_examples(cli):
+    x = torch.randn(200, 3).numpy()
+    examples = probes.Examples(x, x[:, 0] > 0, range(200))
+    assert bimpala.analyses.probe(nn.Sequential(nn.Linear(3, 8)), examples=examples)["sites"]["0"]["f1"] > 0.8
 
 
 @pytest.mark.parametrize("key", [None, "model_state_dict", "state_dict"])
@@ -88,7 +126,7 @@ def test_a_mismatch_names_keys_and_shapes_and_nothing_is_run(tmp_path):
     with pytest.raises(InputError, match=r"does not know .*--into"):
         bimpala.load(file)
     torch.save(nn.Linear(1, 1), file)
-    with pytest.raises(InputError, match="more than plain data"):
+    with pytest.raises(InputError, match=r"more than plain data.*linear\.Linear"):
         bimpala.load(file)
 
 

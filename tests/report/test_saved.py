@@ -20,8 +20,8 @@ def test_what_the_commands_save_is_shown_with_its_own_numbers(cli, small_run, tm
     tests = run("explain", "--pairs", 20, "--site", "stage2.block1", "--remove", 1, *play)
     probes = run("probe", "--pairs", 20, "--sites", "fc")
     subject = Subject.open(agent)
-    analyses, skipped = read_cards(tmp_path, subject.weights)
-    assert skipped == {} and len(read_cards(subject.home, subject.weights)[0]) == 4  # where --out was noted
+    analyses, skipped = read_cards(tmp_path, subject)
+    assert skipped == {} and len(read_cards(subject.home, subject)[0]) == 4  # where --out was noted
     ablate, decompose, explain, probe = (card.summary for card in analyses)
     assert ablate[0].rows[0][2].startswith(f"{ablation['rows'][0]['mean_steps']:.1f} [")
     assert f"effective rank {spectrum['effective_rank']:.1f}" in decompose[1]
@@ -32,7 +32,7 @@ def test_what_the_commands_save_is_shown_with_its_own_numbers(cli, small_run, tm
         assert set(analysis.pictures) == {file.stem for file in (tmp_path / analysis.name).glob("*.png")}
     assert list(missing(subject, analyses)) == ["ablate channels"]
 
-    analyses, skipped = read_cards(tmp_path, Subject.open(small_run, at=0).weights)
+    analyses, skipped = read_cards(tmp_path, Subject.open(small_run, at=0))
     assert (analyses, list(skipped.values())) == ([], ["it was made from other weights"] * 4)
 
     shutil.copytree(tmp_path / "probe-it", tmp_path / "probe-newer")
@@ -40,11 +40,11 @@ def test_what_the_commands_save_is_shown_with_its_own_numbers(cli, small_run, tm
     (tmp_path / "probe-it/scores.png").write_text("<svg/>")
     (tmp_path / "ablate-it/result.json").write_text("{")
     (tmp_path / "explain-it/result.json").write_text(json.dumps(tests | {"format": 1, "interventions": [3]}))
-    analyses, skipped = read_cards(tmp_path, subject.weights)
+    analyses, skipped = read_cards(tmp_path, subject)
     assert [analysis.name for analysis in analyses] == ["decompose-it"]
     assert "upgrade" in skipped.pop("probe-newer")
     assert ["is damaged" in reason for reason in skipped.values()] == [True] * 3
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(saved, "MAX_BYTES", 1000)
-        assert "at most 1,000 bytes" in read_cards(tmp_path, subject.weights)[1]["decompose-it"]
+        assert "at most 1,000 bytes" in read_cards(tmp_path, subject)[1]["decompose-it"]

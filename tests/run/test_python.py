@@ -157,6 +157,23 @@ def test_a_checkpoint_that_holds_code_is_not_run():
     assert not Path("sprung").exists()
 
 
+def test_a_checkpoint_in_a_loggers_own_folder_resumes_its_run():
+    def parts():
+        return {"logger": CSVLogger("run", name="mine"), "callbacks": [ModelCheckpoint(), dual.Tape()]}
+
+    first = fit(PPO(tiny(), total_steps=128), max_epochs=2, **parts())
+    fit(PPO(tiny(), total_steps=128), ckpt_path=first.checkpoint_callback.best_model_path, **parts())
+    assert Run("run").curves["losses/entropy"].steps.tolist() == [32, 64, 96, 128] and not Path("run/runs").exists()
+
+
+def test_another_programs_checkpoint_is_not_overwritten():
+    (theirs := Path("run/checkpoints/last.ckpt")).parent.mkdir(parents=True)
+    theirs.write_text("theirs")
+    with pytest.warns(UserWarning, match="stays as it is"):
+        fit(PPO(tiny(), total_steps=32))
+    assert theirs.read_text() == "theirs"
+
+
 def test_ckpt_path_branches_a_run_and_leaves_it_as_it_was(cli, train, small_run, frames):
     keeping = "--trainer.callbacks=[{class_path: ModelCheckpoint, init_args: {save_top_k: -1, filename: '{epoch}'}}]"
     run = train("--total_steps=512", "--tape.every=3", keeping, "--trainer.max_epochs=5")

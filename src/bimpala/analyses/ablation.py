@@ -20,7 +20,7 @@ MEASURES = ("solved", "mean_steps")
 def ablate(
     agent: Source,
     *,
-    basis: str = "channels",
+    basis: str | None = None,
     keep: Sequence[int] | None = None,
     sites: Sequence[str] | None = None,
     rank_by: str = "size",
@@ -28,7 +28,7 @@ def ablate(
     control: bool = True,
     levels: int = 200,
     start_level: int = HELD_OUT,
-    max_steps: int = 200,
+    max_steps: int | None = None,
     seed: int = 0,
     game: str | None = None,
     env: Environment | None = None,
@@ -38,11 +38,16 @@ def ablate(
 ) -> Analysis:
     """Play the same levels with only the top k eigenfilters of each channel or action, and with k random ones.
 
+    By default the basis is channels if there are convolutions, and an episode of ProcGen has 200 steps.
     The `result` is an `eigen.Ablation`.
     """
     subject = Subject.open(agent, device, into, game, env)
-    gates = chosen_sites(subject.agent, basis.strip().lower(), None) and eigen.bilinear_sites(subject.agent)
+    gates = eigen.bilinear_sites(subject.agent)
     convolutions = [site for site in gates if isinstance(subject.agent.get_submodule(site), GatedConv2d)]
+    basis = basis or ("channels" if convolutions or sites or not gates else "actions")
+    if not gates:
+        chosen_sites(subject.agent, basis.strip().lower(), None)  # which says why there are none
+    max_steps = subject.step_limit(200) if max_steps is None else max_steps
     groups = {"all": convolutions, "last": convolutions[-1:], **{site: [site] for site in gates}}
     names = [sites] if isinstance(sites, str) else sites
     edited = names and [site for name in names for site in groups[choice("site", name, groups)]]
@@ -62,6 +67,7 @@ def ablate(
         **{name: getattr(study, name) for name in ("sites", *ranking)},
         **settings,
         "weights": subject.weights,
+        "environment": subject.task,
     }
     where = next((name for name, group in groups.items() if tuple(group) == study.sites), "+".join(study.sites))
     words = [study.basis == "channels" and where, study.rank_by != "size" and study.rank_by, centred and "centred"]

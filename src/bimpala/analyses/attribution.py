@@ -123,6 +123,7 @@ def attribute(
         ]
     settings = plain(asked | {"replay": replay, "steps": steps, "top": top, "verify": verify, "at": at})
     about = {"settings": settings, "weights": subject.weights, "run": run.path, "by": by, "table": table}
+    about["environment"] = subject.task
     # The folder is named after everything that decides the answer, so that another question never replaces it.
     identity = json.dumps([settings, subject.weights, [checksum(x) for x in question.identity()]])
     name = subject.folder(None, "attribute", site, answers[0].label, places[0]).name

@@ -113,6 +113,7 @@ def decompose(
         "connections": [_connection(split, top) for split in splits],
         **{"frames": "noise" if no_game else "game", "no_game": no_game, "centred": centred, "top": top},
         **{"level": level, "levels": levels, "start_level": start_level, "step": step, "seed": seed, **about},
+        "environment": None if no_game else subject.task,
     }
     folder = subject.reserve(subject.folder(out, "decompose", site, name))
     write_tensors(folder / "spectrum.safetensors", vars(spectrum) | {"direction": vector}, {"format": FORMAT, **about})

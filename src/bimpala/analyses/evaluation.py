@@ -9,6 +9,7 @@ from bimpala.analyses.behaviours import find_behaviour
 from bimpala.analyses.results import Analysis, save, scores
 from bimpala.analyses.subject import Device, Source, Subject
 from bimpala.envs.base import HELD_OUT
+from bimpala.errors import InputError
 from bimpala.paths import PathLike, as_path
 
 MEASURES = ("mean_return", "solved", "mean_steps")
@@ -35,6 +36,8 @@ def evaluate(
 
     Nothing is saved without `out`. The `result` is the agent's `Evaluation`.
     """
+    if env is not None and mode is not None:
+        raise InputError("give either `env` or `mode`")
     subject = Subject.open(agent, device, into, game, env, at)
     env = subject.env if mode is None else envs.ProcGen.of(subject.agent, mode=mode)
     settings: dict = {"levels": levels, "start_level": start_level, "max_steps": max_steps, "seed": seed}

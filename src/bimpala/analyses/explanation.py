@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from bimpala import eigen, probes
-from bimpala.analyses.probing import folder_name, refuse_beside
+from bimpala.analyses.probing import concept_env, folder_name, refuse_beside
 from bimpala.analyses.results import RESULT, Analysis, save
 from bimpala.analyses.subject import Device, Source, Subject
 from bimpala.envs import Environment
@@ -15,7 +15,7 @@ from bimpala.nn import Agent
 from bimpala.paths import PathLike
 from bimpala.probes import Concept, Decomposition, Probe
 from bimpala.probes.causal import MIN_PAIRS
-from bimpala.probes.concepts import CONCEPTS, PAIRS, default_concept, environment
+from bimpala.probes.concepts import CONCEPTS, PAIRS, default_concept
 from bimpala.probes.explanation import check_settings
 from bimpala.probes.protocol import RANKINGS, check_probe, preceding_gate
 from bimpala.viz import probes as plots
@@ -55,7 +55,7 @@ def explain(
     model, levels = subject.agent, integer("levels", levels, MIN_PAIRS, MAX_LEVELS)
     options: dict = {"k": remove, "by": by, "patch_sites": patch, "strength": strength, "max_steps": max_steps}
     check_settings(model, **options)
-    where: Any = env or environment(model)
+    where = concept_env(subject)
     fitted = None
     if probe is None:
         question = Concept(concept or default_concept(where), cell=cell, env=where)
@@ -92,7 +92,7 @@ def explain(
         "probe": {**fitted.scores, "ridge": fitted.ridge, "seed": fitted.source.get("seed")},
         **{name: fitted.source.get(name) for name in ("concept", "cell", "pairs", "mode", "backgrounds", "weights")},
         **{"remove": remove, "patch": patch, "strength": strength, "levels": levels, "max_steps": max_steps},
-        **{"seed": seed, "site": site, "label": label, "rank_by": by},
+        **{"seed": seed, "site": site, "label": label, "rank_by": by, "environment": where.title},
     }
     figures = {
         "singular_values": lambda: plots.plot_singular_values(found),

@@ -1,19 +1,19 @@
 """The command `probe`."""
 
+import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
 from bimpala.analyses.results import RESULT, Analysis, save
 from bimpala.analyses.subject import Device, Source, Subject
-from bimpala.envs import Environment
+from bimpala.envs import Environment, ProcGen
 from bimpala.errors import InputError, choice
 from bimpala.paths import PathLike, as_path
 from bimpala.probes import Concept, Examples, ProbeTable, probe_sites
-from bimpala.probes.concepts import PAIRS, default_concept, environment
+from bimpala.probes.concepts import NOT_BUILT_IN, PAIRS, default_concept, environment
 from bimpala.viz.probes import plot_scores
 
 _EVENTS = ".probes"  # ends the name of this command's TensorBoard files, so that it replaces no others
@@ -38,21 +38,20 @@ def probe(
 
     The `result` is a `probes.ProbeTable`.
     """
-    subject = Subject.open(agent, device, into, game, env)
-    known = subject.agent.sites
-    asked = {choice("site", site, known) for site in ([sites] if isinstance(sites, str) else sites or known)}
-    sites = [site for site in known if site in asked]
-    if examples is None:
-        where: Any = env or environment(subject.agent)
-        question = Concept(concept or default_concept(where), cell=cell, env=where)
-        name, examples = (
-            folder_name(question),
-            question.examples(where, pairs=PAIRS if pairs is None else pairs, seed=seed),
-        )
-    else:
+    if examples is not None:
         refuse_beside("examples", concept=concept, cell=cell, pairs=pairs)
         name = "examples" if isinstance(examples, Examples) else as_path(examples).stem
         examples = examples if isinstance(examples, Examples) else Examples.load(examples)
+    subject = Subject.open(agent, device, into, game, env, example=None if examples is None else examples.frames[:2])
+    known = subject.agent.sites
+    asked = {choice("site", site, known) for site in ([sites] if isinstance(sites, str) else sites or known)}
+    sites = [site for site in known if site in asked]
+    where = None
+    if examples is None:
+        where = concept_env(subject)
+        question = Concept(concept or default_concept(where), cell=cell, env=where)
+        name = folder_name(question)
+        examples = question.examples(where, pairs=PAIRS if pairs is None else pairs, seed=seed)
     some = "+".join(sites) if len(sites) <= 5 else f"{len(sites)}-sites"  # so that a quick look spares the whole table
     folder = subject.reserve(subject.folder(out, "probe", name, len(sites) < len(known) and some))
     table = probe_sites(subject.agent, examples, sites=sites, seed=seed)
@@ -66,8 +65,18 @@ def probe(
     for site, fitted in table.probes.items():
         fitted.save(files[site])
     _log(table, known, folder / "tensorboard")
-    data |= {"seed": seed, "weights": subject.weights}
+    data |= {"seed": seed, "weights": subject.weights, "environment": where and where.title}
     return save("probe", folder, data, table, {"scores": lambda: plot_scores(table)})
+
+
+def concept_env(subject: Subject) -> ProcGen:
+    """The game in which the built-in concepts are asked."""
+    if not subject.has_env:
+        print(f"{subject.name} names no game, so this is about the maze: choose another with --game", file=sys.stderr)
+    env = subject.given_env or environment(subject.agent)
+    if not isinstance(env, ProcGen):
+        raise InputError(NOT_BUILT_IN)
+    return env
 
 
 def refuse_beside(flag: str, **others: object) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import hashlib
+import math
 import os
 import re
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ from torch import nn
 
 from bimpala.analyses import results
 from bimpala.devices import find_device
-from bimpala.envs import GAMES, Environment, Gymnasium
+from bimpala.envs import GAMES, Environment, Gymnasium, ProcGen
 from bimpala.envs.base import HELD_OUT
 from bimpala.envs.origins import environment_of
 from bimpala.errors import InputError, choice
@@ -37,6 +38,8 @@ class Subject:
         name: As the user gave it.
         run: The run whose last agent it is, if any.
         home: The folder of its analyses.
+        own_task: The title of the environment that it names itself, if any.
+        flags: What a command needs besides its name, to open it in the same way.
     """
 
     agent: Any
@@ -45,6 +48,8 @@ class Subject:
     run: Run | None
     home: Path
     given_env: Environment | None
+    own_task: str | None
+    flags: tuple[str, ...]
 
     @classmethod
     def open(
@@ -55,6 +60,7 @@ class Subject:
         game: str | None = None,
         env: Environment | None = None,
         at: int | None = None,
+        example: np.ndarray | None = None,
     ) -> "Subject":
         agent: Any
         run, parent = None, Path("analyses")
@@ -66,13 +72,21 @@ class Subject:
             if holder := Run.holding(file):
                 run, parent = holder if file.name == holder.agent_file.name else None, holder.analyses
         origin = getattr(agent, "origin", None) or Origin()
-        agent = wrap(agent, example=None if env is None else np.stack([env.make_level(HELD_OUT).frame] * 2))
+        own_task, played = (
+            _task_of(agent),
+            env or (None if game or origin.game else Gymnasium.stored(origin.gymnasium_options)),
+        )
+        if played is not None:
+            example = np.stack([played.make_level(HELD_OUT).frame] * 2)
+        agent = wrap(agent, example=example)
         agent.origin = replace(origin, game=choice("game", game, GAMES), subclass=None) if game else origin
-        if env is None and not agent.origin.game and (own := Gymnasium.stored(origin.gymnasium_options)):
-            agent = wrap(agent, example=np.stack([own.make_level(HELD_OUT).frame] * 2))
+        if example is not None or agent.origin.game:
+            _ = agent.sites  # which says now if a network of the user's does not run on these inputs
         weights = fingerprint(agent.state_dict())
         home = run.analyses if run else _own_folder(parent, stem, weights)
-        return cls(agent.to(find_device(device or "cpu")), name, weights, run, home, env)
+        named = {"--game": game, "--into": _class_path(into), "--env": _class_path(env)}
+        flags = tuple(word for pair in named.items() if pair[1] for word in pair if word)
+        return cls(agent.to(find_device(device or "cpu")), name, weights, run, home, env, own_task, flags)
 
     @property
     def has_env(self) -> bool:
@@ -84,9 +98,19 @@ class Subject:
             raise InputError(f"{self.name} was not trained on a ProcGen game: name one with --game, or pass `env`")
         return self.given_env or environment_of(self.agent)
 
+    @property
+    def task(self) -> str | None:
+        """The title of the environment in which it is analysed."""
+        return self.given_env.title if self.given_env else _task_of(self.agent)
+
+    def step_limit(self, usual: int) -> int:
+        """A usual limit suits ProcGen. Elsewhere it may end episodes before they can be solved."""
+        return usual if isinstance(env := self.env, ProcGen) or math.isinf(env.timeout) else int(env.timeout)
+
     def folder(self, out: PathLike | None, *words: object) -> Path:
         """Where to save: in `out`, or in a folder of the agent's that is named by the words that are not empty."""
-        name = re.sub(r"[^\w.+]+", "-", " ".join(str(word) for word in words if word))[:160]
+        elsewhere = self.own_task not in (None, self.task) and self.task
+        name = re.sub(r"[^\w.+]+", "-", " ".join(str(word) for word in (*words, elsewhere) if word))[:160]
         return self.home / name if out is None else as_path(out)
 
     def reserve(self, folder: Path) -> Path:
@@ -104,6 +128,18 @@ def saved_in(home: Path) -> list[Path]:
     elsewhere = [Path(os.fsdecode(note.read_bytes())) for note in sorted(home.glob("elsewhere-*.txt"))]
     folders = [home, *sorted(file.parent for file in home.glob(f"*/{results.RESULT}")), *elsewhere]
     return list({folder.resolve(): folder for folder in folders if (folder / results.RESULT).is_file()}.values())
+
+
+def _task_of(agent: nn.Module) -> str | None:
+    try:
+        return environment_of(agent).title
+    except InputError:
+        return None
+
+
+def _class_path(given: object) -> str | None:
+    kind = type(given)
+    return None if given is None or kind in (ProcGen, Gymnasium) else f"{kind.__module__}.{kind.__qualname__}"
 
 
 def _own_folder(parent: Path, stem: str, weights: str) -> Path:

@@ -107,7 +107,8 @@ _OWN: dict[str, dict[str, dict[str, Any]]] = {
         "--step": _option("episode steps to play it for before drawing", integer),
     },
     "ablate": {
-        "--basis": _option("channels or actions"),
+        "--basis": _option("channels or actions (default: channels, if the agent has convolutions)"),
+        "--max_steps": _option("steps allowed a level (default: 200 in ProcGen, and else its own timeout)", integer),
         "--keep": _option("default: 0 1 2 for channels, 1 2 4 8 32 for actions", integer, nargs="+", metavar="K"),
         "--sites": _option("gates by name, last (conv layer) or all (conv layers, the default)", nargs="+"),
         "--rank_by": _option("size, or signed: the most positive first"),

@@ -151,6 +151,10 @@ def open_history(
     return recorded, experience
 
 
+def fingerprint_of(question: Question) -> str:
+    return fingerprint({str(i): x for i, x in enumerate([*question.identity(), *question.weights.values()])})
+
+
 def _replays_here(experience: Experience, device: str | torch.device | None, module: PPO | None) -> bool:
     """A CPU would need days for a GPU's run."""
     same = replay_device(experience, device).type == experience.settings["device"]
@@ -273,7 +277,7 @@ def _answers(
     span_edges = clock(running.steps.start - (-np.arange(running.spans + 1) * len(running.steps) // running.spans))
     measured_at, env = clock(np.array(history.edges)), experience and experience.env
     actions = tuple(action_names(env.actions, env)) if env else ()
-    scores = Scores(running.database, experience, 0, running.offset, running.keep_samples, question.fingerprint())
+    scores = Scores(running.database, experience, 0, running.offset, running.keep_samples, fingerprint_of(question))
     for query, label in enumerate(question.labels):
         sums = {name: total[query].numpy() for name, total in running.sums.items()}
         output, base, attributed = float(measured[0][query]), float(bases[query]), float(sums["layer"].sum())

@@ -72,7 +72,7 @@ def decision(
 
     Args:
         site: A layer, or "network" for all of them at once. Below the heads, the layer's output is read along the
-            gradient of what is asked, which at `fc` is exactly the head's row.
+            gradient of what is asked, which for a logit at `fc` is exactly the head's row.
         action: A name, a number or "value". By default the value at the site `value`, and else the likeliest action.
         versus: Another action, whose logit is subtracted.
     """
@@ -82,6 +82,10 @@ def decision(
     logits = agent(pixels)[0]
     if action is None and site == "value":
         action = "value"
+    # A distribution's logits are normalised. Only its head still has the numbers from before that.
+    normalised = isinstance(agent, Wrapped) and versus is None and bool(logits.logsumexp(1).abs().max() < 1e-5)
+    at_head = not lacks(agent, "logits") and part(agent, site) == part(agent, "logits")
+    kind = "log-probability" if normalised and not at_head else "logit"
     readings, labels = [], []
     for row in logits:
         name = _likeliest(agent, row) if action is None else str(action).strip()
@@ -95,7 +99,7 @@ def decision(
         if not weights.any():
             raise InputError(f"`versus` must differ from the action, and both are {name}")
         readings.append(torch.cat([weights, torch.zeros(1)]))
-        labels.append(f"the logit of {name}" + ("" if versus is None else f" minus that of {versus}"))
+        labels.append(f"the {kind} of {name}" + ("" if versus is None else f" minus that of {versus}"))
     reading = torch.stack(readings)
     if site == "network":
         return NetworkOutput(agent, pixels, reading, [f"{label}, in the whole network" for label in labels])

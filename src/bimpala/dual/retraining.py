@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from bimpala.dual.attribution import attribute, open_history
+from bimpala.dual.attribution import attribute, fingerprint_of, open_history
 from bimpala.dual.core.questions import Question
 from bimpala.dual.replay.history import Replayed
 from bimpala.dual.replay.learner import Learner, Snapshot
@@ -85,7 +85,7 @@ def verify(
     answers = [answers] if isinstance(answers, Attribution) else answers
     answers = answers or attribute(run, question, top=1, frames=False, **scoring)
     kept = [(a._scores.question, a._scores.query - a._scores.first) for a in answers if a._scores]
-    if kept != list(product([question.fingerprint()], range(len(question.labels)))):
+    if kept != list(product([fingerprint_of(question)], range(len(question.labels)))):
         raise InputError("`answers` must be those of this question, in order, and have their tables")
     chosen, predicted = [], []
     for answer in answers:

@@ -148,12 +148,20 @@ def outputs(agent: Policy, frames: Shaped[np.ndarray, "frame ..."]) -> tuple["Te
     """An agent's logits and values for any number of frames, as float64 on the CPU."""
     import torch
 
-    weight = next(agent.parameters(), None) if isinstance(agent, torch.nn.Module) else None
+    network = agent if isinstance(agent, torch.nn.Module) else torch.nn.Module()
+    weight, training = next(network.parameters(), None), [layer for layer in network.modules() if layer.training]
     batches = torch.from_numpy(frames).split(_SIDE_BY_SIDE)
-    with torch.no_grad():
-        answers = [agent(batch.to("cpu" if weight is None else weight.device)) for batch in batches]
-    if not isinstance(answers[0], tuple | list) or not isinstance(answers[0][0], torch.Tensor):
-        raise InputError("a network that plays must return logits and values; for a distribution, use bimpala.wrap")
+    try:
+        for layer in training:  # dropout would change the policy, and batch norm the network
+            layer.training = False
+        with torch.no_grad():
+            answers = [agent(batch.to("cpu" if weight is None else weight.device)) for batch in batches]
+    finally:
+        for layer in training:
+            layer.training = True
+    kinds = torch.Tensor, torch.Tensor | None
+    if not isinstance(answers[0], tuple | list) or not all(map(isinstance, answers[0], kinds)):
+        raise InputError("a network that plays must return logits, then values; for a distribution, use bimpala.wrap")
     logits = torch.cat([answer[0] for answer in answers]).double().cpu()
     if not logits.amax(dim=1).isfinite().all():
         raise InputError("the agent's logits are not finite, so it has no policy")

@@ -90,7 +90,8 @@ class Wrapped(Network):
         if not isinstance(outputs, tuple | list) or len(outputs) != 2:
             return outputs
         policy, value = outputs
-        return getattr(policy, "logits", policy), value[:, 0] if value.shape[1:] == (1,) else value
+        column = isinstance(value, Tensor) and value.shape[1:] == (1,)
+        return getattr(policy, "logits", policy), value[:, 0] if column else value
 
     @property
     def sites(self) -> tuple[str, ...]:
@@ -133,8 +134,9 @@ class Wrapped(Network):
                 f"{type(self).__name__} does not run on {frames.dtype} {list(frames.shape)} ({first_line(error)}): "
                 "give `wrap` a `prepare` that converts such frames, or an `example` batch of the network's inputs"
             ) from error
+        plays = isinstance(outputs, tuple) and [isinstance(x, Tensor) for x in outputs] == [True, True]
         once = {name: each for name, each in seen.items() if calls[name] == 1}
-        return tuple(seen), _parts(once, *outputs) if isinstance(outputs, tuple) and len(outputs) == 2 else {}
+        return tuple(seen), _parts(once, *outputs) if plays else {}
 
 
 def wrap(

@@ -15,6 +15,20 @@ from bimpala.envs import Environment
 from bimpala.errors import InputError
 
 
+@torch.no_grad()
+def check_outputs(network: nn.Module, env: Environment, games: int) -> None:
+    """Refuse a network that does not fit the environment."""
+    frames = torch.zeros(games, *env.shape, dtype=getattr(torch, env.dtype), device=next(network.parameters()).device)
+    outputs = copy.deepcopy(network).eval()(frames)
+    several = outputs if isinstance(outputs, tuple | list) else [outputs]
+    shapes = [list(output.shape) if isinstance(output, Tensor) else type(output).__name__ for output in several]
+    if shapes != (expected := [[games, env.actions], [games]]):
+        raise InputError(
+            f"the network must return logits and values shaped {expected}, but it returns {shapes}; "
+            "bimpala.wrap converts a distribution, and values shaped [B, 1]"
+        )
+
+
 class Actor:
     """Acts on its own CUDA stream, so that it can run beside an update. `frames` holds its last input."""
 
@@ -31,7 +45,6 @@ class Actor:
         self.frames = torch.zeros(games, *env.shape, dtype=getattr(torch, env.dtype), device=self.device)
         self._noise = torch.zeros(games, env.actions, device=self.device)
         self._autocast = autocast
-        self._check_outputs()
         self._sample = compile_exactly(_sample) if compiled else _sample
         self._stream = self._graph = None
         if self.device.type == "cuda":
@@ -73,18 +86,6 @@ class Actor:
     def _run(self) -> None:
         with torch.no_grad(), self._autocast():
             self._output = self._sample(self.network, self.frames, self._noise)
-
-    def _check_outputs(self) -> None:
-        with torch.no_grad():
-            outputs = self.network(self.frames)
-        several = outputs if isinstance(outputs, tuple | list) else [outputs]
-        shapes = [list(output.shape) if isinstance(output, Tensor) else type(output).__name__ for output in several]
-        expected = [list(self._noise.shape), [len(self.frames)]]
-        if shapes != expected:
-            raise InputError(
-                f"the network must return logits and values shaped {expected}, but it returns {shapes}; "
-                "bimpala.wrap converts a distribution, and values shaped [B, 1]"
-            )
 
 
 def _sample(

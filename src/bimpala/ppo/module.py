@@ -25,6 +25,7 @@ from bimpala.files import is_plain, plain
 from bimpala.nn import Agent, Origin
 from bimpala.nn.agent import Frames, Outputs
 from bimpala.nn.file import checkpoint_agent, describe
+from bimpala.ppo.actor import check_outputs
 from bimpala.ppo.data import Rollouts
 from bimpala.ppo.loss import STATISTICS, ppo_loss
 from bimpala.run import Run
@@ -155,6 +156,7 @@ class PPO(LightningModule):
         self._limits = epochs, limit
         if isinstance(self.network, Agent):
             _introduce(self.network, self.rollouts.env)
+        check_outputs(self.network, self.rollouts.env, self.rollouts.num_envs)
         channels_last(self.network)
         if self.compiled:
             check_compiler(self.device)

@@ -21,13 +21,14 @@ from bimpala.progress import progress
 
 CONCEPTS = ("cheese_at", "mouse_at", "next_move", "distance", *heist.ANSWERS)
 DEFAULT_CELL, PAIRS = (8, 14), 2000
+NOT_BUILT_IN = "the built-in concepts are of the maze and of heist: bring frames and labels as `examples`"
 _PATIENCE = 2_000  # levels in a row that give no pair
 
 
 def environment(agent: Network) -> ProcGen:
     """The agent's own game; or, if it names none, the easy maze."""
     if agent.origin.gymnasium_options and not agent.origin.game:
-        raise InputError("the built-in concepts are of the maze and of heist: bring frames and labels as `examples`")
+        raise InputError(NOT_BUILT_IN)
     env = ProcGen("maze") if agent.origin.game is None else ProcGen.of(agent)
     env.check_in_view(agent)
     return env

@@ -39,13 +39,14 @@ class Contents:
     """The parts of a report. One that is empty does not apply to this agent, or `skipped` says why it is left out.
 
     Attributes:
-        source: The agent as it was named, which is how the page's commands name it.
+        source: The agent as it was named, which with `flags` is how the page's commands name it.
         result: The agent's play on held-out levels, that of random actions, and the episode limit of both.
         retraining: A sentence on each run that was trained anew.
         missing: The shell command for each kind of analysis that applies and was not saved.
     """
 
     source: str
+    flags: tuple[str, ...]
     agent: Network
     task: str
     seed: int
@@ -87,14 +88,14 @@ def gather(
     agent, run, env = subject.agent, subject.run, subject.env
     if replay and not (run and run.history.is_dir()):
         raise InputError(f"{subject.name} has no history to replay: give the folder of a run that kept one")
-    cards, skipped = read_cards(home, subject.weights)
+    cards, skipped = read_cards(home, subject)
     walk, attributions, curves = walk_through(agent, levels, max_steps, seed, env), [], None
-    limit: int | None = max_steps
+    limit: int | None = subject.step_limit(max_steps)
 
     # A run without these, or with damaged ones, still has an agent to show.
     if run and run.config_file.exists():
         try:
-            limit = run.settings.get("held_out.max_steps", max_steps)
+            limit = run.settings.get("held_out.max_steps", limit)
             curves = compare_runs([run])
         except InputError as error:
             skipped["learning curves"] = str(error)
@@ -116,9 +117,10 @@ def gather(
     if last_gate(agent):
         for name, direction in moves_and_value(agent).items():
             spectra[f"{name}, centred" if name != "value" else name] = eigen.decompose(agent, "fc", direction)
-    commands = {kind: _command(kind, subject.name, options) for kind, options in missing(subject, cards).items()}
+    commands = {kind: _command(kind, subject, options) for kind, options in missing(subject, cards).items()}
     return Contents(
         subject.name,
+        subject.flags,
         agent,
         env.title,
         seed,
@@ -148,6 +150,6 @@ def compare_retrained(
         yield findings.Retrained(str(run), name, set(left_out), found.of(subject.agent), found.of(other))
 
 
-def _command(kind: str, source: str, options: dict[str, object]) -> str:
+def _command(kind: str, subject: Subject, options: dict[str, object]) -> str:
     words = [word for name, value in options.items() for word in [f"--{name}", *[str(value)] * (value is not True)]]
-    return shlex.join(["bimpala", kind.split()[0], source, *words])
+    return shlex.join(["bimpala", kind.split()[0], subject.name, *subject.flags, *words])

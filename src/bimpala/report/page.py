@@ -86,7 +86,7 @@ def write_report(
     path = check_out(out)
     runs = [retrained] if isinstance(retrained, str | os.PathLike) else retrained
     retraining = list(compare_retrained(subject, behaviour, runs, into))
-    for kind, options in missing(subject, read_cards(home, subject.weights)[0]).items() if complete else ():
+    for kind, options in missing(subject, read_cards(home, subject)[0]).items() if complete else ():
         print(f"Running {kind}", file=sys.stderr)
         getattr(bimpala.analyses, kind.split()[0])(agent, **options, game=game, env=env, into=into, device=device)
     contents = gather(subject, levels, max_steps, seed, replay, home, device, retraining)

@@ -30,8 +30,8 @@ class Card:
     pictures: dict[str, bytes]
 
 
-def read_cards(home: Path, weights: str) -> tuple[list[Card], dict[str, str]]:
-    """The analyses of these weights, and for each of the others, why it is left out."""
+def read_cards(home: Path, subject: Subject) -> tuple[list[Card], dict[str, str]]:
+    """The analyses of these weights in this environment, and for each of the others, why it is left out."""
     cards, skipped, room = [], {}, MAX_BYTES
     for folder in saved_in(home):
         try:
@@ -39,8 +39,10 @@ def read_cards(home: Path, weights: str) -> tuple[list[Card], dict[str, str]]:
             behaviour = analysis.command == "attribute" and analysis["settings"].get("behaviour")
             if not behaviour and analysis.command not in ("probe", "decompose", "ablate", "explain"):
                 continue
-            if analysis["weights"] != weights:
+            if analysis["weights"] != subject.weights:
                 raise InputError("it was made from other weights")
+            if analysis.data.get("environment") not in (None, subject.task):
+                raise InputError(f"it was made in {analysis['environment']}")
             if (size := sum(file.stat().st_size for file in analysis.pictures.values())) > room:
                 raise InputError(f"a page holds at most {MAX_BYTES:,} bytes of saved analyses")
             pictures = {name: file.read_bytes() for name, file in analysis.pictures.items()}

@@ -33,7 +33,7 @@ def viewer_data(contents: Contents) -> dict[str, Any]:
     limits = {site: filters.activations.abs().amax(dim=(0, 2, 3)) for site, filters in walk.filters.items()}
     sides = {*geometry.sides, *(filters.activations.shape[-1] for filters in walk.filters.values())}
     return {
-        "source": shlex.quote(contents.source),
+        "source": shlex.join([contents.source, *contents.flags]),
         "seed": str(contents.seed),  # JavaScript would round a large one
         "replay": contents.replay,
         "centres": {side: geometry.centres(side) for side in sides},

@@ -1,6 +1,7 @@
 """The callback that makes training a run: it writes the config, the curves, the agents and the checkpoint."""
 
 import io
+import os
 import random
 import time
 import warnings
@@ -70,16 +71,18 @@ class RunWriter(Checkpoint):
         self._claimed, self._lock = run is not None, ExitStack()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self.seed, self._step = torch.initial_seed(), trainer.global_step
+        self.seed, self._step, self._place = torch.initial_seed(), trainer.global_step, None
         self._agent: Any = pl_module if hasattr(pl_module, "stamped") else None  # a module that trains an agent
         if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:  # a subclass is the user's choice
             trainer.strategy.checkpoint_io = AtomicCheckpointIO()
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        self._step, self.seed = checkpoint["global_step"], checkpoint.get("bimpala", {}).get("seed", self.seed)
+        own = checkpoint.get("bimpala", {})
+        self._step, self.seed, self._place = checkpoint["global_step"], own.get("seed", self.seed), own.get("place")
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        checkpoint["bimpala"] = {"format": FORMAT, "seed": self.seed}
+        place = os.path.relpath(run_of(trainer).path, trainer.default_root_dir)
+        checkpoint["bimpala"] = {"format": FORMAT, "seed": self.seed, "place": place}
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # The other callbacks have accepted their settings by now, so a refused run leaves its folder free.
@@ -87,20 +90,30 @@ class RunWriter(Checkpoint):
             chosen = str(self._choose(trainer)) if trainer.is_global_zero else ""
             self.run = Run(trainer.strategy.broadcast(chosen), check=False)
         if trainer.is_global_zero:
-            run, source = run_of(trainer), trainer.ckpt_path and Run.holding(trainer.ckpt_path)
+            run, source = run_of(trainer), self._source(trainer)
             run.write_config(self.config or config_of(trainer))
             if source and source != run:
                 run.branch_from(source)
         trainer.strategy.barrier()
 
+    def _source(self, trainer: Trainer) -> Run | None:
+        """The run that is resumed. Loggers keep checkpoints anywhere under the root, so each notes its run's place."""
+        if not trainer.ckpt_path:
+            return None
+        root, holder = Run(trainer.default_root_dir, check=False), Run.holding(trainer.ckpt_path)
+        noted = Run(root.path / str(self._place), check=False)
+        inside = all(Path(x).resolve().is_relative_to(root.path.resolve()) for x in (trainer.ckpt_path, noted.path))
+        return noted if inside and holder in (None, root) and noted.agent_file.exists() else holder
+
     def _choose(self, trainer: Trainer) -> Run:
         """The trainer's root folder, unless training there would overwrite a run."""
         root = Run(trainer.default_root_dir, check=False)
-        going_on = Run.holding(trainer.ckpt_path) if trainer.ckpt_path else self.run
+        going_on = self._source(trainer) if trainer.ckpt_path else self.run
         if going_on and going_on.path.resolve().is_relative_to(root.path.resolve()) and not self._behind(going_on):
             self._lock.enter_context(going_on.locked())
             return going_on
-        if not (root.config_file.exists() or root.agent_file.exists() or root.saved_agents()):
+        parts = root.config_file, root.agent_file, root.checkpoint, root.curves_file
+        if not (any(part.exists() for part in parts) or root.saved_agents()):
             with suppress(InputError):
                 self._lock.enter_context(root.locked())
                 return root

@@ -17,7 +17,6 @@ from torch import Tensor, nn
 from bimpala.dual.core.layers import Keys, Layer, Site, Weights, find, sites
 from bimpala.dual.core.passes import backpropagate, not_linear, output_error, pass_through, private_copy
 from bimpala.errors import InputError, check_range
-from bimpala.files import fingerprint
 from bimpala.nn import Gate
 from bimpala.nn.gates import ACTIVATIONS
 
@@ -48,9 +47,6 @@ class Question(ABC):
     @abstractmethod
     def identity(self) -> list[Tensor]:
         """With the weights, these tell this question from any other."""
-
-    def fingerprint(self) -> str:
-        return fingerprint({str(i): x for i, x in enumerate([*self.identity(), *self.weights.values()])})
 
     @abstractmethod
     def mean_gradient(self, first: Weights, last: Weights, tolerance: float = math.inf) -> Weights:
