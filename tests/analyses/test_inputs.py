@@ -72,11 +72,11 @@ def test_sizes_past_any_use_get_one_line(cli, monkeypatch):
 def test_many_queries_are_all_saved_before_a_few_are_drawn(small_run, monkeypatch):
     drawn = []
 
-    def savefig(_, path, **__):
+    def png(_):
         drawn.append(len(analyses.load("o")["queries"]))
-        path.touch()
+        return b""
 
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", savefig)
+    monkeypatch.setattr("bimpala.viz.png.png", png)
     analyses.attribute(small_run, level=range(9), top=1, out="o")
     assert drawn == [9] * 8
 

@@ -25,7 +25,7 @@ def test_each_row_is_its_truncated_agent_on_the_same_levels(maze):
     for axis, measure in zip(plot_ablation(study).axes, ("solved", "mean_steps"), strict=True):
         drawn = {line.get_label(): list(line.get_ydata()) for line in axis.lines}
         assert drawn["k random"] == [getattr(row, measure).mean for row in study.control]
-        assert drawn["top k, size"] == [getattr(row, measure).mean for row in study.top]
+        assert drawn["top k, by size"] == [getattr(row, measure).mean for row in study.top]
 
 
 def test_an_agent_that_overflows_is_reported_and_the_study_goes_on(maze):
