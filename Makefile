@@ -1,16 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: quickstart test gpu-check install system-libraries browser
+.PHONY: quickstart test lint pytest gpu-check install system-libraries browser
 
 quickstart: install
 	$(BIN)/python scripts/fit.py --config configs/quickstart.yaml
 
 test: install browser
+	$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+lint:
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo --no-cache
+
+pytest:
 	$(BIN)/pytest -q -n 2 --dist loadscope
 
 # Without a GPU, the tests are skipped and say so, and the benchmark does not run.

@@ -1,6 +1,8 @@
 """Fixtures for every test folder."""
 
+import gc
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,11 @@ from bimpala.cli import main
 from bimpala.envs import ProcGen
 
 torch.set_num_threads(1)  # the test processes already fill the cores
+os.fsync = lambda _: None  # no test cuts the power, so none need wait for the disk
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that no collection searches the imported libraries again
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,3 @@
-import pytest
 import torch
 from lightning import seed_everything
 from PIL import Image
@@ -8,16 +7,12 @@ from bimpala.dual import attribute, layer_output
 from bimpala.examples import Circles, Classifier
 
 
-@pytest.mark.parametrize("seed", [1, 2])
-def test_the_example_learns_and_draws_and_flipped_labels_are_found_from_a_point_among_them(cli, seed):
-    undrawn = ["--trainer.callbacks=[]", "--trainer.limit_val_batches=0"] * (seed > 1)
-    text = cli.text(
-        "fit", "--config=circles", "--run_dir=run", f"--seed_everything={seed}", "--data.flipped=40", *undrawn
-    )
-    if not undrawn:
-        accuracy = events("run").Scalars("accuracy")
-        assert len(accuracy) == 50 and accuracy[-1].value > 0.9
-        assert "circles.png" in text and Image.open("run/analyses/circles.png").width > 1000
+def test_the_example_learns_and_draws_and_flipped_labels_are_found_from_a_point_among_them(cli):
+    seed = 2  # docs/circles.md, which is run too, finds them with seed 1
+    text = cli.text("fit", "--config=circles", "--run_dir=run", f"--seed_everything={seed}", "--data.flipped=40")
+    accuracy = events("run").Scalars("accuracy")
+    assert len(accuracy) == 50 and accuracy[-1].value > 0.9
+    assert "circles.png" in text and Image.open("run/analyses/circles.png").width > 1000
     seed_everything(seed)
     model, data = Classifier(), Circles(flipped=40)
     model.load_state_dict(torch.load("run/checkpoints/last.ckpt")["state_dict"])

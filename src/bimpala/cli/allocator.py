@@ -1,7 +1,11 @@
-"""Tuning of glibc's allocator, for the command line's own process."""
+"""Tuning of memory management, for the command line's own process."""
 
+import contextlib
 import ctypes
+import gc
 import platform
+import sys
+from collections.abc import Iterator
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's parameter numbers
 
@@ -12,3 +16,17 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_MMAP_THRESHOLD, 1 << 30)
         libc.mallopt(_TRIM_THRESHOLD, 1 << 30)
+
+
+@contextlib.contextmanager
+def lasting_imports() -> Iterator[None]:
+    """Hide what importing torch makes from the garbage collector, which would search it for a third of the start-up."""
+    if "torch" in sys.modules:  # a program that is under way may have garbage, which must not be kept
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 
 import bimpala
-from bimpala.cli.allocator import keep_freed_memory
+from bimpala.cli.allocator import keep_freed_memory, lasting_imports
 from bimpala.cli.arguments import Parser, parser_for
 from bimpala.errors import InputError, RunError, first_line
 
@@ -63,7 +63,8 @@ def _dispatch(argv: list[str]) -> None:
     keep_freed_memory()
     if name == "fit":
         return _fit(argv[1:])
-    function = bimpala.report.write_report if name == "report" else getattr(bimpala.analyses, name)
+    with lasting_imports():
+        function = bimpala.report.write_report if name == "report" else getattr(bimpala.analyses, name)
     options = vars(parser_for(name, function).parse_args(argv[1:]))
     as_json = options.pop("json")
     with contextlib.redirect_stdout(sys.stderr):  # stdout carries the result alone, whatever a library prints
@@ -82,7 +83,9 @@ def _fit(argv: list[str]) -> None:
     parser.add_argument("--ckpt_path")
     args, overrides = parser.parse_known_args(argv)
     folder = args.run_dir or (None if args.resume.lower() in ("true", "false") else args.resume)
-    bimpala.fit(args.config, overrides, run_dir=folder, resume=args.resume.lower() != "false", ckpt_path=args.ckpt_path)
+    with lasting_imports():
+        fit = bimpala.fit
+    fit(args.config, overrides, run_dir=folder, resume=args.resume.lower() != "false", ckpt_path=args.ckpt_path)
 
 
 def _fail(message: str, status: int) -> int:
