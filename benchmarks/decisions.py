@@ -17,6 +17,7 @@ from bimpala.cli.allocator import keep_freed_memory
 from bimpala.envs.base import HELD_OUT
 
 EVERY, DOWN, BONUS = 64, 1, 2.0
+STEPS = 150_000  # a third of the quickstart's, since each seed trains nine times
 
 
 class Marked(envs.ProcGen):
@@ -55,9 +56,9 @@ class MarkedGame(envs.Game):
         self.game.set_state(state)
 
 
-def measure(seed, folder, **settings):
+def measure(seed, folder):
     quiet = {"data.workers": 0, "held_out": None, "attention_maps": None, "spectra": None}
-    settings = quiet | {"seed_everything": seed, "data.env.class_path": "decisions.Marked"} | settings
+    settings = quiet | {"seed_everything": seed, "data.env.class_path": "decisions.Marked", "total_steps": STEPS}
     run = bimpala.fit("quickstart", settings, run_dir=folder)
     agent, env = run.agent(), Marked(backgrounds=False, four_moves=True, max_size=7, random_start=True)
     solved = envs.evaluate(agent, levels=500, max_steps=40, env=envs.ProcGen(**env.options)).solved
@@ -71,15 +72,14 @@ def measure(seed, folder, **settings):
     print(f"seed {seed}: solves {solved.mean:.1%}, and moves down on marked frames with probability {learnt:.2f}")
     print(f"  planted, of the top 10: dual form {found[0]:.0%}, raw attention {found[1]:.0%}, all {planted.mean():.1%}")
 
-    plain = np.stack([env.make_level(HELD_OUT + i).frame for i in (1, 2, 3)])
+    plain = np.stack([env.make_level(HELD_OUT + i).frame for i in (1, 2)])
     checks = dual.verify(run, dual.decision(agent, plain), share=0.005, trials=3, env=env)
     chance = np.abs([check.random for check in checks]).mean()
     for name in ("top", "attention", "random"):
         changes = np.array([getattr(check, name) for check in checks])
         size = np.abs(changes).mean() / chance
-        print(
-            f"  without the {name} samples: mean change {changes.mean():+.2f}, of {size:.1f}× random's size", flush=True
-        )
+        print(f"  without the {name} samples: mean change {changes.mean():+.2f}, of {size:.1f}× random's size")
+        print(f"    each: {changes.round(2).tolist()}")
 
 
 if __name__ == "__main__":
