@@ -62,7 +62,7 @@ def test_a_pages_commands_run_at_small_sizes(page, cli, quickstart_run):
             exec(words[1])
         elif program == "bimpala":
             assert cli.text(*words, *SMALL_SIZES[words[0]])
-    assert Path("report.html" if page == "README.md" else "logs/cured/agent.safetensors").exists()
+    assert Path("report.html" if page == "README.md" else "logs/no-supporting/agent.safetensors").exists()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
