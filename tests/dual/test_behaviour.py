@@ -90,8 +90,19 @@ def test_a_measure_that_relates_frames_has_autograds_gradient(run, corner, monke
     monkeypatch.setattr(behaviour_module, "_BATCH", 7)
     agent = run.agent().double()
     question = dual.behaviour(agent, corner.frames, spread, site="value")
-    (expected,) = torch.autograd.grad(spread(*agent(corner.frames)).mean(), agent.value.weight)
-    torch.testing.assert_close(question.gradient(question.weights)["value.weight"][0], expected, rtol=1e-5, atol=0)
+    for _ in range(2):  # at the question's own weights, then far from them
+        (expected,) = torch.autograd.grad(spread(*agent(corner.frames)).mean(), agent.value.weight)
+        found = question.gradient(agent.state_dict())["value.weight"][0]
+        torch.testing.assert_close(found, expected, rtol=1e-5, atol=0)
+        torch.nn.init.normal_(agent.value.weight)
+
+
+def test_a_measure_of_each_frame_alone_takes_one_pass_for_a_gradient(run, corner, monkeypatch):
+    monkeypatch.setattr(behaviour_module, "_BATCH", 7)
+    question, passed = dual.behaviour(run.agent(), corner.frames, corner.measure), []
+    question._network.register_forward_hook(lambda _, inputs, __: passed.append(len(inputs[0])))
+    question.gradient({name: weight * 0.9 for name, weight in question.weights.items()})
+    assert sum(passed) == len(corner.frames)
 
 
 def test_a_measure_that_knows_its_own_frames_is_not_lent_to_others(run, corner):

@@ -46,6 +46,7 @@ class BehaviourMean(PathQuestion):
         for parameter in self._parameters.values():
             parameter.requires_grad_()
         self._last: _Point | None = None
+        self._seen = [self._all_outputs(term.frames) for term in terms]  # at the weights of the latest gradient
         self._final = self._point(self.weights)
         if not whole:
             inputs = [
@@ -63,7 +64,7 @@ class BehaviourMean(PathQuestion):
 
     def move(self, device: torch.device) -> None:
         self._network.to(device)
-        self._last = None
+        self._last, self._seen = None, [[x.to(device) for x in outputs] for outputs in self._seen]
 
     def stride(self, samples: int) -> int:
         # Two gradients serve a line, so they cost as much as training on its steps did.
@@ -111,21 +112,31 @@ class BehaviourMean(PathQuestion):
     def _point(self, weights: Weights) -> _Point:
         self._load(weights)
         self._network.zero_grad()
-        total = 0.0
-        with torch.enable_grad():
-            for term in self.terms:
-                # A measure may relate frames to each other, so it is differentiated on all their outputs at once.
-                outputs = [x.requires_grad_() for x in self._all_outputs(term.frames)]
-                part = term.sign * term.measure(*outputs).double().mean()
-                if not part.requires_grad:
-                    raise InputError("the measure has no gradient here: use probabilities, and no argmax or NumPy")
-                slopes = torch.autograd.grad(part, outputs, materialize_grads=True)
-                for frames, of_logits, of_value in zip(*(x.split(_BATCH) for x in (term.frames, *slopes)), strict=True):
-                    logits, value = self._outputs(frames)
-                    ((logits * of_logits).sum() + (value * of_value).sum()).backward()
-                total += part.item()
+        total = sum(self._add_gradient(term, outputs) for term, outputs in zip(self.terms, self._seen, strict=True))
         gradient = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in self._parameters.items()}
         return _Point(weights, total, gradient)
+
+    @torch.enable_grad()
+    def _add_gradient(self, term: Term, outputs: list[Tensor]) -> float:
+        """Returns the term's value, and updates `outputs`. Only one batch's activations are held at a time.
+
+        Each batch is differentiated beside the other frames' outputs as last seen. If the measure relates frames to
+        each other, that gives the wrong slopes, and a second pass adds what they lacked.
+        """
+        batches = [slice(start, start + _BATCH) for start in range(0, len(term.frames), _BATCH)]
+        used = []
+        for rows in batches:
+            fresh = self._outputs(term.frames[rows])
+            for seen, x in zip(outputs, fresh, strict=True):
+                seen[rows] = x.detach()
+            value, slopes = _slopes(term, outputs)
+            used.append([slope[rows].clone() for slope in slopes])
+            _backward(fresh, used[-1])
+        for rows, taken in zip(batches, used, strict=True):
+            lacking = [slope[rows] - x for slope, x in zip(slopes, taken, strict=True)]
+            if any(x.any() for x in lacking):
+                _backward(self._outputs(term.frames[rows]), lacking)
+        return value
 
     def _outputs(self, frames: Tensor) -> tuple[Tensor, Tensor]:
         return self._network(frames.to(next(iter(self._parameters.values())).device))
@@ -138,3 +149,16 @@ class BehaviourMean(PathQuestion):
     def _load(self, weights: Weights) -> None:
         for name, parameter in self._parameters.items():
             parameter.copy_(weights[name])
+
+
+def _slopes(term: Term, outputs: Sequence[Tensor]) -> tuple[float, Sequence[Tensor]]:
+    """A term's value, and its gradient with respect to the logits and the values."""
+    outputs = [x.detach().requires_grad_() for x in outputs]
+    value = term.sign * term.measure(*outputs).double().mean()
+    if not value.requires_grad:
+        raise InputError("the measure has no gradient here: use probabilities, and no argmax or NumPy")
+    return value.item(), torch.autograd.grad(value, outputs, materialize_grads=True)
+
+
+def _backward(outputs: Sequence[Tensor], slopes: Sequence[Tensor]) -> None:
+    torch.stack([(x * slope).sum() for x, slope in zip(outputs, slopes, strict=True)]).sum().backward()

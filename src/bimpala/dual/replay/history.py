@@ -93,7 +93,7 @@ class Replayed:
         pieces = [piece for piece in self.experience.pieces if first <= piece.first < last]
         seconds = sum(self.experience.header(piece).get("seconds", math.nan) for piece in pieces)
         known = "" if math.isnan(seconds) else f" ({duration(seconds)})"
-        return f"one to two times as long as training took{known}"
+        return f"one to three times as long as training took{known}"
 
     def initial(self) -> Weights | None:
         return None if self.experience.snapshots[0] else Snapshot(self.experience, 0).weights
