@@ -58,7 +58,7 @@ class BehaviourMean(PathQuestion):
 
     def tied_to_frames(self) -> bool:
         """Whether the first measure holds something for each of its frames, such as the right move."""
-        measure, outputs = self.terms[0].measure, self._all_outputs(self.terms[0].frames)
+        measure, outputs = self.terms[0].measure, self._seen[0]
         turned, plain = measure(*(x.roll(1, 0) for x in outputs)), measure(*outputs).roll(1, 0)
         return bool((turned - plain).abs().max() > 1e-4 * plain.abs().max())
 
