@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import bimpala
 from bimpala.cli.allocator import keep_freed_memory, lasting_imports
 from bimpala.cli.arguments import Parser, parser_for
+from bimpala.cli.fit import run_fit
 from bimpala.errors import InputError, RunError, first_line
 
 COMMANDS = {
@@ -62,7 +63,7 @@ def _dispatch(argv: list[str]) -> None:
     name = parser.parse_args(argv[:1]).command
     keep_freed_memory()
     if name == "fit":
-        return _fit(argv[1:])
+        return run_fit(argv[1:])
     with lasting_imports():
         function = bimpala.report.write_report if name == "report" else getattr(bimpala.analyses, name)
     options = vars(parser_for(name, function).parse_args(argv[1:]))
@@ -73,19 +74,6 @@ def _dispatch(argv: list[str]) -> None:
     from bimpala.cli.printing import show
 
     show(result, as_json)
-
-
-def _fit(argv: list[str]) -> None:
-    parser = Parser(prog="bimpala fit", add_help=False, allow_abbrev=False)  # LightningCLI reads all other options
-    parser.add_argument("-c", "--config", action="append", default=[])
-    parser.add_argument("--run_dir", "--trainer.default_root_dir")
-    parser.add_argument("--resume", nargs="?", const="true", default="false")
-    parser.add_argument("--ckpt_path")
-    args, overrides = parser.parse_known_args(argv)
-    folder = args.run_dir or (None if args.resume.lower() in ("true", "false") else args.resume)
-    with lasting_imports():
-        fit = bimpala.fit
-    fit(args.config, overrides, run_dir=folder, resume=args.resume.lower() != "false", ckpt_path=args.ckpt_path)
 
 
 def _fail(message: str, status: int) -> int:
