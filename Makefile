@@ -1,13 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -q -n 2 --dist loadscope
 
-.PHONY: quickstart test lint pytest gpu-check install system-libraries browser
+.PHONY: quickstart test test-slow lint pytest gpu-check install system-libraries browser
 
 quickstart: install
 	$(BIN)/python scripts/fit.py --config configs/quickstart.yaml
 
-test: install browser
+test: install
 	$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+# What is slow by nature: Inductor, the wheel, DDP, the browser, the manual's examples, the benchmarks, and learning.
+test-slow: install browser .venv/.benchmarks
+	$(PYTEST) -m slow
 
 lint:
 	$(BIN)/ruff check
@@ -16,7 +21,7 @@ lint:
 	$(BIN)/lint-imports --no-logo --no-cache
 
 pytest:
-	$(BIN)/pytest -q -n 2 --dist loadscope
+	$(PYTEST) -m "not slow"
 
 # Without a GPU, the tests are skipped and say so, and the benchmark does not run.
 gpu-check: install .venv/.benchmarks

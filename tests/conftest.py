@@ -12,10 +12,12 @@ from training import SMALL, TINY
 
 import bimpala
 from bimpala.cli import main
+from bimpala.cli.allocator import keep_freed_memory
 from bimpala.envs import ProcGen
 
 torch.set_num_threads(1)  # the test processes already fill the cores
 os.fsync = lambda _: None  # no test cuts the power, so none need wait for the disk
+keep_freed_memory()
 
 
 def pytest_collection_finish():
@@ -26,6 +28,17 @@ def pytest_collection_finish():
 def seeded():
     torch.manual_seed(0)
     torch.use_deterministic_algorithms(False)  # a trainer leaves this on
+
+
+@pytest.fixture
+def blank_figures(monkeypatch):
+    """Figures are built and saved, but not laid out or painted, which is most of their cost.
+
+    For a test that reads no picture, and whose kinds of figure another test draws.
+    """
+    monkeypatch.setattr("matplotlib.figure.Figure.draw", lambda *_: None)
+    monkeypatch.setattr("matplotlib.axes.Axes.get_tightbbox", lambda axes, *_, **__: axes.bbox)
+    monkeypatch.setattr("matplotlib.legend.Legend.get_window_extent", lambda legend, *_, **__: legend.figure.bbox)
 
 
 @pytest.fixture

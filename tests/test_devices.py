@@ -19,6 +19,7 @@ def test_a_background_thread_moves_to_its_gpu_before_it_works(monkeypatch):
             assert thread.submit(getattr, current, "device", None).result() == expected
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs g++")
 def test_inductor_trains_on_the_bfloat16_inputs_that_are_stored(train, tmp_path, monkeypatch):
     # A cache that was filled under another ATEN_CPU_CAPABILITY crashes the process.

@@ -15,6 +15,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(?:# (\w+\.(?:py|yaml))\n)?(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_examples_run(page, cli, quickstart_run, tmp_path, monkeypatch):
     """A block that begins with a file's name adds to that file. Commands that train from such a file are run."""
@@ -52,6 +53,7 @@ SMALL_SIZES = {
 SMALL_SIZES["fit"] += ["--held_out=null", "--attention_maps=null", "--spectra=null", "--trainer.accelerator=cpu"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", ["README.md", "docs/misgeneralisation.md"])
 def test_a_pages_commands_run_at_small_sizes(page, cli, quickstart_run):
     shutil.copytree(quickstart_run, "logs/quickstart/version_0")

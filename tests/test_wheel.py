@@ -4,9 +4,11 @@ import shutil
 import subprocess
 import sys
 
+import pytest
 from training import ROOT, TINY
 
 
+@pytest.mark.slow
 def test_a_wheel_trains_attributes_and_reports_away_from_the_checkout(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     for name in ("src", "configs"):

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import torch
+from forked import Forked
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import bimpala
@@ -38,7 +39,7 @@ def start(folder, *options, **variables):
     environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": path} | variables
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores it, and a child would too
-    return subprocess.Popen(command, env=environment, text=True, start_new_session=True, **pipes)
+    return Forked(command, env=environment, text=True, start_new_session=True, **pipes)
 
 
 def starting_from(agent, folder, base):

@@ -116,6 +116,7 @@ def test_a_time_limit_starts_afresh_on_a_resume(cli, tmp_path):
     assert 0 < steps[0] < steps[1]
 
 
+@pytest.mark.slow
 def test_two_processes_learn_resume_and_attribute_and_two_nodes_make_the_same_run(cli, tmp_path):
     options = [*TINY, "--model.network=plugins.MeanColour", "--data.env=plugins.Colours", "--recorder.layers=[logits]"]
     options += [

@@ -80,6 +80,7 @@ def test_an_id_leads_to_its_action_advantage_and_place_in_an_episode(tmp_path):
     assert len(set(zip(about["episode"], about["level"], strict=True))) == len(set(about["level"])) == 6
 
 
+@pytest.mark.slow
 def test_an_episode_is_followed_past_the_rollouts_of_another_rank(tmp_path):
     process = start(tmp_path, *TINY, "--trainer.devices=2", "--total_steps=384", "--data.max_episode_steps=20")
     err = process.communicate(timeout=120)[1]

@@ -6,6 +6,7 @@ import pytest
 
 from bimpala.report.page import write_report
 
+pytestmark = pytest.mark.slow
 marionette = pytest.importorskip("marionette_driver", reason="needs Firefox, and pip install '.[firefox]'")
 Keys = marionette.keys.Keys
 

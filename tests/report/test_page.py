@@ -20,6 +20,8 @@ from bimpala.nn import Origin
 from bimpala.report.page import write_report
 from bimpala.viz.png import DPI
 
+pytestmark = pytest.mark.slow
+
 QUIET = "--disable-background-networking --disable-component-update --disable-sync --disable-quic --no-first-run"
 NAME = "it's <b>a $run {{ 1 }} <!--<script>"
 LEVELS, STEPS, SEED = [1_000_001, 7], 6, 3

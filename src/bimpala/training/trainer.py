@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 import torch
 import yaml
+from jsonargparse import Namespace
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar, Timer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
@@ -86,7 +87,7 @@ class FitCLI(LightningCLI):
         if any("only_if" in layer for layer in self._layers):
             words = [word for word in self._words if not word.startswith("--print_config")]
             plain = parser.parse_args([*arguments(None), *words])
-            settings = dict(flatten(yaml.safe_load(parser.dump(plain, skip_none=False))))
+            settings = dict(flatten(_dumped(parser, plain)))
         super().parse_arguments(parser, [*arguments(settings), *self._words])
         check_range("seed_everything", self.config.seed_everything, 0, 2**32 - 1)
         if self.config.threads is not None:
@@ -94,7 +95,7 @@ class FitCLI(LightningCLI):
 
     def instantiate_classes(self) -> None:
         """Build the model and the data, so that bad settings are refused before there is a run folder."""
-        self.settings = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
+        self.settings = _dumped(self.parser, self.config)
         try:
             super().instantiate_classes()
         except (ValueError, TypeError) as error:
@@ -147,6 +148,11 @@ class FitCLI(LightningCLI):
                 if group["fused"] is None and not group["foreach"]:
                     group["fused"] = True
         return LightningCLI.configure_optimizers(lightning_module, optimizer, lr_scheduler)
+
+
+def _dumped(parser: LightningArgumentParser, parsed: Namespace) -> dict[str, Any]:
+    """Parsed settings as plain data. Parsing has validated them, and doing so again would take most of the time."""
+    return yaml.safe_load(parser.dump(parsed, skip_none=False, skip_validation=True))
 
 
 def _has_bfloat16_gpu() -> bool:
