@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from bimpala.errors import InputError
+from bimpala.tf32 import allow_in_convolutions
 
 
 def find_device(name: str | torch.device) -> torch.device:
@@ -23,7 +24,7 @@ def find_device(name: str | torch.device) -> torch.device:
         return torch.device("cpu")
     if int(number or 0) >= (count := torch.cuda.device_count()):
         raise InputError(f"there is no device {name}: torch {torch.__version__} finds {count} GPUs")
-    torch.backends.cudnn.allow_tf32 = False  # it would round convolutions to three digits
+    allow_in_convolutions(False)  # it would round convolutions to three digits
     return torch.device("cuda", int(number) if colon else torch.cuda.current_device())
 
 

@@ -2,11 +2,12 @@
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 
 from bimpala.dual.core.layers import Weights
 from bimpala.dual.core.passes import pass_through
@@ -14,6 +15,9 @@ from bimpala.dual.core.questions import PathQuestion, Values, check_covered
 from bimpala.errors import InputError
 
 _BATCH = 256
+# A measure is called on all the frames' outputs, once for each group of batches. A group's activations are this many
+# times the size of those outputs, so the number of calls does not grow with the frames.
+_HELD = 64
 _HALVINGS = {False: 3, True: 8}  # of a line at most: within a replay, and over a whole history
 
 
@@ -64,7 +68,7 @@ class BehaviourMean(PathQuestion):
 
     def move(self, device: torch.device) -> None:
         self._network.to(device)
-        self._last, self._seen = None, [[x.to(device) for x in outputs] for outputs in self._seen]
+        self._last = None
 
     def stride(self, samples: int) -> int:
         # Two gradients serve a line, so they cost as much as training on its steps did.
@@ -118,28 +122,49 @@ class BehaviourMean(PathQuestion):
 
     @torch.enable_grad()
     def _add_gradient(self, term: Term, outputs: list[Tensor]) -> float:
-        """Returns the term's value, and updates `outputs`. Only one batch's activations are held at a time.
+        """Returns the term's value, and updates `outputs`. Only one group's activations are held at a time.
 
-        Each batch is differentiated beside the other frames' outputs as last seen. If the measure relates frames to
+        Each group is differentiated beside the other frames' outputs as last seen. If the measure relates frames to
         each other, that gives the wrong slopes, and a second pass adds what they lacked.
         """
-        batches = [slice(start, start + _BATCH) for start in range(0, len(term.frames), _BATCH)]
-        used = []
-        for rows in batches:
-            fresh = self._outputs(term.frames[rows])
-            for seen, x in zip(outputs, fresh, strict=True):
-                seen[rows] = x.detach()
+        used = [torch.empty_like(seen) for seen in outputs]
+        for group in self._groups(term.frames, _HELD * sum(seen.nbytes for seen in outputs)):
+            for rows, fresh in group:
+                for seen, x in zip(outputs, fresh, strict=True):
+                    seen[rows] = x.detach()
             value, slopes = _slopes(term, outputs)
-            used.append([slope[rows].clone() for slope in slopes])
-            _backward(fresh, used[-1])
-        for rows, taken in zip(batches, used, strict=True):
-            lacking = [slope[rows] - x for slope, x in zip(slopes, taken, strict=True)]
-            if any(x.any() for x in lacking):
-                _backward(self._outputs(term.frames[rows]), lacking)
+            for rows, fresh in group:
+                _backward(fresh, [slope[rows] for slope in slopes])
+                for taken, slope in zip(used, slopes, strict=True):
+                    taken[rows] = slope[rows]
+        lacking = [slope - taken for slope, taken in zip(slopes, used, strict=True)]
+        for rows in _batches(term.frames):
+            if any(x[rows].any() for x in lacking):
+                _backward(self._outputs(term.frames[rows]), [x[rows] for x in lacking])
         return value
 
-    def _outputs(self, frames: Tensor) -> tuple[Tensor, Tensor]:
-        return self._network(frames.to(next(iter(self._parameters.values())).device))
+    def _groups(self, frames: Tensor, size: int) -> Iterator[list[tuple[slice, Sequence[Tensor]]]]:
+        """Batches and their outputs, as many at a time as keep about `size` bytes for the backward pass."""
+        group: list[tuple[slice, Sequence[Tensor]]] = []
+        held = 0
+
+        def count(activation: Tensor) -> Tensor:
+            nonlocal held
+            held += activation.nbytes
+            return activation.detach()
+
+        for rows in _batches(frames):
+            with saved_tensors_hooks(count, lambda activation: activation):
+                group.append((rows, self._outputs(frames[rows])))
+            if held >= size or rows.stop >= len(frames):
+                yield group
+                group = []
+                held = 0
+
+    def _outputs(self, frames: Tensor) -> list[Tensor]:
+        """On the CPU wherever the network is: a measure was checked there, and may hold tensors of its own."""
+        device = next(iter(self._parameters.values())).device
+        return [output.cpu() for output in self._network(frames.to(device))]
 
     @torch.no_grad()
     def _all_outputs(self, frames: Tensor) -> list[Tensor]:
@@ -149,6 +174,10 @@ class BehaviourMean(PathQuestion):
     def _load(self, weights: Weights) -> None:
         for name, parameter in self._parameters.items():
             parameter.copy_(weights[name])
+
+
+def _batches(frames: Tensor) -> list[slice]:
+    return [slice(start, start + _BATCH) for start in range(0, len(frames), _BATCH)]
 
 
 def _slopes(term: Term, outputs: Sequence[Tensor]) -> tuple[float, Sequence[Tensor]]:

@@ -29,6 +29,7 @@ from bimpala.dual.core.layers import Layer, Site, Weights
 from bimpala.dual.core.optimiser import Coefficients, OptimiserSteps
 from bimpala.dual.core.passes import not_linear, output_error
 from bimpala.errors import InputError
+from bimpala.tf32 import TF32
 
 FULL_STEPS, _MOST_WAITING = 3, 8
 State = dict[str, tuple[Tensor, ...]]  # each parameter's weight, momentum and variance
@@ -363,8 +364,7 @@ def _size(layer: Layer, record: Record, keys: float, errors: float) -> float:
 
 def _coarse(record: Record) -> bool:
     """Whether products were rounded to bfloat16, or to TF32."""
-    tf32 = record.keys.is_cuda and torch.backends.cudnn.allow_tf32
-    return record.errors.dtype == torch.bfloat16 or tf32 or torch.get_float32_matmul_precision() != "highest"
+    return record.errors.dtype == torch.bfloat16 or TF32.current().rounds(record.keys.device)
 
 
 def _refuse_a_mask(layer: str, number: int, changed: Tensor, gradient: Tensor) -> None:
