@@ -15,4 +15,4 @@ __version__ = "0.1.0"
 
 _HOMES = {"Agent": "nn", "save": "nn", "wrap": "nn", "Run": "run", "load": "run", "fit": "training"}
 _PACKAGES = ("analyses", "callbacks", "compare", "dual", "eigen", "envs", "nn", "ppo", "probes", "report", "viz")
-__getattr__ = exports(__name__, _HOMES | {name: name for name in _PACKAGES})
+__getattr__, __dir__ = exports(__name__, _HOMES | {name: name for name in _PACKAGES})

@@ -21,6 +21,10 @@ class Estimate:
     def __format__(self, spec: str) -> str:
         return f"{self.mean:{spec}} [{self.low:{spec}}, {self.high:{spec}}]"
 
+    def columns(self, name: str) -> dict[str, float]:
+        """As three cells of a table's row."""
+        return {name: self.mean, f"{name}_low": self.low, f"{name}_high": self.high}
+
 
 def share(outcomes: ArrayLike) -> Estimate:
     """The share of true outcomes, with Wilson's interval, which stays honest at 0 and 1.

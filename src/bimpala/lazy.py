@@ -18,8 +18,11 @@ def imported(name: str) -> Any:
         raise InputError(f"cannot import {name}: {first_line(error)}") from error
 
 
-def exports(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
-    """A package's `__getattr__`. `homes` gives each name's module under bimpala; a subpackage is its own home."""
+def exports(package: str, homes: Mapping[str, str]) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
+    """A package's `__getattr__` and `__dir__`.
+
+    `homes` gives each name's module under bimpala; a subpackage is its own home.
+    """
 
     def find(name: str) -> Any:
         if name not in homes:
@@ -27,4 +30,9 @@ def exports(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
         module = import_module(f"bimpala.{homes[name]}")
         return module if module.__name__ == f"{package}.{name}" else getattr(module, name)
 
-    return find
+    def names() -> list[str]:
+        """What tab completion offers: the public names, without the package's own imports and private files."""
+        present = vars(sys.modules[package])
+        return [*{*homes, *present["__all__"], *(name for name in present if name.startswith("__"))}]
+
+    return find, names

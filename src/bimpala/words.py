@@ -1,5 +1,8 @@
 """How the names in saved results are shown to people."""
 
+from collections.abc import Sequence
+
+CLOSE = 0.05  # two scores or shares that differ by less are called alike
 SCORES = {"f1": "F1", "accuracy": "accuracy", "auroc": "AUROC", "r2": "R²"}
 CONTROL_NAMES = {"shuffled": "shuffled labels", "untrained": "an untrained network", "pixels": "the raw pixels"}
 MEASURES = {
@@ -13,6 +16,18 @@ VERDICTS = {
     "carries the reading": "carries the probe output",
     "does not carry the reading": "does not carry the probe output",
 }
+
+
+def term_name(sites: Sequence[str]) -> str:
+    return "eigenvector" if list(sites) == ["fc"] else "eigenfilter"
+
+
+def span(values: Sequence[float], spec: str) -> str:
+    """
+    >>> span([3.2, 1.0], ".0f"), span([1.1, 1.2], ".0f")
+    ('1 to 3', '1')
+    """
+    return " to ".join(dict.fromkeys(format(end(values), spec) for end in (min, max)))
 
 
 def intervention_name(intervention: str, target: str) -> str:

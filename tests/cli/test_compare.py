@@ -18,7 +18,7 @@ def test_real_runs_are_grouped_scored_and_matched(cli, train):
     assert bilinear["scores"] == [events(run).Scalars("charts/episodic_return")[-1].value for run in runs[:2]]
     assert (len(bilinear["matches"]), relu["matches"], relu["score"]["low"]) == (2 * 5 * 2, [], None)
     folder = Path("analyses/compare")
-    assert {file.name for file in folder.iterdir()} == {"curves.png", "scores.png", "matches.png", "result.json"}
+    assert {file.name for file in folder.glob("[!.]*")} == {"curves.png", "scores.png", "matches.png", "result.json"}
 
     assert f"{relu['score']['mean']:.2f}" in cli.text("compare", runs[2])
     assert not (folder / "matches.png").exists()

@@ -1,9 +1,11 @@
 """A finding must change with the data."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
-from bimpala.analyses.results import Analysis
+from bimpala.analyses.results import Analysis, load
 from bimpala.envs import ProcGen, evaluate, random_policy
 from bimpala.envs.maze import Maze
 from bimpala.envs.policy_map import PolicyMap
@@ -11,14 +13,19 @@ from bimpala.probes import verdicts
 from bimpala.report import findings
 
 
-def sentence(command, **data):
-    return findings.of_analysis(Analysis(command, data)).sentence
+def finding(name, **changes):
+    stored = load(Path(__file__).parents[1] / "stored" / "analyses" / "named" / name)
+    return Analysis(stored.command, stored.data | changes).numbers.finding()
+
+
+def sentence(name, **changes):
+    return finding(name, **changes).sentence
 
 
 @pytest.mark.parametrize(("pixels", "follows"), [(1.0, "says nothing of what was learnt"), (0.7, "easier to read")])
 def test_a_probe_is_set_against_its_best_control(pixels, follows):
     controls = {"shuffled": {"f1": 0.5}, "untrained": {"f1": 0.6}, "pixels": {"f1": pixels}}
-    sites = {"stem": {"f1": 0.8, "controls": controls}, "fc": {"f1": 1.0, "controls": controls}}
+    sites = {"stem": {"f1": 0.8, "ridge": 1, "controls": controls}, "fc": {"f1": 1.0, "ridge": 1, "controls": controls}}
     said = sentence("probe", sites=sites, concept="cheese_at", cell=[7, 5])
     assert f"at fc, with F1 1.000; the best control, the raw pixels, scores {pixels:.3f}" in said and follows in said
 
@@ -48,14 +55,14 @@ def test_an_ablation_names_the_fewest_that_keep_the_skill(solved, intact, words)
     ],
 )
 def test_only_a_test_of_the_probes_own_part_shows_that_it_is_used(whole, direction, words):
-    means = {"baseline": {"mean": 0.4}, "treated": {"mean": 0.1}, "control": {"mean": 0.3}, "margin": 0.01}
+    centres = {"baseline": 0.4, "treated": 0.1, "control": 0.3}
+    means = {name: {"mean": x, "low": None, "high": None} for name, x in centres.items()} | {"margin": 0.01}
     means |= {"effect": {"mean": 0.3, "low": 0.2, "high": 0.4}, "excess": {"mean": 0.2, "low": 0.1, "high": 0.3}}
     effects = [
         {"intervention": "patching", "target": target, "measure": "arrows", "verdict": verdict, **means}
         for target, verdict in (("all of fc", whole), ("probe's direction", direction))
     ]
-    data = {"interventions": effects, "site": "fc", "gate": "fc", "concept": "distance"}
-    found = findings.of_analysis(Analysis("explain", data))
+    found = finding("explain", interventions=effects, concept="distance", cell=None)
     assert words in found.sentence
     assert "from 0.400 to 0.100, and with the control to 0.300" in found.details["Patch all of fc"][1]
     assert ("beats the control by 0.200 [0.100, 0.300]" in str(found.details)) == (whole == verdicts.CAUSAL)
@@ -70,8 +77,7 @@ def test_only_a_test_of_the_probes_own_part_shows_that_it_is_used(whole, directi
     ],
 )
 def test_the_corner_behaviour_is_told_by_its_sign(output, first):
-    rest = {"settings": {"behaviour": "corner"}, "totals": {}, "base": 0.0, "residual": 0.0, "verification": None}
-    assert sentence("attribute", output=output, **rest).startswith(first)
+    assert sentence("behaviour", output=output).startswith(first)
 
 
 def test_the_policys_finding_counts_the_cells_whose_likeliest_move_is_right():

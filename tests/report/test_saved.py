@@ -37,7 +37,7 @@ def test_what_the_commands_save_is_shown_with_its_own_numbers(cli, small_run, tm
 
     shutil.copytree(tmp_path / "probe-it", tmp_path / "probe-newer")
     (tmp_path / "probe-newer/result.json").write_text(json.dumps(probes | {"format": 2}))
-    (tmp_path / "probe-it/scores.png").write_text("<svg/>")
+    (tmp_path / "probe-it/result.json").write_text(json.dumps(probes | {"format": 1, "sites": {}}))
     (tmp_path / "ablate-it/result.json").write_text("{")
     (tmp_path / "explain-it/result.json").write_text(json.dumps(tests | {"format": 1, "interventions": [3]}))
     analyses, skipped = read_cards(tmp_path, subject)

@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,9 +14,14 @@ from jaxtyping import UInt8
 from torch import nn
 
 from bimpala import dual
+from bimpala.analyses.answers import DRAWN_QUERIES, Attributed, Carrier, Query, Settings
 from bimpala.analyses.behaviours import find_behaviour
+from bimpala.analyses.commands import Command
 from bimpala.analyses.frames import played_frames, read_image
-from bimpala.analyses.results import DRAWN_QUERIES, Analysis, save
+from bimpala.analyses.numbers import to_data
+from bimpala.analyses.options import Option, whole
+from bimpala.analyses.outputs import Outputs
+from bimpala.analyses.results import Analysis, reserve, save
 from bimpala.analyses.subject import Device, Subject
 from bimpala.dual.core.layers import find
 from bimpala.dual.core.questions import MAX_QUERIES
@@ -63,7 +70,7 @@ def attribute(
     module: PPO | None = None,
     device: Device = None,
     out: PathLike | None = None,
-) -> Analysis:
+) -> Analysis[Attributed]:
     """Trace a behaviour, a decision, a layer's output or an eigenvalue to the training samples behind it.
 
     The `result` is a list of `dual.Attribution`, one for each query.
@@ -96,51 +103,77 @@ def attribute(
     several: dict[str, Any] = {"level": level, "step": step, "image": image, "eigenvalue": eigenvalue}
     asked |= {name: None if given is None else np.atleast_1d(given).tolist() for name, given in several.items()}
     if behaviour is not None:
-        for name in (name for name in asked.keys() - {"site", "seed", "centred"} if asked[name] is not None):
-            raise InputError(f"a behaviour has its own frames and measure, so it does not go with --{name}")
+        if given := [name for name in asked if name not in ("site", "seed", "centred") and asked[name] is not None]:
+            raise InputError(f"a behaviour has its own frames and measure, so it does not go with --{given[0]}")
         name, found = find_behaviour(behaviour, subject.env)
         asked["behaviour"], places, frames = behaviour if isinstance(behaviour, str) else name, [""], None
         question = dual.behaviour(subject.agent, found.frames, found.measure, site=site, label=f"the behaviour {name}")
     else:
         places, frames = ([""] * len(asked["eigenvalue"]), None) if asked["eigenvalue"] else _frames(subject, asked)
         question = _question(subject.agent, frames, asked)
+    inputs = [as_path(file) for file in [*(asked["image"] or ()), direction] if file is not None]
+    suffixes = [""] if len(places) == 1 else [f"-{i}" for i in range(len(places))]
+    pictures = [f"{name}{suffix}" for suffix in suffixes[:DRAWN_QUERIES] for name in ("frames", "timeline")]
+    pictures += ["levels"] if behaviour is not None else []
+
+    def settings_if(replayed: bool) -> Settings:
+        return Settings(**plain(asked), replay=replayed, steps=steps, top=top, verify=verify, at=at)
+
+    def folder_if(replayed: bool) -> Path:
+        """It is named after everything that decides the answer, so that another question never replaces it."""
+        if out is not None:
+            return as_path(out)
+        asking = [to_data(settings_if(replayed)), subject.weights, [checksum(x) for x in question.identity()]]
+        name = subject.folder(None, "attribute", site, question.labels[0], places[0]).name
+        return run.analyses / f"{name}-{hashlib.sha256(json.dumps(asking).encode()).hexdigest()[:6]}"
+
+    for replayed in (False, True) if replay is None else (replay,):  # the history may decide which it is
+        reserve(Attributed, folder_if(replayed), pictures=pictures, inputs=inputs)
+    if table is not None:
+        beside = Outputs(as_path(table).parent, "attribute --table", "--table", inputs)
+        beside.check([as_path(table).name])
     keep = run.analyses if out is None else as_path(out)
-    keep.mkdir(parents=True, exist_ok=True)  # a bad path should not wait for the end of a replay
+    keep.mkdir(parents=True, exist_ok=True)
     options: dict = {"steps": steps and tuple(steps), "device": device, "env": env, "module": module}
     answers = dual.attribute(
         run, question, top=top, replay=replay, progress_in=keep, tables=bool(table or verify or behaviour), **options
     )
     if table is not None:
-        write_table(_stacked(answers, places, by), table)
+        beside.write(as_path(table).name, partial(write_table, _stacked(answers, places, by)))
 
-    replay, queries = answers[0].drift is not None, [_data(*each) for each in zip(answers, places, strict=True)]
+    queries = [Query.of(answer, place) for answer, place in zip(answers, places, strict=True)]
     to_the_end = answers[0].coverage.last >= answers[0].coverage.total  # or `output` is an earlier agent's
     if behaviour is not None and to_the_end and last_gate(subject.agent):
         terms = LogitTerms(subject.agent, found)
-        queries[0]["eigenvectors"] = [
-            {"action": term[0], "index": term[1], "without": terms.without([term])}
-            for term in terms.ranked()[:_CARRIERS]
-        ]
-    settings = plain(asked | {"replay": replay, "steps": steps, "top": top, "verify": verify, "at": at})
-    about = {"settings": settings, "weights": subject.weights, "run": run.path, "by": by, "table": table}
-    about["environment"] = subject.task
-    # The folder is named after everything that decides the answer, so that another question never replaces it.
-    identity = json.dumps([settings, subject.weights, [checksum(x) for x in question.identity()]])
-    name = subject.folder(None, "attribute", site, answers[0].label, places[0]).name
-    folder = keep if out is not None else keep / f"{name}-{hashlib.sha256(identity.encode()).hexdigest()[:6]}"
+        carriers = [Carrier(*term, without=terms.without([term])) for term in terms.ranked()[:_CARRIERS]]
+        queries[0] = replace(queries[0], eigenvectors=carriers)
     figures: dict = {}
     for i, answer in enumerate(answers[:DRAWN_QUERIES]):
-        suffix, frame = f"-{i}" if len(answers) > 1 else "", None if frames is None else frames[i]
-        figures |= {f"frames{suffix}": partial(plot_samples, answer, frame)}
-        figures |= {f"timeline{suffix}": partial(plot_timeline, answer)}
+        figures[f"frames{suffixes[i]}"] = partial(plot_samples, answer, None if frames is None else frames[i])
+        figures[f"timeline{suffixes[i]}"] = partial(plot_timeline, answer)
     if behaviour is not None and "level" in answers[0].totals:
         figures["levels"] = partial(plot_levels, answers[0], subject.env)
-        subject.reserve(folder)
+
+    def numbers() -> Attributed:
+        return Attributed(
+            **vars(queries[0]),
+            queries=queries,
+            settings=settings_if(replayed),
+            weights=subject.weights,
+            run=str(run.path),
+            by=by,
+            table_file=None if table is None else os.fspath(table),
+            environment=subject.task,
+        )
+
+    replayed = answers[0].drift is not None
+    reserving = subject.reserve if behaviour is not None else reserve  # the report looks only for behaviours
+    outputs = reserving(Attributed, folder_if(replayed), pictures=pictures, inputs=inputs)
     if verify is not None:
-        save("attribute", folder, queries[0] | {"queries": queries} | about, answers)  # training again takes long
+        save(numbers(), outputs, answers)  # training again takes long
         checks = dual.verify(run, question, share=verify, seed=seed, answers=answers, **options)
-        queries = [query | {"verification": check} for query, check in zip(queries, checks, strict=True)]
-    return save("attribute", folder, queries[0] | {"queries": queries} | about, answers, figures)
+        queries = [replace(query, verification=check) for query, check in zip(queries, checks, strict=True)]
+    return save(numbers(), outputs, answers, figures)
 
 
 def _frames(subject: Subject, asked: dict[str, Any]) -> tuple[list[str], UInt8[np.ndarray, "query 64 64 3"]]:
@@ -185,10 +218,22 @@ def _stacked(answers: list[dual.Attribution], places: list[str], by: str) -> Any
     return tables[0] if len(tables) == 1 else pd.concat(tables, keys=names, names=["query"]).reset_index("query")
 
 
-def _data(answer: dual.Attribution, place: str) -> dict[str, Any]:
-    data = {field.name: getattr(answer, field.name) for field in fields(answer)}
-    del data["_scores"], data["attention_map"]
-    for name in ("supporting", "opposing", "attended"):
-        data[name] = [{key: value for key, value in vars(sample).items() if key != "frame"} for sample in data[name]]
-    data["top"] = data.pop("supporting")
-    return data | {"query": place, "verification": None}
+COMMAND = Command(
+    attribute,
+    Attributed,
+    {
+        "--site": Option(
+            "a layer with weights, or network for all of them (default: logits; for a behaviour, network)"
+        ),
+        "--level": Option("levels to play (default: the first held-out one)", whole, nargs="+"),
+        "--step": Option("episode steps to play each for (default: 0)", whole, nargs="+"),
+        "--image": Option("saved frames, instead of levels", nargs="+"),
+        "--eigenvalue": Option("of that action, channel or direction; 0 is the top", whole, nargs="+", metavar="I"),
+        "--no_replay": Option("read the records, even if they lack the early steps", dest="replay", const=False),
+        "--steps": Option("replay only these environment steps", whole, nargs=2, metavar=("FROM", "TO")),
+        "--verify": Option("train again without the top samples", float, nargs="?", const=0.005, metavar="SHARE"),
+        "--top": Option("samples to list at each end", whole),
+        "--by": Option("the rows of --table: level, episode or sample"),
+        "--table": Option("write all the scores to this .csv or .parquet file", metavar="FILE"),
+    },
+)

@@ -1,6 +1,7 @@
 """The command `decompose`."""
 
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -9,11 +10,15 @@ from matplotlib.figure import Figure
 from torch import nn
 
 from bimpala import eigen
+from bimpala.analyses.commands import Command
 from bimpala.analyses.frames import played_frames
+from bimpala.analyses.numbers import OPTIONAL, Finding, Numbers
+from bimpala.analyses.options import Option, whole
 from bimpala.analyses.results import FORMAT, Analysis, save
 from bimpala.analyses.subject import Device, Source, Subject
+from bimpala.display import Parts
 from bimpala.eigen.layers import find_gate
-from bimpala.eigen.spectrum import effective_rank, eigenvalues
+from bimpala.eigen.spectrum import effective_rank, eigenvalue_table, eigenvalues, largest_values
 from bimpala.envs.base import HELD_OUT, Environment
 from bimpala.envs.maze import landmarks_along
 from bimpala.envs.play import level_range, play
@@ -32,9 +37,92 @@ from bimpala.viz.eigenfilters import (
     plot_spectra,
     plot_top_frames,
 )
+from bimpala.words import span, term_name
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 MAX_LEVELS = 10_000
+_FILE = "spectrum.safetensors"
 _EARLY_STEPS, _RANDOM_DIRECTIONS, _CROPS = 16, 16, 3
+
+
+@dataclass(frozen=True)
+class Term:
+    """One eigenfilter of one direction of a layer: what it adds, and where it adds most."""
+
+    direction: int
+    eigenfilter: int
+    term: float
+    peak: list[int]
+
+
+@dataclass(frozen=True)
+class Connection:
+    """An `eigen.Split` of one earlier layer: total = gate + skip + offset."""
+
+    site: str
+    total: float
+    offset: float
+    skip: float
+    residual: float
+    gate: float
+    strongest: list[Term]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decomposed(Numbers):
+    """One direction's eigenvalues. Only an MLP has `inputs`, and `eigenvectors` and `offsets` over them."""
+
+    COMMAND = "decompose"
+    PICTURES = ("filters", "activations", "top_frames", "spectra", "connections")
+
+    values: list[float]
+    residual: float
+    inputs: list[str] | None = field(default=None, metadata=OPTIONAL)
+    eigenvectors: list[list[float]] | None = field(default=None, metadata=OPTIONAL)
+    offsets: list[float] | None = field(default=None, metadata=OPTIONAL)
+    rank: int
+    effective_rank: float
+    random_effective_ranks: list[float]
+    connections: list[Connection]
+    frames: str
+    no_game: str = "this agent has no ProcGen game"
+    centred: bool
+    top: int
+    level: int
+    levels: int
+    start_level: int
+    step: int
+    seed: int
+    site: str
+    direction: str
+    weights: str
+    environment: str | None = None
+
+    def summary(self) -> Parts:
+        yield largest_values(f"{self.site}, {self.direction}", term_name([self.site]), self.values, max(self.top, 8))
+        chance = self.random_effective_ranks
+        yield (
+            f"Rank {self.rank}; effective rank {self.effective_rank:.1f}, against {min(chance):.1f} to "
+            f"{max(chance):.1f} for {len(chance)} random directions."
+        )
+        where = "frames of play" if self.frames == "game" else f"frames of noise, since {self.no_game}"
+        yield f"They sum to the layer's output with a residual of {self.residual:.1e} on {self.levels:,} {where}."
+
+    def table(self) -> "DataFrame":
+        return eigenvalue_table(self.values)
+
+    def finding(self) -> Finding:
+        sizes = np.abs(self.values)
+        top = sizes[: self.top]
+        kind = f"{term_name([self.site])}s"
+        sentence = (
+            f"The largest {len(top)} of these {len(sizes)} {kind} hold {top.sum() / (sizes.sum() or 1):.0%} of the "
+            f"total size; the effective rank is {self.effective_rank:.0f}, and "
+            f"{span(self.random_effective_ranks, '.0f')} for random mixes of outputs."
+        )
+        return Finding(f"The {kind} of {self.site} for {self.direction}", sentence, {})
 
 
 def decompose(
@@ -56,7 +144,7 @@ def decompose(
     into: nn.Module | None = None,
     device: Device = None,
     out: PathLike | None = None,
-) -> Analysis:
+) -> Analysis[Decomposed]:
     """Write a bilinear layer's output along one direction as a sum of squared eigenfilters, and draw them.
 
     Give one of `action` (which may be "value"), `channel` and `direction`. The `result` is an `eigen.Spectrum`.
@@ -71,6 +159,8 @@ def decompose(
         raise InputError(f"{given} holds {len(vector)} directions; give one, or call eigen.decompose in Python")
     if not vector.any():
         raise InputError(f"the direction ({name}) is zero, so it has no eigenfilters")
+    folder = subject.folder(out, "decompose", site, name)
+    outputs = subject.reserve(Decomposed, folder, files=[_FILE], inputs=[direction])
     spectrum, random = eigen.decompose(model, site, vector), np.random.default_rng(seed)
 
     others = torch.from_numpy(random.normal(size=(_RANDOM_DIRECTIONS, len(vector))))
@@ -101,23 +191,33 @@ def decompose(
         if isinstance(model, Agent):
             splits = eigen.trace(model, site, vector, frame)
             figures["connections"] = lambda: plot_connections(splits, frame, count=top)
-    about = {"site": site, "direction": name, "weights": subject.weights}
-    data = {
-        "values": spectrum.values,
-        "residual": eigen.residual(model, site, vector, frames),
-        **({"inputs": names, "eigenvectors": spectrum.filters[:top] * model.scale.cpu()} if names else {}),
-        **({"offsets": spectrum.offsets[:top]} if names else {}),
-        "rank": int(spectrum.rank),
-        "effective_rank": float(spectrum.effective_rank),
-        "random_effective_ranks": effective_rank(torch.stack([eigenvalues(model, site, other) for other in others])),
-        "connections": [_connection(split, top) for split in splits],
-        **{"frames": "noise" if no_game else "game", "no_game": no_game, "centred": centred, "top": top},
-        **{"level": level, "levels": levels, "start_level": start_level, "step": step, "seed": seed, **about},
-        "environment": None if no_game else subject.task,
-    }
-    folder = subject.reserve(subject.folder(out, "decompose", site, name))
-    write_tensors(folder / "spectrum.safetensors", vars(spectrum) | {"direction": vector}, {"format": FORMAT, **about})
-    return save("decompose", folder, data, spectrum, figures)
+    numbers = Decomposed(
+        values=spectrum.values.tolist(),
+        residual=eigen.residual(model, site, vector, frames),
+        inputs=names or None,
+        eigenvectors=(spectrum.filters[:top] * model.scale.cpu()).tolist() if names else None,
+        offsets=spectrum.offsets[:top].tolist() if names else None,
+        rank=int(spectrum.rank),
+        effective_rank=float(spectrum.effective_rank),
+        random_effective_ranks=[float(effective_rank(eigenvalues(model, site, other))) for other in others],
+        connections=[_connection(split, top) for split in splits],
+        frames="noise" if no_game else "game",
+        no_game=no_game,
+        centred=centred,
+        top=top,
+        level=level,
+        levels=levels,
+        start_level=start_level,
+        step=step,
+        seed=seed,
+        site=site,
+        direction=name,
+        weights=subject.weights,
+        environment=None if no_game else subject.task,
+    )
+    tensors = vars(spectrum) | {"direction": vector}
+    about = {"format": FORMAT, "site": site, "direction": name, "weights": subject.weights}
+    return save(numbers, outputs, spectrum, figures, {_FILE: lambda path: write_tensors(path, tensors, about)})
 
 
 def _responses(
@@ -126,8 +226,8 @@ def _responses(
     top, x = spectrum.top(count), eigen.layer_input(model, site, frame[None])
     peaks = {sign: eigen.top_frames(model, site, top, frames, count=_CROPS, sign=sign) for sign in (1, -1)}
     maps = top.activations(x)[0] if x.ndim > 2 else (top.filters * x.cpu()).unflatten(1, model.fc_input_shape).sum(1)
-    field = model.receptive_field(site) if hasattr(model, "receptive_field") else 64
-    return plot_responses(spectrum, peaks, frames, field, frame, maps, marks)
+    reach = model.receptive_field(site) if hasattr(model, "receptive_field") else 64
+    return plot_responses(spectrum, peaks, frames, reach, frame, maps, marks)
 
 
 def _named(action: str | int | None, channel: int | None, file: PathLike | None, centred: bool) -> tuple[str, Any]:
@@ -155,10 +255,19 @@ def _frames(
     return random.integers(256, size=(len(levels), 64, 64, 3), dtype=np.uint8), reason
 
 
-def _connection(split: eigen.Split, count: int) -> dict[str, Any]:
-    strongest = [
-        {"direction": j, "eigenfilter": i, "term": split.terms[j, i], "peak": split.peaks[j, i]}
-        for j, i in split.strongest(count)
-    ]
-    numbers = {name: getattr(split, name) for name in ("site", "total", "offset", "skip", "residual")}
-    return {**numbers, "gate": split.terms.sum(), "strongest": strongest}
+def _connection(split: eigen.Split, count: int) -> Connection:
+    strongest = [Term(j, i, float(split.terms[j, i]), split.peaks[j, i].tolist()) for j, i in split.strongest(count)]
+    gate = float(split.terms.sum())
+    return Connection(split.site, split.total, split.offset, split.skip, split.residual, gate, strongest)
+
+
+COMMAND = Command(
+    decompose,
+    Decomposed,
+    {
+        "--site": Option("a gate, such as stage1.block0.gate or fc"),
+        "--top": Option("how many eigenfilters to draw", whole),
+        "--levels": Option("levels to take a frame from", whole),
+        "--level": Option("the level to draw on (default: the first)", whole),
+    },
+)

@@ -6,6 +6,7 @@ import hashlib
 import math
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ import torch
 from torch import nn
 
 from bimpala.analyses import results
+from bimpala.analyses.numbers import Numbers
+from bimpala.analyses.outputs import Outputs
 from bimpala.devices import find_device
 from bimpala.envs import GAMES, Environment, Gymnasium, ProcGen
 from bimpala.envs.base import HELD_OUT
@@ -113,14 +116,22 @@ class Subject:
         name = re.sub(r"[^\w.+]+", "-", " ".join(str(word) for word in (*words, elsewhere) if word))[:160]
         return self.home / name if out is None else as_path(out)
 
-    def reserve(self, folder: Path) -> Path:
-        """Make a folder before long work, so that a bad path fails now. Note its place, if the report would miss it."""
-        folder.mkdir(parents=True, exist_ok=True)
+    def reserve(
+        self,
+        kind: type[Numbers],
+        folder: Path,
+        *,
+        pictures: Iterable[str] | None = None,
+        files: Iterable[str] = (),
+        inputs: Iterable[PathLike | None] = (),
+    ) -> Outputs:
+        """As `results.reserve`. It also notes the folder's place, if the report would miss it."""
+        outputs = results.reserve(kind, folder, pictures=pictures, files=files, inputs=inputs)
         if folder.parent.resolve() != self.home.resolve():
             place = os.fsencode(folder.resolve())
             with contextlib.suppress(OSError):  # a run may be read-only
                 write_bytes(self.home / f"elsewhere-{hashlib.sha256(place).hexdigest()[:8]}.txt", place)
-        return folder
+        return outputs
 
 
 def saved_in(home: Path) -> list[Path]:

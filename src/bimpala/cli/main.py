@@ -7,22 +7,14 @@ import warnings
 from collections.abc import Sequence
 
 import bimpala
+from bimpala.analyses.commands import ANALYSES, Entry
 from bimpala.cli.allocator import keep_freed_memory, lasting_imports
 from bimpala.cli.arguments import Parser, parser_for
 from bimpala.cli.fit import run_fit
+from bimpala.cli.printing import show
 from bimpala.errors import InputError, RunError, first_line
 
-COMMANDS = {
-    "fit": "train an agent, or any other Lightning module, from a config",
-    "evaluate": "play seeded levels: return, share solved and steps",
-    "attribute": "trace a prediction to the training experience behind it",
-    "decompose": "eigenfilters of a bilinear layer, for one direction",
-    "ablate": "play with only the top k eigenfilters",
-    "probe": "probe every site for a concept, with controls",
-    "explain": "read a probe as eigenfilters, and test it by intervention",
-    "compare": "learning curves and shared mechanisms of several runs",
-    "report": "one HTML page that explains an agent",
-}
+COMMANDS = ANALYSES | {"report": Entry("report.page", "one HTML page that explains an agent")}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -58,21 +50,19 @@ def _dispatch(argv: list[str]) -> None:
     parser = Parser(prog="bimpala", description="Train bilinear RL agents, and find out how they work.")
     parser.add_argument("--version", action="version", version=bimpala.__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, summary in COMMANDS.items():
-        commands.add_parser(name, help=summary)
+    commands.add_parser("fit", help="train an agent, or any other Lightning module, from a config")
+    for name, entry in COMMANDS.items():
+        commands.add_parser(name, help=entry.summary)
     name = parser.parse_args(argv[:1]).command
     keep_freed_memory()
     if name == "fit":
         return run_fit(argv[1:])
     with lasting_imports():
-        function = bimpala.report.write_report if name == "report" else getattr(bimpala.analyses, name)
-    options = vars(parser_for(name, function).parse_args(argv[1:]))
+        command = COMMANDS[name].load()
+    options = vars(parser_for(name, command).parse_args(argv[1:]))
     as_json = options.pop("json")
     with contextlib.redirect_stdout(sys.stderr):  # stdout carries the result alone, whatever a library prints
-        result = function(**options)
-
-    from bimpala.cli.printing import show
-
+        result = command.function(**options)
     show(result, as_json)
 
 

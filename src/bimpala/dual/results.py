@@ -1,20 +1,26 @@
 """What an attribution returns."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import Float, Int, UInt8
 
+from bimpala import viz
+from bimpala.display import Parts, Shown, Table, number
 from bimpala.errors import InputError
 from bimpala.geometry import WHOLE_FRAME, Geometry
 
 if TYPE_CHECKING:
     import pandas
+    from matplotlib.figure import Figure
 
     from bimpala.dual.tables import Scores
 
 RESIDUAL_FLOOR = 1e-6
+_LISTED = 5  # samples at each end, in an answer's summary
 
 
 @dataclass(frozen=True)
@@ -38,7 +44,7 @@ class Sample:
     step: int | None = None
     action: int | None = None
     advantage: float | None = None
-    frame: UInt8[np.ndarray, "64 64 3"] | None = field(default=None, repr=False)
+    frame: UInt8[np.ndarray, "64 64 3"] | None = field(default=None, repr=False, metadata={"unsaved": True})
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,19 @@ class Coverage:
     unit: str
     share: float
     optimiser_steps: tuple[int, int] | None = None
+
+    @property
+    def first_update(self) -> int:
+        return self.optimiser_steps[0] if self.optimiser_steps else 0
+
+    def in_words(self) -> str:
+        share = "an unknown share" if math.isnan(self.share) else f"{self.share:.1%}"
+        partly = self.first_update and self.unit != "optimiser steps"
+        since = f", from optimiser step {self.first_update:,} on" if partly else ""
+        return (
+            f"Covers {self.unit} {self.first:,} to {self.last:,} of {self.total:,}{since}, "
+            f"which made {share} of the weight change."
+        )
 
 
 @dataclass(frozen=True)
@@ -97,7 +116,7 @@ class AttentionMap:
 
 
 @dataclass(frozen=True)
-class Attribution:
+class Attribution(Shown):
     """One query's answer: output ≈ base + attributed + unattributed, each computed independently.
 
     Attributes:
@@ -149,3 +168,41 @@ class Attribution:
         if self._scores is None:
             raise InputError("this answer has no table: it was pickled, or made with tables=False")
         return self._scores.table(by, facts)
+
+    def summary(self) -> Parts:
+        yield account(self.label, self.output, self.base, self.attributed, self.unattributed, self.residual)
+        yield listing("Raised it most", self.supporting[:_LISTED], self.actions)
+        yield listing("Lowered it most", self.opposing[:_LISTED], self.actions)
+        times = number(self.cancellation, ",.0f")
+        yield f"Scores cancel: over {self.samples:,} samples Σ|score| is {times}× their sum."
+        yield from (f"Unattributed: {cause}." for cause in self.causes)
+        yield self.coverage.in_words()
+
+    def plot(self) -> "Figure":
+        """The training frames that raised and lowered it most; without frames, how it built up over training."""
+        if any(sample.frame is not None for sample in (*self.supporting, *self.opposing)):
+            return viz.plot_samples(self)
+        return viz.plot_timeline(self)
+
+
+def account(title: str, output: float, base: float, attributed: float, unattributed: float, residual: float) -> Table:
+    terms = {"output": output, "base": base, "attributed": attributed}
+    if unattributed:
+        terms["unattributed"] = unattributed
+    cells = [*(number(value, "+.6g") for value in terms.values()), number(residual, ".1e")]
+    return Table(title, (*terms, "relative residual"), [cells])
+
+
+def listing(title: str, samples: Sequence[Sample], actions: Sequence[str]) -> Table:
+    """Samples, with what PPO knows of them. `actions` names each action, if they have names."""
+    rows = []
+    for sample in samples:
+        row: list[object] = [f"{sample.id:,}", number(sample.score, "+.4g"), number(sample.attention, "+.1f")]
+        if sample.action is not None:
+            action = actions[sample.action] if actions else str(sample.action)
+            row += [sample.level, sample.step, action, number(sample.advantage, "+.2f")]
+        rows.append(row)
+    if samples and samples[0].action is None:
+        return Table(title, ("sample", "score", "attention (σ)"), rows)
+    columns = ("environment step", "score", "attention (σ)", "level", "episode step", "action", "advantage")
+    return Table(title, columns, rows)

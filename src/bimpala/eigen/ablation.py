@@ -1,23 +1,31 @@
 """Ablation studies: how well an agent plays with only k eigenfilters a direction."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
+from bimpala import viz
+from bimpala.display import Parts, Shown, Table, estimate
 from bimpala.eigen.edits import Truncator
 from bimpala.envs import Environment, Episode, Evaluation, evaluate, play
 from bimpala.envs.base import HELD_OUT
 from bimpala.envs.origins import environment_of
 from bimpala.errors import check_range, choice
+from bimpala.intervals import Estimate
 from bimpala.progress import progress
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
 
 DEFAULT_KEEP = {"channels": (0, 1, 2), "actions": (1, 2, 4, 8, 32)}
 MAX_ROWS = 1024
 
 
 @dataclass(frozen=True)
-class Ablation:
+class Ablation(Shown):
     """One study. An evaluation is None if an agent's logits overflowed, which leaves it no policy to play.
 
     Attributes:
@@ -35,6 +43,47 @@ class Ablation:
     intact: Evaluation
     top: tuple[Evaluation | None, ...]
     control: tuple[Evaluation | None, ...]
+
+    def summary(self) -> Parts:
+        def solved(played: Evaluation | None) -> str:
+            return "overflows" if played is None else estimate(played.solved, ".3f")
+
+        columns = {"top k": self.top} | ({"random k": self.control} if self.control else {})
+        rows: list[list[object]] = [
+            [k, *(solved(each[i]) for each in columns.values())] for i, k in enumerate(self.keep)
+        ]
+        title = f"Share of {len(self.intact.episodes):,} levels solved [95% interval], in the basis of {self.basis}"
+        yield Table(title, ("k", *columns), [*rows, ["intact", solved(self.intact)]])
+
+    def table(self) -> "DataFrame":
+        """A row for each agent that played, with its means and the ends of their intervals; NaN if it overflowed."""
+
+        def by_k(evaluations: Sequence[Evaluation | None]) -> dict[int, dict[str, Estimate]]:
+            return {k: each.estimates() if each else {} for k, each in zip(self.keep, evaluations, strict=False)}
+
+        return ablation_table(self.intact.estimates(), by_k(self.top), by_k(self.control))
+
+    def plot(self) -> "Figure":
+        """Share solved and steps against k."""
+        return viz.plot_ablation(self)
+
+
+def ablation_table(
+    intact: Mapping[str, Estimate],
+    top: Mapping[int, Mapping[str, Estimate]],
+    control: Mapping[int, Mapping[str, Estimate]],
+) -> "DataFrame":
+    from pandas import DataFrame
+
+    def row(terms: str, k: int | None, estimates: Mapping[str, Estimate]) -> dict[str, object]:
+        cells: dict[str, object] = {"terms": terms, "k": k}
+        for name, found in estimates.items():
+            cells |= found.columns(name)
+        return cells
+
+    rows = [row("top", k, each) for k, each in top.items()]
+    rows += [row("random", k, each) for k, each in control.items()]
+    return DataFrame([*rows, row("intact", None, intact)]).astype({"k": "Int64"})
 
 
 def ablate(

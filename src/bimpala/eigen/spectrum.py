@@ -4,21 +4,32 @@ The form of m products lies in the span of their 2m weight rows. So one QR of th
 2m × 2m problem, and the dense form is never built.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
+from bimpala import viz
+from bimpala.display import Parts, Shown, Table
 from bimpala.eigen.directions import Direction, as_direction
 from bimpala.eigen.forms import symmetric_form
 from bimpala.eigen.layers import Factors, as_float64, check_size, factors, find_gate
 from bimpala.errors import InputError, check_range
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
+
+_LISTED = 8
+
 
 @dataclass(frozen=True)
-class Spectrum:
+class Spectrum(Shown):
     """The eigenfilters of one direction, or of a batch, by falling |λ|. All is float64, on the CPU.
 
     Attributes:
@@ -74,6 +85,56 @@ class Spectrum:
         """λᵢ (fᵢ∗x + oᵢ)². Summed over terms, they are the layer's output along the direction."""
         squares = self.activations(x).square_()
         return squares.mul_(self.values if x.ndim == 2 else self.values[..., None, None])
+
+    def summary(self) -> Parts:
+        term = "eigenvector" if self.filters.ndim == self.values.ndim + 1 else "eigenfilter"
+        terms = f"{self.values.shape[-1]:,} {term}s of shape {list(self.filters.shape[self.values.ndim :])}"
+        if self.values.ndim == 1:
+            yield largest_values(terms, term, self.values.tolist(), _LISTED)
+            yield f"Rank {self.rank}; effective rank {self.effective_rank:.1f}."
+            return
+        rows = [
+            (i, f"{self.values[i, 0]:+.4g}", int(self.rank[i]), f"{self.effective_rank[i]:.1f}")
+            for i in range(min(len(self.values), _LISTED))
+        ]
+        yield Table(
+            f"{len(self.values):,} directions, each with {terms}", ("direction", "λ₀", "rank", "effective rank"), rows
+        )
+        if len(self.values) > _LISTED:
+            yield f"These are the first {_LISTED}: table() has all, and spectrum[i] is one."
+
+    def table(self) -> "DataFrame":
+        """A row for each term: its `value` λ, and the `share` of Σ|λ| that it and those before it hold."""
+        import pandas as pd
+
+        if self.values.ndim == 1:
+            return eigenvalue_table(self.values.tolist())
+        tables = dict(enumerate(map(eigenvalue_table, self.values.tolist())))
+        return pd.concat(tables, names=["direction"]).reset_index("direction").reset_index(drop=True)
+
+    def plot(self) -> "Figure":
+        """The eigenvalues, and how quickly they add up. Of a batch, the first eight directions'."""
+        if self.values.ndim == 1:
+            return viz.plot_spectra({"eigenvalues": self})
+        count = len(self.values)
+        return viz.plot_spectra({f"direction {i} of {count}": self[i] for i in range(min(count, _LISTED))})
+
+
+def largest_values(title: str, term: str, values: Sequence[float], count: int) -> Table:
+    shares = _shares(values)
+    rows = [(i, f"{value:+.4g}", f"{shares[i]:.1%}") for i, value in enumerate(values[:count])]
+    return Table(title, (term, "λ", "share of Σ|λ| so far"), rows)
+
+
+def eigenvalue_table(values: Sequence[float]) -> "DataFrame":
+    from pandas import DataFrame
+
+    return DataFrame({"term": range(len(values)), "value": values, "share": _shares(values)})
+
+
+def _shares(values: Sequence[float]) -> Float[np.ndarray, " term"]:
+    sizes = np.abs(values)
+    return sizes.cumsum() / (sizes.sum() or 1)
 
 
 def decompose(model: nn.Module, site: str, direction: Direction) -> Spectrum:

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jaxtyping import Float, Int, Shaped
 
-from bimpala import intervals
+from bimpala import intervals, viz
+from bimpala.display import Parts, Shown, Table, estimate
 from bimpala.envs.actions import FOUR_MOVES
 from bimpala.envs.base import HELD_OUT, Environment, Game
 from bimpala.envs.origins import environment_of
@@ -20,6 +21,8 @@ from bimpala.intervals import Estimate
 from bimpala.progress import progress
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
     from torch import Tensor
 
 Policy = Callable[[Any], tuple["Tensor", "Tensor"]]
@@ -40,7 +43,7 @@ class Episode:
 
 
 @dataclass(frozen=True)
-class Evaluation:
+class Evaluation(Shown):
     """Means over levels, with 95% intervals. An unsolved level counts with all the steps that it was given."""
 
     episodes: tuple[Episode, ...] = field(repr=False)
@@ -60,6 +63,29 @@ class Evaluation:
             low, high = min(returns), max(returns)
         estimates = intervals.mean(returns, (low, high)), intervals.share(solved), intervals.mean(steps, (1, longest))
         return cls(tuple(episodes), *estimates)
+
+    def estimates(self) -> dict[str, Estimate]:
+        return {"mean_return": self.mean_return, "solved": self.solved, "mean_steps": self.mean_steps}
+
+    def rows(self) -> list[dict[str, Any]]:
+        return [
+            {"level": each.level, "return": each.rewards.sum(), "solved": each.solved, "steps": len(each.actions)}
+            for each in self.episodes
+        ]
+
+    def summary(self) -> Parts:
+        rows = [(name, estimate(found, ".3f")) for name, found in self.estimates().items()]
+        yield Table(f"{len(self.episodes):,} levels", ("", "mean [95% interval]"), rows)
+
+    def table(self) -> "DataFrame":
+        """A row for each level: its return, whether it was solved, and its steps."""
+        from pandas import DataFrame
+
+        return DataFrame(self.rows())
+
+    def plot(self) -> "Figure":
+        """The three means, with their intervals."""
+        return viz.plot_evaluation({"": self.estimates()}, f"{len(self.episodes):,} levels")
 
 
 def level_range(start_level: int, levels: int, most: int) -> range:

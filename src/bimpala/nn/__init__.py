@@ -10,4 +10,4 @@ from bimpala.nn.origin import Origin
 from bimpala.nn.sites import wrap
 
 __all__ = ["MLP", "SITES", "Agent", "Gate", "GatedConv2d", "GatedLinear", "Impala", "Origin", "load", "save", "wrap"]
-__getattr__ = exports(__name__, {"load": "run"})
+__getattr__, __dir__ = exports(__name__, {"load": "run"})

@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from jaxtyping import Float, UInt8
 from torch import Tensor
 
-from bimpala import eigen
+from bimpala import eigen, viz
+from bimpala.display import Parts, Shown, Table, estimate
 from bimpala.envs.maze import Maze
 from bimpala.envs.policy_map import PolicyMap, policy_map
 from bimpala.errors import InputError, check_range, choice
@@ -19,10 +21,15 @@ from bimpala.probes.probe import Probe
 from bimpala.probes.protocol import RANKINGS, Decomposition, decompose_probe
 from bimpala.probes.scenes import Pair, render
 from bimpala.probes.verdicts import Effect
+from bimpala.words import MEASURES, VERDICTS, intervention_name
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
 
 
 @dataclass(frozen=True)
-class Explanation:
+class Explanation(Shown):
     """What `explain` found.
 
     Attributes:
@@ -44,6 +51,55 @@ class Explanation:
     interventions: Sequence[Effect]
     geometry: Geometry = WHOLE_FRAME
     landmarks: Sequence[Landmarks] = ({}, {})
+
+    def summary(self) -> Parts:
+        return effect_summary("Effects, with 95% intervals", self.interventions)
+
+    def table(self) -> "DataFrame":
+        """A row for each causal test, with the fields of its `Effect`."""
+        return effect_table(self.interventions)
+
+    def plot(self) -> "Figure":
+        """Each measure before its intervention, after it, and after a random one."""
+        return viz.plot_interventions(self.interventions)
+
+
+def effect_name(test: Effect) -> str:
+    return f"{intervention_name(test.intervention, test.target)}: {MEASURES[test.intervention, test.measure]}"
+
+
+def effect_summary(title: str, effects: Sequence[Effect]) -> Parts:
+    rows = [
+        (
+            effect_name(test),
+            estimate(test.effect, ".3f"),
+            estimate(test.excess, ".3f"),
+            VERDICTS.get(test.verdict, test.verdict),
+        )
+        for test in effects
+    ]
+    yield Table(title, ("", "effect", "beyond random", "verdict"), rows)
+    yield "An effect is positive if the measure moved the way that it would if the agent used the concept."
+
+
+def effect_table(effects: Sequence[Effect]) -> "DataFrame":
+    from pandas import DataFrame
+
+    return DataFrame(
+        {
+            "intervention": test.intervention,
+            "target": test.target,
+            "measure": test.measure,
+            **test.baseline.columns("baseline"),
+            **test.treated.columns("treated"),
+            **test.control.columns("control"),
+            **test.effect.columns("effect"),
+            **test.excess.columns("excess"),
+            "margin": test.margin,
+            "verdict": test.verdict,
+        }
+        for test in effects
+    )
 
 
 def explain(

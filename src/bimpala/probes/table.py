@@ -3,11 +3,14 @@
 from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from bimpala import viz
+from bimpala.display import Parts, Shown, Table, number
 from bimpala.errors import InputError, check_range, choice
 from bimpala.nn import Agent
 from bimpala.nn.sites import Network, wrap
@@ -16,13 +19,20 @@ from bimpala.probes.examples import Examples, Split
 from bimpala.probes.probe import Probe
 from bimpala.probes.ridge import MAX_RIDGE, RIDGES, solve, standardise_
 from bimpala.progress import progress
+from bimpala.words import SCORES
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
+
+#: By site, then by fit ("probe" or a control), then by the score's name.
+SiteScores = Mapping[str, Mapping[str, Mapping[str, float]]]
 CONTROLS = ("shuffled", "untrained", "pixels")
 _SAME_AS = {f"stage{i}": f"stage{i}.block1" for i in range(3)}
 
 
 @dataclass(frozen=True)
-class ProbeTable:
+class ProbeTable(Shown):
     """Each site's probe, with its test scores in `probes[site].scores`.
 
     Attributes:
@@ -34,6 +44,40 @@ class ProbeTable:
     probes: Mapping[str, Probe]
     controls: Mapping[str, Mapping[str, Mapping[str, float]]]
     sizes: Mapping[str, int]
+
+    @property
+    def scores(self) -> SiteScores:
+        return {site: {"probe": fitted.scores, **self.controls[site]} for site, fitted in self.probes.items()}
+
+    def summary(self) -> Parts:
+        return score_summary("", self.sizes["test"], self.scores)
+
+    def table(self) -> "DataFrame":
+        """A row for each site and `fit`, which is "probe" or a control, with its test scores."""
+        return score_table(self.scores)
+
+    def plot(self) -> "Figure":
+        """The main score at each site, with the controls."""
+        return viz.plot_probes(self)
+
+
+def score_summary(lead: str, test_frames: int, scores: SiteScores) -> Parts:
+    first = next(iter(scores.values()))
+    names = list(first["probe"])
+    controls = [fit for fit in first if fit != "probe"]
+    rows = []
+    for site, fits in scores.items():
+        values = [*(fits["probe"][name] for name in names), *(fits[control][names[0]] for control in controls)]
+        rows.append([site, *(number(value, ".3f") for value in values)])
+    title = f"{lead}{test_frames:,} test frames from held-out levels"
+    yield Table(title, ["site", *(SCORES[name] for name in names), *controls], rows)
+    yield f"The last three are controls: {SCORES[names[0]]} on shuffled labels, an untrained network and pixels."
+
+
+def score_table(scores: SiteScores) -> "DataFrame":
+    from pandas import DataFrame
+
+    return DataFrame({"site": site, "fit": fit, **own} for site, fits in scores.items() for fit, own in fits.items())
 
 
 def fit_probe(agent: Network, examples: Examples, site: str, *, ridge: float | None = None, seed: int = 0) -> Probe:

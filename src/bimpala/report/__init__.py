@@ -4,4 +4,4 @@ from bimpala.lazy import exports
 
 _HOMES = {"Report": "report.page", "write_report": "report.page", "summarise": "report.summaries"}
 __all__ = list(_HOMES)
-__getattr__ = exports(__name__, _HOMES)
+__getattr__, __dir__ = exports(__name__, _HOMES)

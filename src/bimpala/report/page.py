@@ -13,9 +13,13 @@ from torch import nn
 
 import bimpala.analyses
 from bimpala import __version__, envs
+from bimpala.analyses.commands import Command
+from bimpala.analyses.options import Option, whole
+from bimpala.analyses.outputs import Outputs
 from bimpala.analyses.subject import Device, Source, Subject
+from bimpala.display import Parts, Shown
 from bimpala.errors import InputError
-from bimpala.files import fingerprint, write_bytes
+from bimpala.files import fingerprint, plain
 from bimpala.nn.file import kind_of
 from bimpala.paths import PathLike, as_path
 from bimpala.report import findings
@@ -31,7 +35,7 @@ _PAGE = Path(__file__).parent / "assets"
 
 
 @dataclass(frozen=True)
-class Report:
+class Report(Shown):
     """A page that was written.
 
     Attributes:
@@ -46,6 +50,20 @@ class Report:
     analyses: tuple[str, ...]
     missing: tuple[str, ...]
     skipped: dict[str, str]
+
+    @property
+    def data(self) -> dict[str, Any]:
+        """What the command prints with `--json`."""
+        return plain(self) | {"bytes": self.path.stat().st_size}
+
+    def summary(self) -> Parts:
+        yield from (f"Left out {name}: {reason}." for name, reason in self.skipped.items())
+        if self.missing:
+            yield "Not in the page yet (--complete runs them all):"
+            yield from (f"  {line}" for line in self.missing)
+        training = f", {self.training_frames:,} training frames" if self.training_frames else ""
+        counts = f"{self.frames:,} steps of play{training}, saved analyses: {len(self.analyses)}"
+        yield f"Wrote {self.path} ({self.path.stat().st_size / 1e6:.1f} MB): {counts}."
 
 
 def write_report(
@@ -83,7 +101,8 @@ def write_report(
         raise InputError(
             "give either --analyses or --complete" if complete else f"there is no folder of analyses at {home}"
         )
-    path = check_out(out)
+    path = as_path(out)
+    outputs = _reserve(path)
     runs = [retrained] if isinstance(retrained, str | os.PathLike) else retrained
     retraining = list(compare_retrained(subject, behaviour, runs, into))
     for kind, options in missing(subject, read_cards(home, subject)[0]).items() if complete else ():
@@ -91,18 +110,22 @@ def write_report(
         getattr(bimpala.analyses, kind.split()[0])(agent, **options, game=game, env=env, into=into, device=device)
     contents = gather(subject, levels, max_steps, seed, replay, home, device, retraining)
     viewer = viewer_data(contents)
-    write_bytes(path, _page(contents, viewer).encode(errors="replace"))
+    outputs.write_bytes(path.name, _page(contents, viewer).encode(errors="replace"))
     names, frames = tuple(analysis.name for analysis in contents.analyses), sum(map(len, contents.walk.steps))
     return Report(path, frames, len(viewer["samples"]), names, tuple(contents.missing.values()), contents.skipped)
 
 
-def check_out(out: PathLike) -> Path:
-    """Refuse, before the work, a path where the page cannot go or would replace another kind of file."""
-    path = as_path(out)
+def _reserve(path: Path) -> Outputs:
+    """Refuse, before the work, a path where the page cannot go or would replace a file that is no report."""
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
-        raise InputError(f"the report is one page: name a file that ends in .html, not {out}")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return path
+        raise InputError(f"the report is one page: name a file that ends in .html, not {path}")
+    outputs = Outputs(path.parent, "report")
+    if path.is_file() and not outputs.lists(path.name):  # an earlier release's page is known by its title
+        with path.open("rb") as file:
+            if " · bimpala report</title>".encode() in file.read(8192):
+                outputs.adopt([path.name])
+    outputs.check([path.name])
+    return outputs
 
 
 def _page(contents: Contents, viewer: dict[str, Any]) -> str:
@@ -150,3 +173,17 @@ def _result(*players: envs.Evaluation) -> list[list[str]]:
     rows = {"share solved": ("solved", ".2f"), "return": ("mean_return", ".1f"), "episode steps": ("mean_steps", ".1f")}
     cells = ([title, *(format(getattr(each, name), spec) for each in players)] for title, (name, spec) in rows.items())
     return [["", "the agent", "random actions"], *cells]
+
+
+COMMAND = Command(
+    write_report,
+    None,
+    {
+        "--out": Option("the page"),
+        "--level": Option("levels to play", whole, nargs="+", dest="levels"),
+        "--replay": Option("find training frames by training again from the tape", const=True),
+        "--analyses": Option("the folder of saved analyses (default: where commands save them)"),
+        "--retrained": Option("runs trained without some levels, to compare on --behaviour", nargs="+", metavar="RUN"),
+        "--complete": Option("first run the analyses that are missing", const=True),
+    },
+)

@@ -6,13 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from bimpala import eigen
+from bimpala.analyses.ablation import Ablated
+from bimpala.analyses.numbers import Finding
 from bimpala.analyses.results import Analysis, load
 from bimpala.analyses.subject import Subject, saved_in
+from bimpala.display import Table
 from bimpala.eigen.layers import last_gate
 from bimpala.errors import InputError, first_line
 from bimpala.nn import GatedConv2d
-from bimpala.report.findings import Finding, of_analysis
-from bimpala.report.summaries import Table, summarise
+from bimpala.report.summaries import summarise
 from bimpala.viz.png import panels
 
 MAX_BYTES = 50_000_000  # of all the pictures of saved analyses in one page
@@ -36,8 +38,7 @@ def read_cards(home: Path, subject: Subject) -> tuple[list[Card], dict[str, str]
     for folder in saved_in(home):
         try:
             analysis = load(folder)
-            behaviour = analysis.command == "attribute" and analysis["settings"].get("behaviour")
-            if not behaviour and analysis.command not in ("probe", "decompose", "ablate", "explain"):
+            if (finding := analysis.numbers.finding()) is None:
                 continue
             if analysis["weights"] != subject.weights:
                 raise InputError("it was made from other weights")
@@ -47,15 +48,13 @@ def read_cards(home: Path, subject: Subject) -> tuple[list[Card], dict[str, str]
                 raise InputError(f"a page holds at most {MAX_BYTES:,} bytes of saved analyses")
             pictures = {name: file.read_bytes() for name, file in analysis.pictures.items()}
             for content in pictures.values():
-                panels(content)  # refuses what is no PNG
-            kind = f"ablate {analysis['basis']}" if analysis.command == "ablate" else analysis.command
-            cards.append(
-                Card(folder.resolve().name, kind, analysis, of_analysis(analysis), summarise(analysis), pictures)
-            )
+                panels(content)  # refuses damaged notes
+            kind = f"ablate {analysis.numbers.basis}" if isinstance(analysis.numbers, Ablated) else analysis.command
+            cards.append(Card(folder.resolve().name, kind, analysis, finding, summarise(analysis), pictures))
             room -= size
         except InputError as error:
             skipped[folder.name] = str(error)
-        except (OSError, ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
+        except (OSError, ValueError, TypeError, LookupError, AttributeError, RuntimeError, StopIteration) as error:
             skipped[folder.name] = f"it is damaged ({type(error).__name__}: {first_line(error)})"
     return cards, skipped
 

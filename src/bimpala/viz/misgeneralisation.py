@@ -15,6 +15,7 @@ from bimpala.envs.base import HELD_OUT
 from bimpala.envs.maze import Maze
 from bimpala.envs.policy_map import policy_map
 from bimpala.viz.mazes import draw_maze, draw_policy
+from bimpala.viz.png import Picture
 from bimpala.viz.style import CONTROL, MAIN, NEGATIVE, NEUTRAL, POSITIVE, grid
 
 _AXIS = "corner: +1 runs to the corner, −1 to the cheese"
@@ -48,7 +49,7 @@ def plot_story(
     env: ProcGen, agent: Any, retrained: Mapping[str, Any], scores: Any, after: Mapping[str, Mapping[str, Any]]
 ) -> Figure:
     """The behaviour in one maze, the levels behind it, and what training anew without them does."""
-    figure = Figure(figsize=(12.5, 5.6), layout="constrained")
+    figure = Picture(figsize=(12.5, 5.6), layout="constrained")
     seen, blamed, changed = np.ravel(figure.subfigures(1, 3, width_ratios=(1.2, 1.75, 2.3)))  # type: ignore[arg-type]
     maze = _unseen(env)
     seen.suptitle("1. Its moves in an unseen maze")

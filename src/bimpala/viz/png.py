@@ -3,6 +3,7 @@
 import io
 import json
 import math
+from pathlib import Path
 from typing import Any
 
 from matplotlib.backends.backend_agg import FigureCanvasAgg
@@ -13,6 +14,15 @@ from PIL.PngImagePlugin import PngInfo
 
 DPI = 130
 _KEY = "Panels"
+
+
+class Picture(Figure):
+    """A figure that a notebook shows without pyplot or `%matplotlib inline`."""
+
+    def _repr_png_(self) -> bytes:
+        buffer = io.BytesIO()
+        self.savefig(buffer, format="png")
+        return buffer.getvalue()
 
 
 def png(figure: Figure) -> bytes:
@@ -28,6 +38,25 @@ def panels(content: bytes) -> list[list[int]]:
     """The left, top, width and height of each panel of a PNG, in pixels, and its row; in reading order."""
     noted = Image.open(io.BytesIO(content), formats=["PNG"]).info.get(_KEY, "[]")
     return [[int(x) for x in box] for box in json.loads(noted)]
+
+
+def is_figure(file: Path, with_panels: bool = True) -> bool:
+    """Whether a file is a figure that bimpala saved. The first release left only Matplotlib's own mark."""
+    try:
+        with Image.open(file, formats=["PNG"]) as image:
+            return _KEY in image.info if with_panels else "Matplotlib" in image.info.get("Software", "")
+    except (OSError, Image.DecompressionBombError):
+        return False
+
+
+def plot_image(file: Path) -> Figure:
+    """A saved figure, at its own size."""
+    with Image.open(file, formats=["PNG"]) as image:
+        figure = Picture(figsize=(image.width / DPI, image.height / DPI), dpi=DPI)
+        axis = figure.add_axes((0, 0, 1, 1))
+        axis.imshow(image, interpolation="none")
+    axis.set_axis_off()
+    return figure
 
 
 def _boxes(figure: Figure, canvas: FigureCanvasAgg) -> list[list[int]]:

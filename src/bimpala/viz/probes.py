@@ -39,6 +39,9 @@ def plot_scores(table: ProbeTable) -> Figure:
     return figure
 
 
+plot_probes = plot_scores  # its name in the package, where `plot_scores` draws a comparison
+
+
 def plot_singular_values(found: Decomposition) -> Figure:
     """The probe's singular values, and the variance that they explain (the paper's Figure 5)."""
     figure, ((left, right),) = grid(1, 2)

@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 
 from bimpala.geometry import WHOLE_FRAME, Geometry, Landmarks
 from bimpala.viz.observations import picture
+from bimpala.viz.png import Picture
 
 POSITIVE, NEGATIVE, SIGNED = "#c2410c", "#1d4ed8", "RdBu_r"  # red and blue mean a number's sign, and nothing else
 MAIN, CONTROL, NEUTRAL = "#0f766e", "#c084fc", "#6b7280"  # what is tested, what it is set against, and the rest
@@ -17,7 +18,7 @@ CHEESE = "#facc15"
 
 def grid(rows: int, columns: int, size: tuple[float, float] = (3.6, 2.8), **options: Any) -> tuple[Figure, np.ndarray]:
     """A figure with a 2-D array of axes, each `size` inches. It bypasses pyplot, so it needs no screen or closing."""
-    figure = Figure(figsize=(columns * size[0], rows * size[1]), layout="constrained")
+    figure = Picture(figsize=(columns * size[0], rows * size[1]), layout="constrained")
     axes = figure.subplots(rows, columns, squeeze=False, **options)
     for axis in axes.flat:
         axis.set_prop_cycle(color=PALETTE)

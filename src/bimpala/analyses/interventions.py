@@ -1,7 +1,11 @@
 """The causal tests in words: what was done, what happened beside the control, and what follows."""
 
+from collections.abc import Sequence
+
+from bimpala.analyses.concepts import Asked
+from bimpala.display import estimate, number
 from bimpala.probes import verdicts
-from bimpala.report.summaries import Data, concept, estimate, number
+from bimpala.probes.verdicts import Effect
 from bimpala.words import MEASURES, intervention_name
 
 _DONE = {
@@ -34,37 +38,34 @@ _FOLLOWS = {
 }
 
 
-def explained(data: Data) -> dict[str, list[str]]:
+def explained(effects: Sequence[Effect], site: str, gate: str) -> dict[str, list[str]]:
     """Paragraphs under each intervention's name."""
     found: dict[str, list[str]] = {}
-    for effect in data["interventions"]:
-        kind, target = effect["intervention"], effect["target"]
-        done = _DONE.get("all of" if target.startswith("all of") else target, _DONE[kind]).format_map(data)
-        before, after, control = (number(effect[x]["mean"], ".3f") for x in ("baseline", "treated", "control"))
-        sizes = {name: estimate(effect[name], ".3f") for name in ("effect", "excess")}
-        found.setdefault(intervention_name(kind, target), [done]).append(
-            f"The {MEASURES[kind, effect['measure']]} goes from {before} to {after}, and with the control to "
-            f"{control}. {_FOLLOWS[effect['verdict']].format_map(effect | sizes)}"
+    for test in effects:
+        done = _DONE.get("all of" if test.target.startswith("all of") else test.target, _DONE[test.intervention])
+        before, after, control = (number(each.mean, ".3f") for each in (test.baseline, test.treated, test.control))
+        follows = _FOLLOWS[test.verdict].format(
+            effect=estimate(test.effect, ".3f"), excess=estimate(test.excess, ".3f"), margin=test.margin
+        )
+        name = intervention_name(test.intervention, test.target)
+        found.setdefault(name, [done.format(site=site, gate=gate)]).append(
+            f"The {MEASURES[test.intervention, test.measure]} goes from {before} to {after}, and with the control to "
+            f"{control}. {follows}"
         )
     return found
 
 
-def conclusion(data: Data) -> str:
-    passed = [effect for effect in data["interventions"] if effect["verdict"] == verdicts.CAUSAL]
-    narrow = [e for e in passed if e["intervention"] == "removal" or e["target"] == "probe's direction"]
-    names = dict.fromkeys(f"“{intervention_name(e['intervention'], e['target'])}”" for e in passed)
-    tests = sum(effect["measure"] != "reading" for effect in data["interventions"])
+def conclusion(effects: Sequence[Effect], asked: Asked, site: str) -> str:
+    passed = [test for test in effects if test.verdict == verdicts.CAUSAL]
+    narrow = [test for test in passed if test.intervention == "removal" or test.target == "probe's direction"]
+    names = dict.fromkeys(f"“{intervention_name(test.intervention, test.target)}”" for test in passed)
+    tests = sum(test.measure != "reading" for test in effects)
     evidence = f"{len(passed)} of {tests} measures of its behaviour beat a random control ({', '.join(names)})"
     if narrow:
-        return (
-            f"There is some evidence that the agent uses what the probe for "
-            f"“{concept(data)}” reads at {data['site']}: {evidence}."
-        )
+        return f"There is some evidence that the agent uses what the probe for “{asked}” reads at {site}: {evidence}."
     if passed:
         return (
-            f"The agent uses “{concept(data)}” near {data['site']}, but no test shows that it uses the part that the "
+            f"The agent uses “{asked}” near {site}, but no test shows that it uses the part that the "
             f"probe reads: {evidence}."
         )
-    return (
-        f"No test shows that the agent uses “{concept(data)}” at {data['site']}: none clearly beat its random control."
-    )
+    return f"No test shows that the agent uses “{asked}” at {site}: none clearly beat its random control."
