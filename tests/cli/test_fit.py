@@ -116,7 +116,7 @@ def test_compiling_without_the_tools_is_refused_before_training(cli, tmp_path, m
         ("--model.network.kernel=4", "odd"),
         ("--model.network=no.such.Class", "no.such.Class"),
         ("--recorder.layers=[stage9]", "unknown layer"),
-        ("--optimizer=RMSprop", "RMSprop"),
+        ("--optimizer=Adagrad", "Adagrad"),
         ("--optimizer.lr=-1", "learning rate"),
         ("--trainer.precision=bf16-true", "precision"),
         ("--trainer.accelerator=abacus", "abacus"),

@@ -20,7 +20,7 @@ from bimpala.dual import Recorder, attribute, layer_output
 from bimpala.dual.core.history import Step
 from bimpala.dual.core.layers import find
 from bimpala.dual.recording import history as recorded_module
-from bimpala.dual.recording import recorder
+from bimpala.dual.recording import recording
 from bimpala.dual.recording.history import Recorded
 from bimpala.dual.replay.history import distance
 from bimpala.files import read_tensors, write_tensors
@@ -207,8 +207,8 @@ def test_gains_are_stored_only_for_small_layers_and_rebuilding_them_gives_the_sa
     monkeypatch.setattr(
         recorded_module, "_rebuild_gains", lambda layer, *rest: (rebuilt[-1].add(layer.name), rebuild(layer, *rest))
     )
-    for share in (recorder._GAINS_SHARE, 0):
-        monkeypatch.setattr(recorder, "_GAINS_SHARE", share)
+    for share in (recording._GAINS_SHARE, 0):
+        monkeypatch.setattr(recording, "_GAINS_SHARE", share)
         folder, model = tmp_path / str(share), Model(cycle=True)
         fit(folder, model, Recorder(LAYERS), gradient_clip_val=0.3)
         rebuilt.append(set())
@@ -260,7 +260,8 @@ def test_a_frozen_bias_and_batches_without_ids_are_handled(tmp_path):
 @pytest.mark.parametrize(
     ("optimizer", "options", "cause"),
     [
-        (RMSprop, {}, "RMSprop"),
+        (torch.optim.Adagrad, {}, "Adagrad"),
+        (partial(RMSprop, momentum=0.9), {}, "RMSprop with momentum"),
         (partial(Adam, weight_decay=0.1), {}, "coupled weight decay"),
         (partial(Adam, amsgrad=True), {}, "amsgrad"),
         (partial(SGD, momentum=0.9, nesterov=True), {}, "nesterov"),

@@ -15,6 +15,7 @@ from bimpala.dual.core.optimiser import Coefficients
 CAUSES = {
     "gradient": "its gradient had a part that is no sample's, as from a penalty on weights or on gradients",
     "edit": "its gradient was changed other than by one factor, as by noise, a mask or clipping by value",
+    "rounding": "its bias has no true gradient, as before BatchNorm, and the optimiser moves it on rounding noise",
     "state": "the optimiser's momentum was changed from outside",
     "weights": "its weights were changed outside the optimiser, as by clamping, averaging or loading",
 }

@@ -6,6 +6,7 @@ its two halves stacked.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -42,7 +43,7 @@ class Layer:
     def kinds(self) -> tuple[str, ...]:
         return ("weight", "bias") if self.bias else ("weight",)
 
-    @property
+    @cached_property
     def parameters(self) -> list[str]:
         return [f"{part}.{kind}" for kind in self.kinds for part in self.parts]
 
@@ -52,7 +53,9 @@ class Layer:
         return -1 if self.conv is None else 1
 
     def stack(self, tensors: Mapping[str, Tensor], dim: int = 0) -> tuple[Tensor, Tensor | None]:
-        """The parts' weights as one, and their biases as one."""
+        """The parts' weights as one, and their biases as one. With one part, they are the tensors given."""
+        if len(self.parts) == 1:
+            return tensors[self.parameters[0]], tensors[self.parameters[1]] if self.bias else None
         weight, *bias = (torch.cat([tensors[f"{part}.{kind}"] for part in self.parts], dim) for kind in self.kinds)
         return weight, bias[0] if bias else None
 

@@ -1,19 +1,22 @@
-"""SGD, momentum, Adam and AdamW in one form. With g the gradient before clipping, a step is
+"""SGD, momentum, RMSprop, Adam and AdamW in one form. With g the gradient before clipping, a step is
 
     m ← momentum · m + intake · clip · g
     v ← beta2 · v + (1 − beta2) · (clip · g)²
     W ← shrink · W − D ⊙ m,    with the optimiser gain D = rate / (√(v / correction) + eps).
 
-For SGD, v stays 0 and eps is 1, so that D is the learning rate.
+For SGD, v stays 0 and eps is 1, so that D is the learning rate. RMSprop has no momentum and no correction.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import SGD, Adam, AdamW, Optimizer, RMSprop
+
+REPLAYED = (SGD, Adam, AdamW)
+RECORDED = (SGD, RMSprop, Adam, AdamW)
 
 
 class Coefficients(NamedTuple):
@@ -35,7 +38,7 @@ class Coefficients(NamedTuple):
         return torch.addcmul(self.beta2 * variance, gradient, gradient, value=(1 - self.beta2) * self.clip**2)
 
 
-def obstacle(trainer: Any) -> str | None:
+def obstacle(trainer: Any, known: Sequence[type] = REPLAYED) -> str | None:
     """Why the dual form cannot account for this trainer's steps, if it cannot."""
     if not trainer.lightning_module.automatic_optimization or len(trainer.optimizers) != 1:
         return "manual optimisation"
@@ -43,17 +46,24 @@ def obstacle(trainer: Any) -> str | None:
         return f"precision {trainer.precision}"
     if trainer.gradient_clip_val and trainer.gradient_clip_algorithm == "value":
         return "clipping by value (clip by norm instead)"
-    optimizer = trainer.optimizers[0]
-    if type(optimizer) not in (SGD, Adam, AdamW):
-        return f"the optimiser {type(optimizer).__name__} (use SGD, Adam or AdamW)"
+    return optimiser_obstacle(trainer.optimizers[0], known)
+
+
+def optimiser_obstacle(optimizer: Optimizer, known: Sequence[type]) -> str | None:
+    """Why the equations above are not this optimiser's, if they are not."""
+    if type(optimizer) not in known:
+        *others, last = (kind.__name__ for kind in known)
+        return f"the optimiser {type(optimizer).__name__} (use {', '.join(others)} or {last})"
     for group in optimizer.param_groups:
         if group["weight_decay"] and not group.get("decoupled_weight_decay"):
             return "coupled weight decay (use AdamW)"
-        for option in ("nesterov", "amsgrad", "maximize"):
+        for option in ("nesterov", "amsgrad", "maximize", "centered"):
             if group.get(option):
                 return f"the optimiser option {option}"
+        if isinstance(optimizer, RMSprop) and group["momentum"]:
+            return "RMSprop with momentum"
         if group.get("eps") == 0:
-            return "Adam with eps 0"
+            return f"{type(optimizer).__name__} with eps 0"
     return None
 
 
@@ -79,7 +89,7 @@ class OptimiserSteps:
         }
 
     def unbuffered(self, name: str) -> bool:
-        """Whether m is the gradient itself, and so is not kept: SGD without momentum."""
+        """Whether m is the gradient itself, and so is not kept: RMSprop, or SGD without momentum."""
         return not self.optimizer.state.get(self.parameters[name], {}).keys() & {"exp_avg", "momentum_buffer"}
 
     def coefficients(self) -> dict[str, Coefficients]:
@@ -100,7 +110,7 @@ class OptimiserSteps:
         """A parameter's m and v. They are the optimiser's own tensors: copy them to keep them."""
         parameter = self.parameters[name]
         state = self.optimizer.state.get(parameter, {})
-        moments = (state.get("exp_avg", state.get("momentum_buffer")), state.get("exp_avg_sq"))
+        moments = (state.get("exp_avg", state.get("momentum_buffer")), state.get("exp_avg_sq", state.get("square_avg")))
         m, v = (torch.zeros_like(parameter) if moment is None else moment for moment in moments)
         return m, v
 
@@ -113,6 +123,8 @@ class OptimiserSteps:
             return Coefficients()
         self._counts[name] += 1
         count, lr = self._counts[name], float(group["lr"])
+        if "alpha" in group:
+            return Coefficients(momentum=0.0, intake=1.0, beta2=group["alpha"], rate=lr, eps=group["eps"])
         if "betas" not in group:
             dampening = group["dampening"] if group["momentum"] and count > 1 else 0
             return Coefficients(momentum=group["momentum"] * (count > 1), intake=1 - dampening, rate=lr)

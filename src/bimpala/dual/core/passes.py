@@ -84,10 +84,8 @@ def pass_through(model: nn.Module, site: Site, inputs: Any) -> tuple[Keys, Tenso
     return seen[0]
 
 
-def output_error(site: Site, keys: Keys, output: Tensor) -> Tensor:
-    """How far a layer's output is from W·x + b, as a share of that sum's usual size."""
-    weight, bias = site.layer.stack(site.parameters)
-    expected = site.layer.apply(keys, weight, bias)
+def output_error(weight: Tensor, keys: Keys, output: Tensor, expected: Tensor) -> Tensor:
+    """How far a layer's output is from the `expected` W·x + b, as a share of that sum's usual size."""
     usual = expected.norm() + weight.norm() * keys.norm() / weight.shape[1] ** 0.5
     return (output - expected).norm() / usual if output.shape == expected.shape else usual + torch.inf
 

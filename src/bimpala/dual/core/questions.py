@@ -209,7 +209,8 @@ def check_covered(question: Question, frames: Tensor, whole: bool) -> None:
     """Refuse layers that are not W·x + b and, for the `whole` network, weights that are in no layer."""
 
     def check(site: Site, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        if output_error(site, inputs[0], output) > 1e-3:
+        weight, bias = site.layer.stack(site.parameters)
+        if output_error(weight, inputs[0], output, site.layer.apply(inputs[0], weight, bias)) > 1e-3:
             raise not_linear(site.layer.name)
 
     covered = {id(parameter) for site in question.sites for parameter in site.parameters.values()}

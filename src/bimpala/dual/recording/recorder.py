@@ -1,11 +1,8 @@
-"""The callback that records the dual form. It knows nothing of RL."""
+"""The Lightning callback that records the dual form. It only tells a `Recording` what the trainer is doing."""
 
 import inspect
-import math
-import sys
 import warnings
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,18 +11,12 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torch.optim import Optimizer
 
-from bimpala.dual.core.history import CAUSES
-from bimpala.dual.core.hooks import BackwardHook
 from bimpala.dual.core.layers import find
-from bimpala.dual.core.optimiser import Coefficients, obstacle
+from bimpala.dual.core.optimiser import RECORDED, obstacle
 from bimpala.dual.core.passes import private_copy
-from bimpala.dual.recording.checks import Checked, Checker
-from bimpala.dual.recording.shards import Index, Shard, Writer
-from bimpala.errors import InputError, check_range, choice
+from bimpala.dual.recording.recording import BUDGET, Ranks, Recording, Storage, find_sites
+from bimpala.errors import InputError
 from bimpala.run.writer import run_of
-
-_SHARD_BYTES, _SHARD_STEPS = 32 * 2**20, 512
-_GAINS_SHARE = 1 / 8  # a layer's gains are stored if they add at most this to its records, which saves a scan one pass
 
 
 class Recorder(Callback):
@@ -48,197 +39,83 @@ class Recorder(Callback):
         layers: Sequence[str],
         *,
         dtype: str = "float32",
-        budget: int = 10_000_000_000,
+        budget: int = BUDGET,
         ids: str | int | None = "id",
     ) -> None:
         self.layers = [layers] if isinstance(layers, str) else list(layers)
         if not self.layers:
             raise InputError("the recorder needs at least one layer")
-        check_range("the recorder's budget, in bytes,", budget, 10_000, 10**15)
-        self.dtype = getattr(torch, choice("recorder dtype", dtype, ("float32", "bfloat16")))
-        self.budget, self.ids, self.options = int(budget), ids, {"dtype": dtype}
-        self._undo: list[Any] = []
-        self._writer: Writer | None = None
+        storage = Storage.of(dtype, budget)
+        self.dtype = storage.dtype
+        self.budget = storage.budget
+        self.ids = ids
+        self.options = {"dtype": dtype}
+        self._recording: Recording | None = None
         self._batch: Any = None
-        self._seen = self._uncounted = 0  # the second: steps in the history that the trainer has not counted
+        self._numbered = 0
+        self._uncounted = 0  # steps in the history that the trainer has not counted
+
+    @property
+    def _live(self) -> Recording:
+        assert self._recording is not None
+        return self._recording
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         _check_trainer(trainer)
-        found = [find(pl_module, name) for name in self.layers]
-        self._sites = {site.layer.name: site for site in found}
+        self._sites = find_sites(pl_module, self.layers)
+        self.layers = list(self._sites)  # by their own names, as the tape needs them
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._trainer, self._checker = trainer, Checker(self._sites, trainer.optimizers[0], trainer.world_size > 1)
-        step, layers = (
-            trainer.global_step and trainer.global_step + self._uncounted,
-            [s.layer for s in self._sites.values()],
+        self._recording = Recording(
+            pl_module,
+            self._sites,
+            trainer.optimizers[0],
+            run_of(trainer),
+            Storage(self.dtype, self.budget),
+            first=trainer.global_step + self._uncounted if trainer.global_step else 0,
+            steps=lambda: trainer.estimated_stepping_batches,
+            ranks=Ranks(trainer.global_rank, trainer.world_size, trainer.strategy.broadcast),
         )
-        index = Index.open(
-            run_of(trainer).records(trainer.global_rank), trainer.world_size, layers, step, self._checker.parameters
-        )
-        self._writer = Writer(index, self.budget // trainer.world_size)
-        self._shard, self._shard_steps = Shard(step, self._checker.state()), 0
-        self._warned: set[tuple[str, str]] = set()
-        self._batch_first: dict[str, bool] = {}
-        self._undo = [BackwardHook(site.mapper, partial(self._receive, name)) for name, site in self._sites.items()]
-        self._follow(trainer.optimizers[0])
-
-    def _follow(self, optimizer: Optimizer) -> None:
-        # This hook alone sees the clipped gradient and the rate that was used: after it, the scheduler moves on.
-        self._undo.append(optimizer.register_step_post_hook(self._after_step))
-        self._checker.steps.follow(optimizer)
+        self._recording.numbered = self._numbered
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if trainer.optimizers[0] is not self._checker.steps.optimizer:
+        if trainer.optimizers[0] is not self._live.observer.steps.optimizer:
             _check_trainer(trainer)
-            self._follow(trainer.optimizers[0])
-        present = set(map(id, pl_module.parameters()))
-        for name in (name for name, parameter in self._checker.parameters.items() if id(parameter) not in present):
-            raise InputError(f"{name} was replaced at step {trainer.global_step:,}: copy new values into it instead")
-        self._checker.watch_gradients()
-        self._at_start = self._seen, len(self._checker.records)
-        self._ids: Tensor | None = None
+            self._live.follow(trainer.optimizers[0])
         self._batch = batch
-        if self.ids is not None:
-            has_ids = self.ids in batch if isinstance(batch, Mapping) else self.ids in range(-len(batch), len(batch))
-            ids = batch[self.ids] if has_ids else None
-            if not isinstance(ids, Tensor) or ids.ndim != 1 or ids.is_floating_point():
-                raise InputError(
-                    f"batch[{self.ids!r}] must be a vector of whole-number sample ids; set the recorder's `ids` to "
-                    "where they are, or to None to number samples as they come"
-                )
-            self._ids = ids.to(torch.long, copy=True)
-
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        self._batch = None
-
-    def _receive(self, layer: str, keys: Tensor, errors: Tensor, output: Tensor) -> None:
-        if self._batch is None or not len(keys):
-            return
-        if self._ids is None:
-            numbers = torch.arange(self._seen, self._seen + len(keys))
-            self._ids, self._seen = (
-                numbers * self._trainer.world_size + self._trainer.global_rank,
-                self._seen + len(keys),
-            )
-        conv = self._sites[layer].layer.conv is not None
-        if keys.ndim < (4 if conv else 2) or len(keys) != len(self._ids):
-            self._checker.misfits[layer] = InputError(
-                f"{layer} got an input of shape {list(keys.shape)} for a batch of {len(self._ids)} samples: "
-                "a recorded layer's input must have the batch on its first axis"
-            )
-            return
-        if not conv and keys.ndim > 2 and len(keys) > 1 and not self._batch_first.get(layer):
-            self._batch_first[layer] = self.ids is not None and len(keys) not in keys.shape[1:-1]
-        self._checker.receive(layer, self._ids, keys, errors, output)
-
-    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
-        self._checker.before_backward()
-        if self.ids is None and len(self._checker.records) == self._at_start[1]:  # no pass so far trained anything
-            self._ids, self._seen = None, self._at_start[0]
+        self._live.start_batch(None if self.ids is None else _ids_in(batch, self.ids))
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._checker.after_backward()
-        for layer in (layer for layer, known in self._batch_first.items() if not known):
-            assert self._ids is not None
-            if not _batch_comes_first(pl_module, layer, self._batch, len(self._ids)):
+        recording = self._live
+        if trainer.world_size > 1:
+            recording.observer.after_averaging()
+        for layer in sorted(recording.ambiguous):
+            assert recording.ids is not None
+            if not _batch_comes_first(pl_module, layer, self._batch, len(recording.ids)):
                 raise InputError(
                     f"the first axis of the input of {layer} does not follow the batch's size: "
                     "a recorded layer's input must have the batch on its first axis"
                 )
-            self._batch_first[layer] = True
+            recording.confirm_batch_first(layer)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
-        self._checker.before_step()
-        for name, site in () if self._shard_steps else self._sites.items():
-            trained = any(parameter.grad is not None for parameter in site.parameters.values())
-            if trained and not any(record.layer == name for record in self._checker.records):
-                raise InputError(f"{name} is trained without being called, so its samples cannot be recorded")
+        self._live.before_step()
+        self._live.observer.look()  # Lightning's clipping comes next, and is a factor whatever came before it
 
-    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
-        if optimizer is self._checker.steps.optimizer:
-            self._checker.after_step()
-            for step in self._checker.finished():
-                self._keep(step)
-
-    def _keep(self, step: Checked) -> None:
-        # Errors keep the precision that they were computed in: they cancel, so rounding them costs the most.
-        step.records = [
-            r._replace(
-                keys=r.keys.to(self.dtype),
-                errors=r.errors.to(self.dtype if r.errors.dtype == torch.bfloat16 else torch.float32),
-            )
-            for r in step.records
-        ]
-        if not self._shard_steps:
-            self._plan(self._trainer, step)
-        step.gains = {name: step.gains[name].to(torch.float32, copy=True) for name in self._with_gains}
-        swollen = self._trainer.world_size == 1 and self._shard.unattributed_bytes > 8 * _SHARD_BYTES
-        if len(self._shard.steps) >= self._shard_steps or swollen:
-            self._close_shard()
-        self._shard.add(step)
-        self._warn(step)
-
-    def _warn(self, step: Checked) -> None:
-        for layer, cause in {(layer, cause) for layer, each in step.causes.items() for cause in each} - self._warned:
-            self._warned.add((layer, cause))
-            when = f"at optimiser step {self._shard.first + len(self._shard.steps) - 1:,}"
-            warnings.warn(f"{layer}, {when}: {CAUSES[cause]}. Answers list that part as `unattributed`", stacklevel=1)
-
-    def _plan(self, trainer: Trainer, first: Checked) -> None:
-        """Size the shards and the whole history from the first step."""
-        keys: list[Tensor] = []
-        for record in first.records:
-            keys += [] if any(record.keys.equal(other) for other in keys) else [record.keys]
-        step = 1 + sum(x.nbytes for x in keys) + sum(r.errors.nbytes + r.ids.nbytes for r in first.records)
-        step += sum(x.nbytes for each in first.unattributed.values() for x in each.values())
-        self._with_gains: list[str] = []
-        for name, site in self._sites.items():
-            gains = 4 * sum(parameter.numel() for parameter in site.parameters.values())
-            if gains <= _GAINS_SHARE * sum(r.keys.nbytes + r.errors.nbytes for r in first.records if r.layer == name):
-                self._with_gains += site.parameters
-                step += gains
-        start = 3 * sum(parameter.nbytes for parameter in self._checker.parameters.values())
-        shard = min(max(_SHARD_BYTES, 8 * start), self.budget // trainer.world_size // 8)
-        self._shard_steps = trainer.strategy.broadcast(max(1, min(shard // step, _SHARD_STEPS)))
-        each = trainer.world_size * (step + start / self._shard_steps)
-        total = each * trainer.estimated_stepping_batches
-        size = f"about {_size(total)}" if math.isfinite(total) else f"{_size(each)} a step"
-        if total > self.budget:
-            kept = (
-                f"{self.budget / total:.0%} of the run" if math.isfinite(total) else f"{self.budget // each:,.0f} steps"
-            )
-            size += f", of which the budget of {_size(self.budget)} keeps the last {kept}"
-        if trainer.is_global_zero:
-            print(f"\rRecording {', '.join(self._sites)}: {size}".ljust(100), file=sys.stderr)
-
-    def _close_shard(self) -> None:
-        if self._writer is not None and self._shard.steps:
-            full, self._shard = (
-                self._shard,
-                Shard(self._shard.first + len(self._shard.steps), self._shard.steps[-1].state),
-            )
-            self._writer.add(full)
-
-    def _save(self) -> None:
-        assert self._writer is not None
-        for step in self._checker.finished(wait=True):
-            self._keep(step)
-        idle = Checked([], dict.fromkeys(self._checker.parameters, Coefficients()), {}, {})
-        last = self._shard.steps[-1] if self._shard.steps else idle
-        if self._checker.catch_up(last):
-            if last is idle:
-                self._shard.add(idle)
-            self._warn(last)
-        self._close_shard()
-        self._writer.wait()
-        self._uncounted = self._shard.first - self._trainer.global_step
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        self._live.end_batch()
+        self._batch = None
+        self._numbered = self._live.numbered
 
     def flush(self, trainer: Trainer) -> None:
         """Put every finished step on disk. All ranks must call this together."""
-        if self._writer is not None:
-            self._save()
+        if self._recording is not None:
+            self._save(trainer)
             trainer.strategy.barrier()
+
+    def _save(self, trainer: Trainer) -> None:
+        self._live.save()
+        self._uncounted = self._live.step - trainer.global_step
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self.flush(trainer)  # a checkpoint must never be ahead of the history
@@ -248,18 +125,18 @@ class Recorder(Callback):
         self._uncounted = checkpoint.get("bimpala_uncounted_steps", 0)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"seen": self._seen}
+        return {"seen": self._numbered}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._seen = state_dict["seen"]
+        self._numbered = state_dict["seen"]
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.flush(trainer)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         try:
-            if self._writer is not None:  # another callback may have put other weights in as training ended
-                self._save()
+            if self._recording is not None:  # another callback may have put other weights in as training ended
+                self._save(trainer)
         finally:
             self._detach()
 
@@ -267,17 +144,26 @@ class Recorder(Callback):
         self._detach()
 
     def _detach(self) -> None:
-        if self._writer is not None:
-            for handle in (*self._undo, *self._checker.handles.values()):
-                handle.remove()
-            self._writer.close()
-            del self._checker, self._shard, self._trainer
-        self._undo, self._writer, self._batch = [], None, None
+        if self._recording is not None:
+            self._recording.detach()
+        self._recording = None
+        self._batch = None
 
 
 def _check_trainer(trainer: Trainer) -> None:
-    if reason := obstacle(trainer):
+    if reason := obstacle(trainer, RECORDED):
         raise InputError(f"the recorder cannot account for {reason}; to train without it, pass --recorder null")
+
+
+def _ids_in(batch: Any, key: str | int) -> Tensor:
+    is_there = key in batch if isinstance(batch, Mapping) else key in range(-len(batch), len(batch))
+    ids = batch[key] if is_there else None
+    if not isinstance(ids, Tensor) or ids.ndim != 1 or ids.is_floating_point():
+        raise InputError(
+            f"batch[{key!r}] must be a vector of whole-number sample ids; set the recorder's `ids` to "
+            "where they are, or to None to number samples as they come"
+        )
+    return ids.to(torch.long, copy=True)
 
 
 def _batch_comes_first(module: LightningModule, layer: str, batch: Any, size: int) -> bool:
@@ -302,7 +188,3 @@ def _batch_comes_first(module: LightningModule, layer: str, batch: Any, size: in
     except Exception as end:
         return isinstance(end, Reached) and end.args == (1,)
     return False
-
-
-def _size(count: float) -> str:
-    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"

@@ -8,6 +8,7 @@ and folding old steps into the base is deleting their shards. Its tensors are:
     records/<n>/ids, …/keys, …/errors          one backward pass through one layer
     gains/<parameter>                          float32 [step, ...], optional: the rest of the shard implies them
     unattributed/<step>/<kind>/<parameter>     see `checks.Checked`; a shard that has these is of format 2
+    samples/…                                  optional: what the user said about the samples, see `columns`
 
 Its metadata lists each record's layer, step and tensor names, and the parameters that have `gains`. Records with equal
 ids or keys name the same tensor.
@@ -24,13 +25,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from bimpala.devices import background
 from bimpala.dual.core.history import Record
 from bimpala.dual.core.layers import Layer, Weights
 from bimpala.dual.core.optimiser import Coefficients
-from bimpala.dual.recording.checks import Checked, State
+from bimpala.dual.recording.checks import Checked
+from bimpala.dual.recording.columns import IDS, PREFIX, Batch, Words
+from bimpala.dual.recording.observing import Layout
 from bimpala.errors import InputError, first_line
 from bimpala.files import check_format, fingerprint, read_tensors, write_bytes, write_tensors
 
@@ -42,18 +46,21 @@ _ADVICE_BYTES = 2**17  # Linux silently cuts one request to the disk's read-ahea
 
 @dataclass
 class Shard:
-    """Steps `first`, `first + 1`, … in memory, and the state from before them."""
+    """Steps `first`, `first + 1`, … in memory, and the state before and after them."""
 
     first: int
-    start: State
+    layout: Layout
+    start: Float[Tensor, "moment value"]
+    end: Float[Tensor, "moment value"]
     steps: list[Checked] = field(default_factory=list)
+    batches: list[Batch] = field(default_factory=list)
     unattributed_bytes: int = 0
 
-    def add(self, step: Checked) -> None:
-        if self.steps:
-            self.steps[-1].state = {}  # only the last is needed
+    def add(self, step: Checked, batches: list[Batch], state: Float[Tensor, "moment value"]) -> None:
         self.steps.append(step)
-        self.unattributed_bytes += sum(x.nbytes for each in step.unattributed.values() for x in each.values())
+        self.batches += batches
+        self.end = state
+        self.unattributed_bytes += step.unattributed_bytes
 
 
 @dataclass(frozen=True)
@@ -160,7 +167,6 @@ class Index:
                 [],
                 {name: Coefficients(*row) for name, row in zip(layer.parameters, rows, strict=True)},
                 {name: tensors[stored][t] for name, stored in gains.items()},
-                {},
             )
             for t, rows in enumerate(table)
         ]
@@ -172,6 +178,13 @@ class Index:
         for t, causes in header.get("causes", {}).items():
             steps[int(t)].causes = causes
         return steps
+
+    def column_words(self, entry: Entry) -> Words:
+        """The user's columns in a shard."""
+        return self._read(entry, [])[1].get("columns", {})
+
+    def columns(self, entry: Entry, words: Words) -> Batch:
+        return Batch.restored(self._read(entry, [IDS, *(PREFIX + name for name in words)])[0], words)
 
     def read_ahead(self, entry: Entry) -> None:
         """Have the kernel fetch a shard from disk in the background."""
@@ -199,7 +212,7 @@ class Writer:
 
     def add(self, shard: Shard) -> None:
         self.wait()
-        device = next(iter(shard.start.values()))[0].device
+        device = shard.start.device
         # On the training stream, each copy to the host would wait behind all the updates queued since.
         stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         if stream is not None:
@@ -230,7 +243,7 @@ class Writer:
         index, steps = self.index, shard.steps
         tensors = {
             f"start/{name}/{k}": x.clone()
-            for name, state in shard.start.items()
+            for name, state in shard.layout.shaped(shard.start).items()
             for k, x in zip(MOMENTS, state, strict=True)
         }
         tensors["coefficients"] = torch.tensor([[*step.coefficients.values()] for step in steps], dtype=torch.float64)
@@ -254,10 +267,13 @@ class Writer:
                     stored.setdefault(names[-1], tensor)
                 listed.append({"layer": record.layer, "step": step, "tensors": names})
             tensors |= stored
-        before, after = (index.fingerprints({k: x[0] for k, x in s.items()}) for s in (shard.start, steps[-1].state))
+        before, after = (index.fingerprints(shard.layout.shaped(state[0])) for state in (shard.start, shard.end))
         largest = max((int(ids.max()) for name, ids in tensors.items() if name.endswith("/ids")), default=-1)
         entry = Entry(shard.first, shard.first + len(steps), before, after, largest)
-        metadata = {"format": FORMAT, "entry": asdict(entry), "records": listed, "gains": gains}
+        metadata: dict[str, Any] = {"format": FORMAT, "entry": asdict(entry), "records": listed, "gains": gains}
+        if shard.batches:
+            columns, metadata["columns"] = Batch.merged(shard.batches).stored()
+            tensors |= columns
         if others:
             causes = {t: step.causes for t, step in enumerate(steps) if step.causes}
             metadata |= {"format": SHARD_FORMAT, "unattributed": list(others), "causes": causes}
