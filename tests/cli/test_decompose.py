@@ -30,11 +30,11 @@ def test_without_a_game_the_weights_are_still_read_and_the_noise_is_named(cli):
     agent = bimpala.Agent(channels=2, hidden=2, bias=True)
     bimpala.save(agent, "own.safetensors")
     Path("[b]u.csv").write_text("0,2\r\n")
-    Path("o").mkdir(), Path("o/connections.png").touch()  # an earlier run's
+    Path("o").mkdir(), Path("o/connections.png").touch()  # the user's own
     text = cli.text("decompose", "own.safetensors", "--site", SITE, "--direction", "[b]u.csv", "--out", "o", "--top", 1)
     assert "file [b]u.csv" in text and "frames of noise" in text
     assert f"{2 * eigen.decompose(agent, SITE, 1).values[0]:+.4g}" in text
-    assert {file.name for file in Path("o").glob("*.png")} == {"spectra.png", "filters.png"}
+    assert "Saved in o: filters.png, spectra.png, result.json" in text and Path("o/connections.png").exists()
 
 
 @pytest.mark.parametrize(

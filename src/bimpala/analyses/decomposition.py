@@ -160,7 +160,8 @@ def decompose(
     if not vector.any():
         raise InputError(f"the direction ({name}) is zero, so it has no eigenfilters")
     folder = subject.folder(out, "decompose", site, name)
-    outputs = subject.reserve(Decomposed, folder, files=[_FILE], inputs=[direction])
+    pictures = Decomposed.PICTURES if subject.has_env else ("filters", "spectra")
+    outputs = subject.reserve(Decomposed, folder, pictures=pictures, files=[_FILE], inputs=[direction])
     spectrum, random = eigen.decompose(model, site, vector), np.random.default_rng(seed)
 
     others = torch.from_numpy(random.normal(size=(_RANDOM_DIRECTIONS, len(vector))))

@@ -17,7 +17,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def parser_for(name: str, command: Command) -> Parser:
-    summary = (command.function.__doc__ or "").splitlines()[0]
+    summary = (command.function.__doc__ or "").partition("\n")[0]
     parser = Parser(prog=f"bimpala {name}", description=summary, argument_default=argparse.SUPPRESS)
     for parameter in inspect.signature(command.function).parameters.values():
         options = _options_for(parameter.name, command)
