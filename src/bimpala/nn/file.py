@@ -1,8 +1,10 @@
 """The agent file, and the agent inside a checkpoint. No file is ever run as code."""
 
+import json
 import zipfile
 from collections.abc import Mapping
 from dataclasses import asdict, fields
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ from bimpala.paths import PathLike, as_path
 
 FORMAT = 3
 KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Agent, Impala, MLP)}
+_Structure = tuple[list[tuple[str, type, str]], set[str]]
 
 
 def describe(network: nn.Module) -> dict[str, Any]:
@@ -34,15 +37,20 @@ def kind_of(network: Any) -> str | None:
     kind = next((kind for kind in KINDS.values() if type(network).forward is kind.forward), None)
     if kind is None:
         return None
+    expected = _structure_of_kind(kind, json.dumps(plain(network.options)))
+    return kind.__name__ if _structure(network) == expected else None
 
-    def layers(model: nn.Module) -> list[tuple[str, type, str]]:
-        found = [(name, type(layer), layer.extra_repr()) for name, layer in model.named_modules()]
-        return [layer for layer in found[1:] if ".edit" not in layer[0]]
 
+@lru_cache(maxsize=64)  # a run asks at every save, and building a network takes longer than saving it
+def _structure_of_kind(kind: Any, options: str) -> _Structure:
     with torch.device("meta"):
-        model = kind(**network.options)
-    weights = {name for name in network.state_dict() if ".edit." not in name}
-    return kind.__name__ if (layers(network), weights) == (layers(model), model.state_dict().keys()) else None
+        return _structure(kind(**json.loads(options)))
+
+
+def _structure(network: nn.Module) -> _Structure:
+    """Its layers and the names of its weights, without any edits."""
+    layers = [(name, type(layer), layer.extra_repr()) for name, layer in network.named_modules() if ".edit" not in name]
+    return layers[1:], {name for name in network.state_dict() if ".edit." not in name}
 
 
 def save(agent: nn.Module, path: PathLike) -> None:
