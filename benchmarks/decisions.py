@@ -6,10 +6,10 @@ One level in 64 has a red mark, and there each move down earns a small reward. T
 cause of that logit on marked frames. Other frames test retraining without the top samples.
 """
 
-import sys
 import tempfile
 
 import numpy as np
+from measure import parser
 
 import bimpala
 from bimpala import dual, envs
@@ -18,6 +18,7 @@ from bimpala.envs.base import HELD_OUT
 
 EVERY, DOWN, BONUS = 64, 1, 2.0
 STEPS = 150_000  # a third of the quickstart's, since each seed trains nine times
+TINY = {"total_steps": 512, "data.num_envs": 32}  # enough samples that 0.5% of them is some
 
 
 class Marked(envs.ProcGen):
@@ -56,14 +57,14 @@ class MarkedGame(envs.Game):
         self.game.set_state(state)
 
 
-def measure(seed, folder):
+def measure(seed, folder, tiny):
     quiet = {"data.workers": 0, "held_out": None, "attention_maps": None, "spectra": None}
     settings = quiet | {"seed_everything": seed, "data.env.class_path": "decisions.Marked", "total_steps": STEPS}
-    run = bimpala.fit("quickstart", settings, run_dir=folder)
+    run = bimpala.fit("quickstart", (settings | TINY) if tiny else settings, run_dir=folder)
     agent, env = run.agent(), Marked(backgrounds=False, four_moves=True, max_size=7, random_start=True)
-    solved = envs.evaluate(agent, levels=500, max_steps=40, env=envs.ProcGen(**env.options)).solved
+    solved = envs.evaluate(agent, levels=2 if tiny else 500, max_steps=40, env=envs.ProcGen(**env.options)).solved
 
-    marked = np.stack([env.make_level(HELD_OUT + EVERY * i).frame for i in range(20)])
+    marked = np.stack([env.make_level(HELD_OUT + EVERY * i).frame for i in range(1 if tiny else 20)])
     answers = dual.attribute(run, dual.decision(agent, marked, action=DOWN), frames=False, env=env)
     table = answers[0].table("sample", facts=False)
     planted = ((table["level"] % EVERY == 0) & (table["action"] == DOWN)).to_numpy()
@@ -72,8 +73,8 @@ def measure(seed, folder):
     print(f"seed {seed}: solves {solved.mean:.1%}, and moves down on marked frames with probability {learnt:.2f}")
     print(f"  planted, of the top 10: dual form {found[0]:.0%}, raw attention {found[1]:.0%}, all {planted.mean():.1%}")
 
-    plain = np.stack([env.make_level(HELD_OUT + i).frame for i in (1, 2)])
-    checks = dual.verify(run, dual.decision(agent, plain), share=0.005, trials=3, env=env)
+    plain = np.stack([env.make_level(HELD_OUT + i).frame for i in ((1,) if tiny else (1, 2))])
+    checks = dual.verify(run, dual.decision(agent, plain), share=0.005, trials=1 if tiny else 3, env=env)
     chance = np.abs([check.random for check in checks]).mean()
     for name in ("top", "attention", "random"):
         changes = np.array([getattr(check, name) for check in checks])
@@ -83,7 +84,10 @@ def measure(seed, folder):
 
 
 if __name__ == "__main__":
+    options = parser(__doc__)
+    options.add_argument("seeds", type=int, nargs="*", default=[1, 2, 3])
+    args = options.parse_args()
     keep_freed_memory()
-    for seed in sys.argv[1:] or "123":
+    for seed in args.seeds[:1] if args.tiny else args.seeds:
         with tempfile.TemporaryDirectory() as folder:
-            measure(int(seed), folder)
+            measure(seed, folder, args.tiny)

@@ -9,6 +9,7 @@ import sys
 import time
 
 import torch
+from measure import parser
 
 import bimpala
 from bimpala.eigen import decompose, quadratic_form
@@ -37,10 +38,14 @@ def compare(name, agent, site, directions, target, repeats):
 
 
 if __name__ == "__main__":
+    tiny = parser(__doc__).parse_args().tiny
     torch.manual_seed(0)
-    maze, wide = bimpala.load("maze"), bimpala.Agent(kernel=7)
+    channels = 1 if tiny else 32
+    maze = bimpala.Agent(channels=channels, hidden=4) if tiny else bimpala.load("maze")
+    wide = bimpala.Agent(channels=channels, kernel=7)
+    direction = torch.randn(1, channels)
     met = [
         compare("15 action spectra", maze, "fc", maze.logits.weight, target=10, repeats=1),
-        compare("one spectrum of a 7x7 gate", wide, "stage1.block0.gate", torch.randn(1, 32), target=100, repeats=5),
+        compare("one spectrum of a 7x7 gate", wide, "stage1.block0.gate", direction, target=100, repeats=5),
     ]
-    sys.exit(not all(met))
+    sys.exit(not (tiny or all(met)))

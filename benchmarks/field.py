@@ -18,7 +18,7 @@ import torch
 import torch.nn.functional as F
 from captum.influence import TracInCP
 from lightning import Callback, Trainer, seed_everything
-from measure import folder_bytes
+from measure import folder_bytes, parser
 from torch.utils.data import DataLoader, TensorDataset
 
 from bimpala import dual
@@ -26,7 +26,7 @@ from bimpala.cli.allocator import keep_freed_memory
 from bimpala.examples import Circles, Classifier
 
 QUIET = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-CHECKPOINTS, TRIALS = 5, 10
+CHECKPOINTS = 5
 
 
 class Keep(Callback):
@@ -93,14 +93,14 @@ def score(run, network, layer, inputs, directions, keep, loader, losses, weight)
     }
 
 
-def report(title, methods, share, retrain, planted):
+def report(title, methods, share, retrain, planted, trials):
     """`retrain` maps sets of dropped ids to the queries' outputs [set, query]."""
     queries, count = methods["dual form"][0].shape
     size, random = round(share * count), np.random.default_rng(0)
     tops = [np.argsort(-row)[:size] for scores, *_ in methods.values() for row in scores]
-    values = retrain([[], *(random.choice(count, size, replace=False) for _ in range(TRIALS)), *tops])
+    values = retrain([[], *(random.choice(count, size, replace=False) for _ in range(trials)), *tops])
     changes = values[1:] - values[0]
-    chance, own = changes[:TRIALS], changes[TRIALS:].reshape(len(methods), queries, queries).diagonal(0, 1, 2)
+    chance, own = changes[:trials], changes[trials:].reshape(len(methods), queries, queries).diagonal(0, 1, 2)
     print(f"\n{title}: {count:,} samples, {queries} queries, {size} dropped, {planted.sum()} planted")
     print(" " * 16 + "residual  mean change  mean |change|  × random  top 10 planted      s      MB")
     for (name, (_, residual, seconds, stored)), change in zip(methods.items(), own, strict=True):
@@ -115,7 +115,7 @@ def report(title, methods, share, retrain, planted):
     )
 
 
-def circles(scratch):
+def circles(scratch, epochs, heights, trials):
     class Dropping(Classifier):
         def training_step(self, batch):
             losses = F.cross_entropy(self(batch["point"]), batch["label"], reduction="none")
@@ -125,24 +125,29 @@ def circles(scratch):
         seed_everything(1, verbose=False)
         model, data = Dropping(), Circles(flipped=40)
         model.dropped = torch.tensor(dropped, dtype=torch.long)
-        options = {"max_epochs": 50, "limit_val_batches": 0, "callbacks": list(callbacks), "default_root_dir": scratch}
-        Trainer(accelerator="cpu", **QUIET, **options).fit(model, datamodule=data)
+        options = {"limit_val_batches": 0, "callbacks": list(callbacks), "default_root_dir": scratch}
+        Trainer(accelerator="cpu", max_epochs=epochs, **QUIET, **options).fit(model, datamodule=data)
         return model, data
 
-    keep = Keep(50 // CHECKPOINTS)
+    keep = Keep(max(1, epochs // CHECKPOINTS))
     model, data = train([], dual.Recorder(["out"]), keep)
-    inputs = torch.tensor([[1.0, y] for y in (-0.1, -0.05, 0, 0.05, 0.1)])  # among the flipped labels
-    directions, loader = torch.tensor([[-1.0, 1.0]] * 5), DataLoader(TensorDataset(data.points, data.labels), 1000)
+    inputs = torch.tensor([[1.0, y] for y in heights])  # among the flipped labels
+    directions = torch.tensor([[-1.0, 1.0]] * len(heights))
+    loader = DataLoader(TensorDataset(data.points, data.labels), 1000)
     losses = torch.nn.CrossEntropyLoss(reduction="none")
     methods = score(scratch, model.network, "out", inputs, directions, keep, loader, losses, 3e-3 * keep.every / 50)
 
     def retrain(sets):
         return np.stack([train(ids)[0](inputs).diff()[:, 0].detach() for ids in sets])
 
-    report("Circles", methods, 0.02, retrain, np.isin(np.arange(1000), data.flipped))
+    report("Circles", methods, 0.02, retrain, np.isin(np.arange(1000), data.flipped), trials)
 
 
 if __name__ == "__main__":
+    args = parser(__doc__).parse_args()
     keep_freed_memory()
     with tempfile.TemporaryDirectory() as folder:
-        circles(Path(folder))
+        if args.tiny:
+            circles(Path(folder), epochs=1, heights=[0.0], trials=1)
+        else:
+            circles(Path(folder), epochs=50, heights=[-0.1, -0.05, 0, 0.05, 0.1], trials=10)

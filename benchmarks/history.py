@@ -3,22 +3,23 @@
 python benchmarks/history.py
 """
 
+import argparse
 import os
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
 import torch
-from measure import PLAIN, TURN_SECONDS, Job, fit, folder_bytes, race
+from measure import PLAIN, TINY_FIT, TURN_SECONDS, Job, fit, folder_bytes, parser, race
 
 import bimpala
 from bimpala import dual
 from bimpala.cli.allocator import keep_freed_memory
 from bimpala.envs import Environment, Game
 
-QUERY, PASSES, ROUNDS = np.full((1, 64, 64, 3), 99, np.uint8), 3, 9
+QUERY = np.full((1, 64, 64, 3), 99, np.uint8)
+PASSES = 3
 
 
 class Noise(Environment):
@@ -85,8 +86,8 @@ def uncache(run):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def overhead(scratch):
-    common = [PLAIN, "--trainer.max_epochs=64", "--held_out=null", "--attention_maps=null"]
+def overhead(scratch, sizes):
+    common = [PLAIN, "--trainer.max_epochs=64", "--held_out=null", "--attention_maps=null", *sizes]
     variants = {
         "neither": ["--recorder=null", "--tape=null"],
         "the tape": ["--recorder=null"],
@@ -97,29 +98,28 @@ def overhead(scratch):
         print(f"{name:20} {job.seconds:6.1f} s  {job.seconds / jobs[0].seconds - 1:+.1%}")
 
 
-def tape_size(scratch):
+def tape_size(scratch, sizes):
     """A real snapshot of the main config, and the pieces of the run that `scanning` made, scaled to 25M steps."""
     options = ["--data.rollout_steps=1", "--data.minibatch_size=256", "--data.passes=1", "--tape.every=1"]
-    race(
-        fit(
-            scratch / "main", "--config=bimpala_maze", "--total_steps=1", "--held_out=null", "--recorder=null", *options
-        )
-    )
+    options += ["--held_out=null", "--recorder=null", *sizes, "--total_steps=1"]
+    race(fit(scratch / "main", "--config=bimpala_maze", *options))
     snapshot = max(file.stat().st_size for file in scratch.glob("main/history/tape/rank0/snapshot*"))
-    step = sum(file.stat().st_size for file in scratch.glob("80/history/tape/rank0/piece*")) / (80 * 16_384)
+    steps = bimpala.load(scratch / "long", into=Heads()).origin.steps
+    step = sum(file.stat().st_size for file in scratch.glob("long/history/tape/rank0/piece*")) / steps
     total = 25e6 * step + snapshot * (1 + 25e6 // (24 * 16_384))
     print(
         f"the tape: {step:.1f} bytes a step and {snapshot / 1e6:.1f} MB a snapshot: {total / 1e9:.2f} GB for 25M steps"
     )
 
 
-def scanning(scratch):
+def scanning(scratch, sizes, iterations, rounds):
     options = ["--config=bimpala_maze", "--model.network=history.Heads", "--data.env=history.Noise"]
-    options += ["--held_out=null", "--attention_maps=null", "--trainer.accelerator=cpu"]
-    short, long = scratch / "8", scratch / "80"
-    for run in (short, long):
-        race(fit(run, *options, f"--trainer.max_epochs={run.name}"))
-    peaks = [job.peak_gb for job in race(Job(__file__, short), Job(__file__, long))]
+    options += ["--held_out=null", "--attention_maps=null", "--trainer.accelerator=cpu", *sizes, "--total_steps=25e6"]
+    short = scratch / "short"
+    long = scratch / "long"
+    race(fit(short, *options, f"--trainer.max_epochs={iterations}"))
+    race(fit(long, *options, f"--trainer.max_epochs={10 * iterations}"))
+    peaks = [job.peak_gb for job in race(Job(__file__, "--scan", short), Job(__file__, "--scan", long))]
     records = scan(long)
     trials = {  # what comes before the clock starts, and what is timed; each covers the same number of records
         "one logit": (lambda: read(long), lambda: scan(long)),
@@ -130,7 +130,7 @@ def scanning(scratch):
         "only reading, from disk": (lambda: uncache(long), lambda: read(long)),
     }
     seconds = {name: [] for name in trials}
-    for _ in range(ROUNDS):  # in turn, so that a machine whose speed wanders treats them alike
+    for _ in range(rounds):  # in turn, so that a machine whose speed wanders treats them alike
         for name, (prepare, work) in trials.items():
             prepare()
             start = time.perf_counter()
@@ -147,13 +147,17 @@ def scanning(scratch):
 
 
 if __name__ == "__main__":
+    options = parser(__doc__)
+    options.add_argument("--scan", type=Path, help=argparse.SUPPRESS)
+    args = options.parse_args()
+    sizes = TINY_FIT if args.tiny else []
     os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
     keep_freed_memory()
     with tempfile.TemporaryDirectory() as folder:
-        if sys.argv[1:]:
-            scan(Path(sys.argv[1]))
+        if args.scan:
+            scan(args.scan)
             time.sleep(4 * TURN_SECONDS)  # so that the parent sees the peak
         else:
-            overhead(Path(folder))
-            scanning(Path(folder))
-            tape_size(Path(folder))
+            overhead(Path(folder), sizes)
+            scanning(Path(folder), sizes, iterations=1 if args.tiny else 8, rounds=1 if args.tiny else 9)
+            tape_size(Path(folder), sizes)

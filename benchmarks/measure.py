@@ -1,5 +1,6 @@
 """Timing commands against each other, each in a process of its own."""
 
+import argparse
 import os
 import signal
 import subprocess
@@ -13,6 +14,16 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 TURN_SECONDS = 0.25
 # An agent of the default shape with 8 channels. It trains in one process, which a turn can stop whole.
 PLAIN = f"--config={Path(__file__).parent.parent / 'tests' / 'plain.yaml'}"
+#: Options that shrink any config to a moment's training, in one process.
+TINY_FIT = ["--total_steps=64", "--data.num_envs=4", "--data.rollout_steps=8", "--data.minibatch_size=32"]
+TINY_FIT += ["--data.workers=0", "--held_out=null", "--attention_maps=null", "--spectra=null"]
+
+
+def parser(description):
+    """Every benchmark takes `--tiny`, and the slow tests run each one that way."""
+    options = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    options.add_argument("--tiny", action="store_true", help="only check that it runs: its figures mean nothing")
+    return options
 
 
 class Job:
@@ -33,7 +44,8 @@ class Job:
             self.process.wait(TURN_SECONDS)
         except subprocess.TimeoutExpired:
             self._read_memory()
-        self.seconds += counts * (time.perf_counter() - start)
+        if counts or self.process.returncode is not None:  # a short job may start its clock and end in one turn
+            self.seconds += time.perf_counter() - start
         if self.process.returncode is None:
             return True
         self.out.seek(0), self.err.seek(0)

@@ -5,6 +5,7 @@ Each row gives the range over the six blocks, on 1,000 pairs of mazes. Weights a
 
 import numpy as np
 import torch
+from measure import parser
 
 import bimpala
 from bimpala.envs import ProcGen
@@ -42,8 +43,9 @@ def fits(centred, targets):
 
 
 if __name__ == "__main__":
+    args = parser(__doc__).parse_args()
     agent = bimpala.load("maze")
-    split = Concept().examples(ProcGen.of(agent), pairs=1000).split()
+    split = Concept().examples(ProcGen.of(agent), pairs=20 if args.tiny else 1000).split()
     targets, rows = split.targets[:, 0], {}
     for activations in collect(agent, split.frames, BLOCKS).values():
         x = activations.flatten(1) - activations[split.train].flatten(1).mean(dim=0)

@@ -7,12 +7,14 @@ import json
 import tempfile
 from pathlib import Path
 
-from measure import PLAIN, Job, fit, race
+from measure import PLAIN, TINY_FIT, Job, fit, parser, race
 
-ITERATIONS, STEPS = 24, 512
+args = parser(__doc__).parse_args()
+STEPS = 96 if args.tiny else 24 * 512
 TRAINING = [
     PLAIN,
-    f"--total_steps={ITERATIONS * STEPS}",
+    *([*TINY_FIT, "--model.network.stride=8", "--data.passes=1"] if args.tiny else []),
+    f"--total_steps={STEPS}",
     "--tape.every=4",
     "--recorder=null",
     "--held_out=null",
@@ -20,7 +22,7 @@ TRAINING = [
 GATE = "--site=stage0.block0.gate"
 QUESTIONS = {
     "a convolutional gate": [GATE],
-    "the same, a third of the run": [GATE, f"--at={ITERATIONS * STEPS // 3}"],
+    "the same, a third of the run": [GATE, f"--at={STEPS // 3}"],
     "an eigenvalue": ["--eigenvalue=0", "--action=left"],
     "the whole network": ["--site=network"],
     "the whole network, 16 frames": ["--site=network", "--level", *range(16)],

@@ -6,13 +6,13 @@
 Every figure is a mean over seeds, with Student's 95% interval, and then each seed's own.
 """
 
-import argparse
 import contextlib
 import sys
 from collections import defaultdict
 from pathlib import Path
 
 import torch
+from measure import TINY_FIT, parser
 
 import bimpala
 from bimpala import eigen, intervals
@@ -47,10 +47,16 @@ def measures(agent):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--out", type=Path, default=Path("logs/weight_decay"))
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
-    args = parser.parse_args()
+    options = parser(__doc__)
+    options.add_argument("--out", type=Path, default=Path("logs/weight_decay"))
+    options.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    args = options.parse_args()
+    if args.tiny:
+        args.out /= "tiny"  # so that a later call does not continue these runs
+        args.seeds = args.seeds[:1]
+        AGENTS = AGENTS[-2:]
+        TRAINING += TINY_FIT
+        PLAY = {"levels": 2, "max_steps": 2}
     torch.set_num_threads(1)
     for gate, decay in AGENTS:
         found = defaultdict(list)
