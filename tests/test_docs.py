@@ -6,6 +6,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from training import ROOT, TINY, events
 
@@ -15,8 +16,13 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(?:# (\w+\.(?:py|yaml))\n)?(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
+def has_examples(page):
+    return any(language == "python" for language, _, _ in BLOCK.findall(page.read_text()))
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.usefixtures("blank_figures")
+@pytest.mark.parametrize("page", list(filter(has_examples, PAGES)), ids=lambda page: page.name)
 def test_a_pages_examples_run(page, cli, quickstart_run, tmp_path, monkeypatch):
     """A block that begins with a file's name adds to that file. Commands that train from such a file are run."""
     shutil.copytree(quickstart_run, "logs/quickstart/version_0")
@@ -41,7 +47,6 @@ def test_a_pages_examples_run(page, cli, quickstart_run, tmp_path, monkeypatch):
 
 FEW = ["--levels=2", "--max_steps=2"]
 SMALL_SIZES = {
-    "fit": ["--total_steps=256", "--data.num_envs=8", "--data.rollout_steps=8", "--data.minibatch_size=32"],
     "attribute": ["--top=1"],
     "report": ["--level=1", "--max_steps=2"],
     "evaluate": FEW,
@@ -49,22 +54,60 @@ SMALL_SIZES = {
     "ablate": [*FEW, "--keep=1"],
     "probe": ["--pairs=20", "--sites=fc"],
     "explain": [*FEW, "--pairs=20", "--site=stage2.block1", "--remove=1"],
+    "compare": [],
 }
-SMALL_SIZES["fit"] += ["--held_out=null", "--attention_maps=null", "--spectra=null", "--trainer.accelerator=cpu"]
+SMALL_PPO = ["--total_steps=64", "--data.num_envs=8", "--data.rollout_steps=8", "--data.minibatch_size=32"]
+SMALL_PPO += ["--data.passes=1", "--data.workers=0", "--trainer.accelerator=cpu"]
+SMALL_PPO += ["--held_out=null", "--attention_maps=null", "--spectra=null"]
+TESTED_ELSEWHERE = {
+    "bimpala report maze --complete",  # which cannot be made small: test_report_command.py
+    "bimpala report logs/corner --retrained logs/no-opposing",  # whose runs the tutorial's commands make
+}
+
+
+def small_sizes(command, *words):
+    """The options that make a command quick. They go last, where they win."""
+    if command != "fit":
+        return SMALL_SIZES[command] + (["--steps", 0, 64] if "--steps" in words else [])
+    if "--resume" in words:
+        return ["--total_steps=576"] if "--total_steps" in words else []
+    if "circles" in words:
+        return ["--trainer.max_epochs=1"]
+    if any("probe_cheese" in word for word in words):
+        return ["--trainer.max_epochs=1", "--data.pairs=20"]
+    return SMALL_PPO
+
+
+def commands(page):
+    """A page's `bimpala` and `python -c` commands, as words."""
+    blocks = [code for language, _, code in BLOCK.findall(page.read_text()) if language in ("sh", "bash")]
+    lines = [line for block in blocks for line in block.replace("\\\n", " ").splitlines()]
+    lines = [line.replace("python scripts/fit.py", "bimpala fit") for line in lines]
+    found = [shlex.split(line, comments=True) for line in lines if line.startswith(("bimpala ", "python -c "))]
+    return [words for words in found if " ".join(words) not in TESTED_ELSEWHERE]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["README.md", "docs/misgeneralisation.md"])
+@pytest.mark.usefixtures("blank_figures", "few_corner_frames")
+@pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
 def test_a_pages_commands_run_at_small_sizes(page, cli, quickstart_run):
-    shutil.copytree(quickstart_run, "logs/quickstart/version_0")
-    blocks = [code for language, _, code in BLOCK.findall((ROOT / page).read_text()) if language == "sh"]
-    commands = [shlex.split(line, comments=True) for block in blocks for line in block.splitlines()]
-    for program, *words in commands:
+    for folder in ("logs/quickstart/version_0", "logs/grid/first"):
+        shutil.copytree(quickstart_run, folder)
+    np.save("probe.npy", np.ones(32))
+    for program, *words in commands(page):
         if program == "python":
             exec(words[1])
-        elif program == "bimpala":
-            assert cli.text(*words, *SMALL_SIZES[words[0]])
-    assert Path("report.html" if page == "README.md" else "logs/no-supporting/agent.safetensors").exists()
+        else:
+            expanded = [each for word in words for each in (sorted(Path().glob(word)) if "*" in word else [word])]
+            assert cli.text(*expanded, *small_sizes(*words))
+    made = {"README.md": "report.html", "misgeneralisation.md": "logs/no-supporting/agent.safetensors"}
+    if page.name in made:
+        assert Path(made[page.name]).exists()
+
+
+def test_no_block_of_code_is_passed_over_for_its_language():
+    languages = {language for page in PAGES for language, _, _ in BLOCK.findall(page.read_text())}
+    assert {"python", "sh"} <= languages and not languages & {"py", "python3", "pycon", "shell", "console"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
