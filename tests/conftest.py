@@ -8,12 +8,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from figures import BlankFigures
 from training import SMALL, TINY
 
 import bimpala
 from bimpala.cli import main
 from bimpala.cli.allocator import keep_freed_memory
 from bimpala.envs import ProcGen
+from bimpala.envs.behaviours import Corner
 
 torch.set_num_threads(1)  # the test processes already fill the cores
 os.fsync = lambda _: None  # no test cuts the power, so none need wait for the disk
@@ -31,14 +33,17 @@ def seeded():
 
 
 @pytest.fixture
-def blank_figures(monkeypatch):
-    """Figures are built and saved, but not laid out or painted, which is most of their cost.
+def blank_figures():
+    """For a test that reads no picture, and whose kinds of figure another test paints."""
+    with BlankFigures.context() as figures:
+        figures.begin()
+        yield figures
 
-    For a test that reads no picture, and whose kinds of figure another test draws.
-    """
-    monkeypatch.setattr("matplotlib.figure.Figure.draw", lambda *_: None)
-    monkeypatch.setattr("matplotlib.axes.Axes.get_tightbbox", lambda axes, *_, **__: axes.bbox)
-    monkeypatch.setattr("matplotlib.legend.Legend.get_window_extent", lambda legend, *_, **__: legend.figure.bbox)
+
+@pytest.fixture
+def few_corner_frames(monkeypatch):
+    """The commands measure `corner` on 40 frames."""
+    monkeypatch.setitem(Corner.__init__.__kwdefaults__, "frames", 40)
 
 
 @pytest.fixture

@@ -5,8 +5,10 @@ A line is a name with its arguments (`*` marks one that is passed by keyword), o
 
 import inspect
 import pkgutil
+from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import yaml
@@ -29,6 +31,13 @@ def breaks(function, arguments):
         required = parameter.default is parameter.empty and parameter.kind != parameter.VAR_KEYWORD
         if default and (required or default not in ("...", repr(parameter.default).replace(" ", ""))):
             yield name
+
+
+def is_documented(thing):
+    """A dataclass or a named tuple without a docstring is given its own signature as one."""
+    if inspect.isclass(thing) and (thing.__doc__ or "").startswith(f"{thing.__name__}("):
+        return False
+    return bool(thing.__doc__)
 
 
 def test_every_released_name_keeps_its_arguments_and_their_defaults():
@@ -62,10 +71,25 @@ def test_every_released_option_is_still_offered(cli, words):
 @pytest.mark.parametrize("package", PACKAGES)
 def test_every_public_name_is_documented(package):
     module = import_module(f"bimpala{package}")
-    for name in module.__all__:
-        assert getattr(module, name).__doc__, name
+    assert [name for name in module.__all__ if not is_documented(getattr(module, name))] == []
 
 
+def test_a_docstring_that_python_made_up_does_not_count():
+    class Pair(NamedTuple):
+        first: int
+
+    @dataclass
+    class Bare:
+        size: int
+
+    @dataclass
+    class Described:
+        """Described (by hand)."""
+
+    assert [is_documented(each) for each in (Pair, Bare, Described, lambda: 0)] == [False, False, True, False]
+
+
+@pytest.mark.usefixtures("blank_figures")
 def test_a_saved_config_names_only_public_classes(train):
     """Otherwise moving a class between files would break the runs that users have stored."""
     run = train("--total_steps=64", "--held_out.levels=1", "--spectra.every=9")

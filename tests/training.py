@@ -13,7 +13,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import bimpala
 
-# TINY is the default agent in the plain maze, and SMALL the quickstart's agent in its small mazes. Both train at once.
+# TINY is an agent with all 15 actions in the plain maze, and SMALL the quickstart's agent in its small mazes. Both
+# train at once. DEFAULT_SHAPE takes away TINY's stride, at four times the cost.
+DEFAULT_SHAPE = "--model.network.stride=1"
 _SHRUNK = [
     "--total_steps=256",
     "--data.num_envs=8",
@@ -21,6 +23,7 @@ _SHRUNK = [
     "--data.minibatch_size=32",
     "--model.network.channels=4",
     "--model.network.hidden=16",
+    "--model.network.stride=4",
     "--held_out=null",
     "--attention_maps=null",
     "--spectra=null",

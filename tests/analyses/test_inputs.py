@@ -13,7 +13,7 @@ from bimpala import InputError, analyses
 from bimpala.analyses.frames import read_image
 from bimpala.eigen.directions import read_direction
 
-pytestmark = pytest.mark.usefixtures("cli")
+pytestmark = pytest.mark.usefixtures("cli", "blank_figures")
 
 
 def saved(pixels, name, side=None, how=Image.Resampling.NEAREST):

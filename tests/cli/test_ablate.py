@@ -23,6 +23,7 @@ def test_a_row_is_what_evaluate_gives_for_the_saved_edit(cli, maze):
     assert data["weights"] == fingerprint(maze.state_dict()) and (folder / "ablation.png").exists()
 
 
+@pytest.mark.usefixtures("blank_figures")
 def test_a_study_of_actions_says_what_it_kept(cli):
     options = ("--basis", "actions", "--keep", 4, "--rank_by", "signed", "--centred", "--no_control")
     text = cli.text("ablate", "maze", *options, *PLAY)

@@ -11,12 +11,15 @@ from training import ROUNDING
 import bimpala
 from bimpala.envs import play
 
+pytestmark = pytest.mark.usefixtures("blank_figures")
 
-def test_the_answer_is_about_the_frame_that_play_reaches(cli, small_run):
+
+def test_the_answer_is_about_the_frame_that_play_reaches(cli, small_run, blank_figures):
     agent = bimpala.load(small_run)
     frame = play(agent, [3], max_steps=3, seed=5)[0].frames[2]
     asked = ["attribute", small_run, "--action=Left", "--versus=up", "--top=3", "--out=out"]
-    answer = cli.json(*asked, "--level=3", "--step=2", "--seed=5")
+    with blank_figures.painted():
+        answer = cli.json(*asked, "--level=3", "--step=2", "--seed=5")
     logits = agent(frame[None])[0][0]
     assert answer["output"] == pytest.approx((logits[:3].mean() - logits[5]).item(), abs=1e-6)
     missed = abs(answer["output"] - answer["base"] - answer["attributed"])
@@ -29,14 +32,15 @@ def test_the_answer_is_about_the_frame_that_play_reaches(cli, small_run):
     assert cli.json(*asked, "--image=frame.png")["top"] == answer["top"]
 
 
-def test_a_batch_a_channel_a_direction_file_and_an_eigenvalue(cli, small_run):
+def test_a_batch_a_channel_a_direction_file_and_an_eigenvalue(cli, small_run, blank_figures):
     asked = ["attribute", small_run, "--top=1", "--out=out"]
     batch = cli.json(*asked, "--site=value", "--level", 1, 2)["queries"]
     assert [query["query"] for query in batch] == ["at level 1, step 0", "at level 2, step 0"]
     Path("u.txt").write_text("0 0 2" + 13 * " 0")
     by_channel, by_file = (cli.json(*asked, "--site=fc", which) for which in ("--channel=2", "--direction=u.txt"))
     assert by_file["attributed"] == pytest.approx(2 * by_channel["attributed"])
-    answer = cli.json(*asked, "--eigenvalue=0", "--action=left", "--replay")
+    with blank_figures.painted():
+        answer = cli.json(*asked, "--eigenvalue=0", "--action=left", "--replay")
     assert answer["output"] == pytest.approx(
         float(bimpala.eigen.decompose(bimpala.load(small_run), "fc", "left").values[0])
     )

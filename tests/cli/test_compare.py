@@ -4,11 +4,12 @@ import pytest
 from training import events
 
 
-def test_real_runs_are_grouped_scored_and_matched(cli, train):
+def test_real_runs_are_grouped_scored_and_matched(cli, train, blank_figures):
     options = ("--total_steps=128", "--recorder=null", "--tape=null")
     runs = [train(*options, f"--seed_everything={seed}") for seed in (1, 2)]
     runs.append(train(*options, "--model.network.gate=relu"))
-    result = cli.json("compare", *runs, "--levels", 16, "--top", 2)
+    with blank_figures.painted():
+        result = cli.json("compare", *runs, "--levels", 16, "--top", 2)
     bilinear, relu = result["groups"]
     assert [bilinear["label"], relu["label"], result["score"]] == ["bilinear", "relu", "training"]
     entropies = [[event.value for event in events(run).Scalars("losses/entropy")] for run in runs[:2]]

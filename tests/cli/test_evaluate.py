@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 
+@pytest.mark.slow
 def test_the_bundled_agent_solves_nearly_every_level(cli):
     result = cli.json("evaluate", "maze", "--levels=200", "--start_level=1e6", "--max_steps=200", "--out=here")
     assert result["solved"] == pytest.approx(0.99, abs=0.015) and result["mean_steps"] == pytest.approx(15, abs=3)

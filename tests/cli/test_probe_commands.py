@@ -14,6 +14,8 @@ from bimpala.nn import SITES, Origin
 from bimpala.probes import Concept, Probe, fit_probe
 from bimpala.words import VERDICTS
 
+pytestmark = pytest.mark.usefixtures("blank_figures")
+
 AGENT, SMALL = "small.safetensors", ("--cell", 7, 7, "--pairs", 40)
 QUICK = ("--levels", 2, "--max_steps", 3, "--remove", 2)
 
@@ -27,16 +29,14 @@ def agent(cli):
     return agent
 
 
-def skip_pictures(monkeypatch):
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, path, **__: path.touch())
-
-
 def scalars(folder, tag):
     return EventAccumulator(str(folder)).Reload().Scalars(tag)
 
 
-def test_probe_prints_saves_and_logs_one_table(cli, agent):
-    text, folder = cli.text("probe", AGENT, *SMALL), Path("analyses/small/probe-cheese_at-7-7")
+def test_probe_prints_saves_and_logs_one_table(cli, agent, blank_figures):
+    with blank_figures.painted():
+        text = cli.text("probe", AGENT, *SMALL)
+    folder = Path("analyses/small/probe-cheese_at-7-7")
     saved = json.loads((folder / "result.json").read_text())
     assert tuple(saved["sites"]) == SITES and saved["weights"] == fingerprint(agent.state_dict())
     rows = {line.split()[0]: line.split()[1:] for line in text.splitlines() if line.strip()}
@@ -58,8 +58,7 @@ def test_probe_takes_frames_and_labels_from_another_game(cli):
     )
 
 
-def test_a_second_table_in_one_folder_leaves_nothing_of_the_first_and_all_of_the_users(cli, monkeypatch):
-    skip_pictures(monkeypatch)
+def test_a_second_table_in_one_folder_leaves_nothing_of_the_first_and_all_of_the_users(cli):
     cli.text("probe", AGENT, *SMALL, "--sites", "fc", "value", "--out", "o")
     Path("o/probes/mine.safetensors").touch()
     cli.text("probe", AGENT, *SMALL, "--sites", "logits", "--out", "o")
@@ -67,8 +66,9 @@ def test_a_second_table_in_one_folder_leaves_nothing_of_the_first_and_all_of_the
     assert [SITES[event.step] for event in scalars("o/tensorboard", "f1/probe")] == ["logits"]
 
 
-def test_explain_gives_the_same_from_a_saved_probe_and_draws_every_figure(cli, monkeypatch):
-    data = cli.json("explain", AGENT, *SMALL, *QUICK, "--site", "stage1")
+def test_explain_gives_the_same_from_a_saved_probe_and_draws_every_figure(cli, blank_figures):
+    with blank_figures.painted():
+        data = cli.json("explain", AGENT, *SMALL, *QUICK, "--site", "stage1")
     folder = Path("analyses/small/explain-cheese_at-7-7-stage1-top-2-by-contribution")
     assert data["residual"] < 1e-4 and len(data["singular_values"]) == 4 and data["gate"] == "stage1.block1.gate"
     for ranking, key in (
@@ -78,7 +78,6 @@ def test_explain_gives_the_same_from_a_saved_probe_and_draws_every_figure(cli, m
         assert data[ranking] == sorted(data[ranking], key=key)
     pictures = [np.asarray(Image.open(file)) for file in folder.glob("*.png")]
     assert len(pictures) == 6 and all(picture.std() > 5 for picture in pictures)
-    skip_pictures(monkeypatch)
     text = cli.text("explain", AGENT, *QUICK, "--probe", folder / "probe.safetensors", "--out", "again")
     assert json.loads(Path("again/result.json").read_text()) == {"format": 1, **data}
     assert all(
@@ -87,8 +86,7 @@ def test_explain_gives_the_same_from_a_saved_probe_and_draws_every_figure(cli, m
     )
 
 
-def test_explain_reads_one_class_at_fc_and_does_not_steer(cli, monkeypatch):
-    skip_pictures(monkeypatch)
+def test_explain_reads_one_class_at_fc_and_does_not_steer(cli):
     data = cli.json("explain", AGENT, *QUICK, "--concept", "next_move", "--label", "UP", "--site", "fc", "--pairs", 60)
     assert data["residual"] < 1e-4 and (data["label"], data["skip_share"], data["components_for_90"]) == ("up", 0, 1)
     assert {row["intervention"] for row in data["interventions"]} == {"removal", "patching"}

@@ -18,6 +18,8 @@ from bimpala.nn import SITES
 from bimpala.probes import Concept
 from bimpala.probes.scenes import arrivals
 
+pytestmark = pytest.mark.usefixtures("blank_figures")
+
 ENV = ProcGen(backgrounds=False, four_moves=True, max_size=7, random_start=True)
 
 
@@ -76,8 +78,21 @@ def test_every_site_has_its_shape_and_every_layer_is_attributed(run):
     questions = [dual.decision(agent, frame, site=site) for site in ("stem", "stage1.block0.gate", "fc", "network")]
     *layers, network = dual.attribute(run, [dual.eigenvalue(agent, "fc", "left"), *questions], replay=True)
     assert imbalance(*layers) < ROUNDING and imbalance(network) < 1e-4 and network.drift == 0
-    best = layers[1].supporting[0]
-    assert best.where.shape == (7, 7) and (best.step or np.array_equal(best.frame, ENV.make_level(best.level).frame))
+    assert layers[1].supporting[0].where.shape == (7, 7)
+
+
+def test_a_samples_frame_is_the_one_that_its_level_and_its_episodes_actions_lead_to(run):
+    question = dual.decision(bimpala.load(run), ENV.make_level(1_000_003).frame)
+    (answer,) = dual.attribute(run, question, top=20)
+    table = answer.table("sample", facts=False)
+    samples = answer.supporting + answer.opposing
+    assert min(sample.step for sample in samples) == 0 < max(sample.step for sample in samples)
+    for sample in samples:
+        game = ENV.make_level(sample.level)
+        episode = table[table["episode"] == table["episode"][sample.id]]
+        for action in episode["action"][: sample.step]:
+            game.step(action)
+        assert np.array_equal(sample.frame, game.frame)
 
 
 def test_actions_go_by_the_names_of_their_moves(cli, run):

@@ -2,7 +2,11 @@ import shutil
 from functools import partial
 from pathlib import Path
 
+import pytest
+
 import bimpala
+
+pytestmark = pytest.mark.usefixtures("blank_figures")
 
 SHORT = ("--level", 0, "--max_steps", 2)
 

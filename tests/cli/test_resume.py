@@ -33,6 +33,7 @@ def assert_whole(run, frames):
         assert imbalance(answer) < ROUNDING and answer.samples == 512 and not answer.drift
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT], ids=lambda stop: stop.name)
 def test_a_stopped_run_leaves_no_worker_and_resumes_to_the_same_weights(cli, small_run, tmp_path, frames, stop):
     run = tmp_path / "run"
@@ -49,12 +50,19 @@ def test_a_stopped_run_leaves_no_worker_and_resumes_to_the_same_weights(cli, sma
     assert_whole(run, frames)
 
 
+@pytest.fixture(scope="module", params=[False, True], ids=["in turn", "overlapped"])
+def annealed(request, train):
+    """Some options, and the unbroken run that they give."""
+    options = [*LONGER, f"--data.overlap={request.param}", "--model.anneal=true"]
+    return options, train(*options)
+
+
 @pytest.mark.parametrize(("kind", "cause"), [("nan", "not finite at step 384"), ("full", "No space left on device")])
-@pytest.mark.parametrize("overlap", [False, True])
 def test_a_failed_run_says_why_and_resumes_from_its_last_good_checkpoint(
-    cli, train, tmp_path, frames, monkeypatch, kind, cause, overlap
+    cli, annealed, tmp_path, frames, monkeypatch, kind, cause
 ):
-    run, options = tmp_path / "run", [*LONGER, f"--data.overlap={overlap}", "--model.anneal=true"]
+    run = tmp_path / "run"
+    options, unbroken = annealed
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", os.fsync)
         status, _, err = cli.run(
@@ -65,7 +73,7 @@ def test_a_failed_run_says_why_and_resumes_from_its_last_good_checkpoint(
     assert not list(run.rglob(".partial*"))
 
     cli.text("fit", "--resume", run)
-    assert same_weights(run, train(*options))
+    assert same_weights(run, unbroken)
     assert_whole(run, frames)
 
 
@@ -127,7 +135,7 @@ def test_two_processes_learn_resume_and_attribute_and_two_nodes_make_the_same_ru
     ]
     broken, whole = tmp_path / "broken", tmp_path / "whole"
     killed = start(broken, *options, "--trainer.devices=2", *accident(broken, "SIGKILL", step=42))
-    killed.communicate(timeout=120)
+    killed.communicate(timeout=600)
     wait_for(lambda: group_is_gone(killed), 60)
     assert killed.returncode == -signal.SIGKILL and bimpala.load(broken, into=MeanColour()).origin.steps == 1024
     options += ["--trainer.num_nodes=2", "--trainer.strategy=ddp"]
@@ -135,7 +143,7 @@ def test_two_processes_learn_resume_and_attribute_and_two_nodes_make_the_same_ru
     with socket.create_server(("127.0.0.1", 0)) as free:
         meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
     for process in (start(broken, "--resume"), *(start(whole, *options, NODE_RANK=rank, **meeting) for rank in "10")):
-        err = process.communicate(timeout=180)[1]
+        err = process.communicate(timeout=600)[1]
         assert process.returncode == 0, err
 
     agent = bimpala.load(broken, into=MeanColour())

@@ -22,6 +22,8 @@ from bimpala.envs.behaviours import Corner
 from bimpala.envs.maze import Maze, render
 from bimpala.intervals import clustered_mean, mean
 
+pytestmark = pytest.mark.usefixtures("blank_figures")
+
 MAZES = {"backgrounds": False, "four_moves": True, "max_size": 7, "random_start": True}
 CORNER = ["--config=corner", *SMALL[1:], "--data.env.num_levels=12", "--data.env.corner_share=0.5"]
 
@@ -174,6 +176,7 @@ def test_verify_drops_what_is_named_and_scores_nothing_again(run, corner, monkey
         dual.verify(run, other, answers=[found])
 
 
+@pytest.mark.usefixtures("few_corner_frames")
 def test_the_commands_lead_from_a_behaviour_to_a_table_and_to_a_run_without_its_levels(cli, run, train):
     shutil.copytree(run, "run")
     Path("own.py").write_text("def value(logits, value):\n    return value\n")
@@ -255,12 +258,13 @@ def test_frames_of_one_level_count_once_in_an_interval():
     assert vars(clustered_mean(values.repeat(4), np.arange(9).repeat(4))) == pytest.approx(vars(mean(values)))
 
 
-def test_the_study_runs_and_a_second_call_trains_nothing(cli, monkeypatch):
+@pytest.mark.slow
+def test_the_study_runs_and_a_second_call_trains_nothing(cli, monkeypatch, blank_figures):
     monkeypatch.setattr("concurrent.futures.ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
     study = runpy.run_path(str(ROOT / "scripts" / "misgeneralisation.py"))["main"]
     monkeypatch.setitem(study.__globals__, "METHODS", {"score": "dual form"})
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, path, **__: path.touch())
-    assert study(["--quick", "--out=o", "--subsets=2"]) == 0
+    with blank_figures.painted():
+        assert study(["--quick", "--out=o", "--subsets=2"]) == 0
     first = Path("o/results.md").read_text()
     monkeypatch.setattr(bimpala, "fit", None, raising=False)
     assert study(["--quick", "--out=o", "--subsets=2"]) == 0

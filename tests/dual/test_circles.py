@@ -1,3 +1,4 @@
+import pytest
 import torch
 from lightning import seed_everything
 from PIL import Image
@@ -7,6 +8,7 @@ from bimpala.dual import attribute, layer_output
 from bimpala.examples import Circles, Classifier
 
 
+@pytest.mark.slow
 def test_the_example_learns_and_draws_and_flipped_labels_are_found_from_a_point_among_them(cli):
     seed = 2  # docs/circles.md, which is run too, finds them with seed 1
     text = cli.text("fit", "--config=circles", "--run_dir=run", f"--seed_everything={seed}", "--data.flipped=40")

@@ -365,6 +365,7 @@ def test_any_mix_of_habits_sums_to_the_truth(
     assert answer.unattributed == 0 or habits & {Penalty, Clamps}
 
 
+@pytest.mark.usefixtures("blank_figures")
 def test_a_lost_index_is_built_again_and_no_shard_is_deleted(cli, small_run, frames):
     run = shutil.copytree(small_run, cli.folder / "run")
     (run / "history/records/rank0/index.json").unlink()
@@ -377,6 +378,7 @@ def test_a_lost_index_is_built_again_and_no_shard_is_deleted(cli, small_run, fra
     assert cli.json("attribute", run, "--no_replay", "--top=1")["samples"] == 576
 
 
+@pytest.mark.usefixtures("blank_figures")
 def test_records_that_begin_late_say_what_share_of_the_change_they_hold(cli, small_run, frames):
     run = shutil.copytree(small_run, cli.folder / "run", ignore=shutil.ignore_patterns("records"))
     cli.text("fit", "--resume", run, "--total_steps=576")

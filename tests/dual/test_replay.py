@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from training import ROUNDING, imbalance
+from training import DEFAULT_SHAPE, ROUNDING, imbalance
 
 import bimpala
 from bimpala import InputError, eigen
@@ -33,7 +33,7 @@ def everything(run, questions, **options):
 @pytest.mark.parametrize(
     "options",
     [
-        [],
+        [DEFAULT_SHAPE],
         [
             "--data.overlap=true",
             "--trainer.accumulate_grad_batches=3",
@@ -66,7 +66,7 @@ def test_the_output_and_the_base_are_those_of_the_last_and_the_first_agent(small
 
 
 def test_unrecorded_layers_and_eigenvalues_close(train, frames):
-    run = train("--model.network.bias=true", "--recorder=null", "--tape.every=3")
+    run = train(DEFAULT_SHAPE, "--model.network.bias=true", "--recorder=null", "--tape.every=3")
     agent, first = bimpala.load(run), bimpala.load(run, step=0)
     directions = [("fc", "left"), ("fc", "value"), ("stage1.block0.gate", torch.randn(4))]
     questions = [eigenvalue(agent, site, direction, index=[0, 1]) for site, direction in directions]
@@ -185,6 +185,7 @@ def test_a_hooked_agent_and_another_runs_tape_are_refused(small_run, agent, fram
         attribute(tmp_path, decision(agent, frames[:1]))
 
 
+@pytest.mark.slow
 def test_a_bfloat16_agent_compiles_to_one_graph_and_replays(train, frames, monkeypatch):
     quickly = partial(torch.compile, backend="aot_eager", fullgraph=True)
     monkeypatch.setattr(torch, "compile", lambda function, **_: quickly(function))
@@ -199,7 +200,7 @@ def test_records_caught_on_the_way_forward_equal_those_computed_on_the_way_back(
     monkeypatch.setattr(Replayed, "_records", lambda *arguments: calls.append(1) or recompute(*arguments))
     (caught,) = everything(small_run, question, replay=True)
     assert not calls
-    monkeypatch.setattr("bimpala.dual.replay.history._KEPT_BYTES", 200_000)
+    monkeypatch.setattr("bimpala.dual.replay.history._KEPT_BYTES", 60_000)
     (mixed,) = everything(small_run, question, replay=True)
     assert 0 < len(calls) < 32
     assert scores(mixed) == pytest.approx(scores(caught), abs=1e-5 * caught.supporting[0].score)
@@ -249,7 +250,7 @@ def test_an_attention_map_is_the_sample_table_by_action_and_time(small_run, agen
         assert found.score[cell] == pytest.approx(rows["score"].sum(), abs=1e-9)
         assert found.attention[cell] == pytest.approx(rows["attention"].mean(), rel=1e-5)
     for sample in answer.supporting:
-        assert sample.where.shape == (8, 8) and sample.where.sum() == pytest.approx(sample.score, rel=1e-3)
+        assert sample.where.shape == (4, 4) and sample.where.sum() == pytest.approx(sample.score, rel=1e-3)
 
     question.keys = 3 * question.keys  # which scales raw attention, and no cosine
     scaled = attribute(small_run, question, maps=True, frames=False)[0].attention_map

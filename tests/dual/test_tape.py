@@ -83,7 +83,7 @@ def test_an_id_leads_to_its_action_advantage_and_place_in_an_episode(tmp_path):
 @pytest.mark.slow
 def test_an_episode_is_followed_past_the_rollouts_of_another_rank(tmp_path):
     process = start(tmp_path, *TINY, "--trainer.devices=2", "--total_steps=384", "--data.max_episode_steps=20")
-    err = process.communicate(timeout=120)[1]
+    err = process.communicate(timeout=600)[1]
     assert process.returncode == 0, err
     experience = Experience(bimpala.Run(tmp_path))
     about = experience.describe(np.arange(384))

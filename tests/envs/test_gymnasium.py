@@ -17,6 +17,8 @@ from bimpala.nn import MLP
 from bimpala.ppo.actor import Actor
 from bimpala.ppo.collector import Collector
 
+pytestmark = pytest.mark.usefixtures("blank_figures")
+
 CARTPOLE = ["--config=cartpole", "--total_steps=256", "--data.num_envs=4", "--data.rollout_steps=16"]
 CARTPOLE += ["--data.minibatch_size=32", "--held_out.levels=2", "--data.env.kwargs={max_episode_steps: 12}"]
 

@@ -10,6 +10,8 @@ import bimpala
 from bimpala import InputError, dual, eigen, probes
 from bimpala.nn import GatedLinear, Impala
 
+pytestmark = pytest.mark.usefixtures("blank_figures")
+
 
 class Odd(nn.Module):
     """It works in place, calls a layer twice, and gives a distribution and a column of values."""

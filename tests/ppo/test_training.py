@@ -103,6 +103,7 @@ def test_advantages_and_logged_values_equal_a_hand_calculation_on_a_task_of_seve
     assert {tag: logged[tag] for tag in by_hand} == pytest.approx(by_hand, abs=1e-6)
 
 
+@pytest.mark.usefixtures("blank_figures")
 def test_the_seed_alone_decides_the_weights(train):
     first = train()
     assert same_weights(first, train("--data.workers=2", "--recorder=null", "--tape=null", "--held_out.levels=2"))

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from training import DEFAULT_SHAPE
 
 import bimpala
 from bimpala import eigen
@@ -36,8 +37,8 @@ def browser():
 
 
 @pytest.fixture(scope="module")
-def run(small_run, tmp_path_factory):
-    folder = shutil.copytree(small_run, tmp_path_factory.mktemp("report") / NAME)
+def run(train, tmp_path_factory):
+    folder = train(DEFAULT_SHAPE, folder=tmp_path_factory.mktemp("report") / NAME)
     bimpala.analyses.ablate(folder, basis="actions", keep=[1], levels=2, max_steps=2)
     write_report(folder, folder / "report.html", levels=LEVELS, max_steps=STEPS, seed=SEED)
     return folder

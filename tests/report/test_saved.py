@@ -8,6 +8,7 @@ from bimpala.report import saved
 from bimpala.report.saved import missing, read_cards
 
 
+@pytest.mark.usefixtures("blank_figures")
 def test_what_the_commands_save_is_shown_with_its_own_numbers(cli, small_run, tmp_path):
     agent = shutil.copy(small_run / "agent.safetensors", "mine.safetensors")
 

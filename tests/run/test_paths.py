@@ -12,6 +12,8 @@ from training import TINY
 import bimpala
 from bimpala import analyses, dual
 
+pytestmark = pytest.mark.usefixtures("blank_figures")
+
 QUICK = {"basis": "actions", "keep": [1], "levels": 1, "max_steps": 1, "control": False}
 
 

@@ -21,7 +21,7 @@ from bimpala.envs import ProcGen
 from bimpala.ppo import PPO, Rollouts
 
 SIZES = {"num_envs": 4, "rollout_steps": 8, "minibatch_size": 16, "passes": 1}
-pytestmark = pytest.mark.usefixtures("cli")  # in a folder of its own
+pytestmark = pytest.mark.usefixtures("cli", "blank_figures")  # in a folder of its own
 
 
 def tiny(kind=Agent, **options):
