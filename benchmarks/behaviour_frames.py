@@ -3,9 +3,9 @@
 python benchmarks/behaviour_frames.py [--frames 6000] [--repeats 7]
 """
 
-import argparse
 import time
 
+import measure
 import numpy as np
 import torch
 
@@ -22,10 +22,13 @@ def seconds(agent, frames):
     return time.process_time() - start
 
 
-parser = argparse.ArgumentParser()
+parser = measure.parser(__doc__)
 parser.add_argument("--frames", type=int, default=6000)
 parser.add_argument("--repeats", type=int, default=7)
 options = parser.parse_args()
+if options.tiny:
+    options.frames = 100
+    options.repeats = 1
 
 torch.set_num_threads(1)
 agent = nn.MLP(4, actions=2)
