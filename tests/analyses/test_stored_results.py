@@ -3,12 +3,13 @@
 import json
 import math
 import pickle
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
 
 from bimpala import InputError, analyses, report
-from bimpala.analyses.numbers import to_data
+from bimpala.analyses.numbers import OPTIONAL, to_data
 
 STORED = Path(__file__).parents[1] / "stored" / "analyses"
 NAMED = sorted(STORED.glob("named/*"))
@@ -53,3 +54,11 @@ def test_a_loaded_analysis_plots_its_saved_figure(release):
         analysis.plot("filters")
     with pytest.raises(InputError, match="no saved figure"):
         analyses.load(STORED / release / "explain").plot()
+
+
+def test_an_optional_key_is_left_out_for_none_but_is_null_for_nan():
+    @dataclass
+    class Measured:
+        mean: float | None = field(default=None, metadata=OPTIONAL)
+
+    assert [to_data(Measured()), to_data(Measured(math.nan))] == [{}, {"mean": None}]

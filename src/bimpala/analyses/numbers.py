@@ -68,11 +68,11 @@ def to_data(value: Any) -> Any:
     for field in dataclasses.fields(value):
         if "unsaved" in field.metadata:
             continue
-        item = to_data(getattr(value, field.name))
+        item = getattr(value, field.name)
         if "others" in field.metadata:
-            data = item | data
+            data = to_data(item) | data
         elif item is not None or "optional" not in field.metadata:
-            data[_key(field)] = item
+            data[_key(field)] = to_data(item)
     return data
 
 
