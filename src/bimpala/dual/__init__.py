@@ -3,6 +3,7 @@
 from bimpala.dual.attribution import attribute
 from bimpala.dual.core.questions import Question
 from bimpala.dual.queries import behaviour, decision, eigenvalue, layer_output
+from bimpala.dual.recording.loop import record
 from bimpala.dual.recording.recorder import Recorder
 from bimpala.dual.replay.tape import Tape
 from bimpala.dual.results import Attribution, Sample
@@ -22,6 +23,7 @@ __all__ = [
     "decision",
     "eigenvalue",
     "layer_output",
+    "record",
     "verify",
     "write_table",
 ]

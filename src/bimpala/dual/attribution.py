@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -18,7 +18,8 @@ from bimpala.dual.core.history import CAUSES, History, Settled
 from bimpala.dual.core.layers import Weights
 from bimpala.dual.core.questions import Question
 from bimpala.dual.core.scoring import Scorer
-from bimpala.dual.recording.history import Recorded
+from bimpala.dual.described import Columns, described, shown_ids, with_samples
+from bimpala.dual.recording.history import Recorded, has_layers
 from bimpala.dual.replay.experience import Experience
 from bimpala.dual.replay.history import MAX_DRIFT, Replayed
 from bimpala.dual.replay.learner import replay_device
@@ -35,6 +36,9 @@ from bimpala.paths import PathLike, as_path
 from bimpala.ppo import PPO
 from bimpala.progress import progress
 from bimpala.run import Run
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 MAX_TOP, MAX_SAMPLE_SCORES = 1_000_000, 2**28  # the second, queries × samples, takes 5 GB of disk
 MAX_GRADIENT_VALUES = 500_000_000  # queries × weights asked about; a scorer holds a few float32 copies
@@ -62,12 +66,11 @@ def attribute(
     Args:
         run: A run, or the folder that holds `history/`.
         replay: Rebuild the history from a PPO run's tape, instead of reading what was recorded. By default, only
-            if the records do not reach back to the run's start, or for a behaviour of the whole network.
-            An interrupted replay continues where it stopped
-            when it is asked again.
+            if the records do not reach back to the run's start, or lack a layer of a behaviour of the whole network.
+            An interrupted replay continues where it stopped when it is asked again.
         steps: Under replay, only these environment steps, widened to the nearest snapshots.
         top: How many samples, episodes and levels to keep at each end.
-        frames: Regenerate the frames of the samples kept.
+        frames: Regenerate the frames of the samples kept, or read the observations that were recorded with them.
         tables: Keep all the scores in a temporary file, for each answer's `table`.
         maps: Also fill each answer's `attention_map` and, for an agent's `fc`, each sample's `where`.
         env: The run's environment, if it is not ProcGen.
@@ -90,6 +93,7 @@ def attribute(
     first, last = history.weights(0), history.weights(final)
     low, high = experience.collected(history.edges[0], history.edges[-1]) if experience else (0, 0)
     scores = (high - low) * sum(len(question.labels) for question in questions)
+    columns = Columns(history) if isinstance(history, Recorded) and experience is None else None
     with _database(
         run.analyses if progress_in is None else as_path(progress_in),
         questions,
@@ -100,17 +104,24 @@ def attribute(
         for question in questions:
             span, count = range(history.edges[0], history.edges[-1]), len(question.labels)
             scorers.append(Scorer(question, first, last, len(span), history.device, maps))
-            kept = tables, tables and scores <= MAX_SAMPLE_SCORES, range(low, high) if maps else None
+            keep_samples = bool(columns) or (tables and scores <= MAX_SAMPLE_SCORES)
+            kept = tables, keep_samples, range(low, high) if maps else None
             all_totals.append(Totals(count, len(question.layers), span, top, experience, database, offset, *kept))
             offset += count
         measured = _scan(history, scorers, all_totals, database, resumable=replay)
         momenta, initial = history.momenta(), history.initial() or _first_agent(run)
         answers: list[Attribution] = []
+        about = columns.read() if columns else None
         for scorer, running, values in zip(scorers, all_totals, measured, strict=True):
             share = _share(scorer.question.weights, initial, first, last)
-            answers += _answers(scorer, scorer.base(momenta), values, running, history, experience, share)
+            answers += _answers(scorer, scorer.base(momenta), values, running, history, experience, share, about)
     _warn(answers)
-    return _with_frames(answers, experience) if frames and experience and experience.env else answers
+    if frames and columns:
+        return _with_frames(answers, columns.observations(shown_ids(answers)))
+    if frames and experience and experience.env:
+        ids = progress(sorted(shown_ids(answers)), "regenerating", unit="frame")
+        return _with_frames(answers, {sample: experience.frame(sample) for sample in ids})
+    return answers
 
 
 def open_history(
@@ -132,7 +143,7 @@ def open_history(
     if (
         replay is None
         and experience is not None
-        and any(isinstance(q, BehaviourMean) and not q.fixed for q in questions)
+        and any(isinstance(q, BehaviourMean) and not q.fixed and not has_layers(run, q) for q in questions)
     ):
         replay = True
     if replay and experience is not None:
@@ -262,6 +273,7 @@ def _answers(
     history: History,
     experience: Experience | None,
     share: float,
+    columns: "pd.DataFrame | None",
 ) -> Iterator[Attribution]:
     clock = np.asarray if experience is None else experience.env_steps
     unit = "optimiser steps" if experience is None else "environment steps"
@@ -277,7 +289,9 @@ def _answers(
     span_edges = clock(running.steps.start - (-np.arange(running.spans + 1) * len(running.steps) // running.spans))
     measured_at, env = clock(np.array(history.edges)), experience and experience.env
     actions = tuple(action_names(env.actions, env)) if env else ()
-    scores = Scores(running.database, experience, 0, running.offset, running.keep_samples, fingerprint_of(question))
+    scores = Scores(
+        running.database, experience, 0, running.offset, running.keep_samples, fingerprint_of(question), columns
+    )
     for query, label in enumerate(question.labels):
         sums = {name: total[query].numpy() for name, total in running.sums.items()}
         output, base, attributed = float(measured[0][query]), float(bases[query]), float(sums["layer"].sum())
@@ -295,7 +309,8 @@ def _answers(
         mean, square = (total / np.maximum(records, 1) for total in (attention, squares))
         moments = (mean, np.sqrt(np.maximum(square - mean**2, 0))) if records.any() else (None, None)
         (count, size), unattributed = sums["samples"][:2].tolist(), float(scorer.unattributed[query])
-        yield Attribution(
+        own = replace(scores, query=running.offset + query)
+        answer = Attribution(
             label=label,
             output=output,
             base=base,
@@ -318,8 +333,9 @@ def _answers(
             geometry=geometry_of(question.model),
             unattributed=unattributed,
             causes=causes,
-            _scores=replace(scores, query=running.offset + query) if running.tables else None,
+            _scores=own if running.tables else None,
         )
+        yield answer if columns is None else described(answer, own.table("sample", facts=False), running.top)
 
 
 def _samples(ranked: list[tuple[Any, ...]], experience: Experience | None) -> tuple[Sample, ...]:
@@ -330,12 +346,5 @@ def _samples(ranked: list[tuple[Any, ...]], experience: Experience | None) -> tu
     return tuple(Sample(*row, *detail) for row, detail in zip(ranked, details, strict=True))
 
 
-def _with_frames(answers: list[Attribution], experience: Experience) -> list[Attribution]:
-    lists = ("supporting", "opposing", "attended")
-    ids = sorted({sample.id for answer in answers for name in lists for sample in getattr(answer, name)})
-    frames = {sample: experience.frame(sample) for sample in progress(ids, "regenerating", unit="frame")}
-
-    def filled(answer: Attribution) -> dict[str, Any]:
-        return {name: tuple(replace(s, frame=frames[s.id]) for s in getattr(answer, name)) for name in lists}
-
-    return [replace(answer, **filled(answer)) for answer in answers]
+def _with_frames(answers: list[Attribution], frames: dict[int, np.ndarray]) -> list[Attribution]:
+    return [with_samples(answer, lambda sample: replace(sample, frame=frames.get(sample.id))) for answer in answers]

@@ -12,17 +12,17 @@ from torch import Tensor, nn
 
 from bimpala.dual.core.behaviour import BehaviourMean, Term
 from bimpala.dual.core.layers import find, sites
-from bimpala.dual.core.passes import pass_through, private_copy
+from bimpala.dual.core.passes import logits_and_value, pass_through, private_copy
 from bimpala.dual.core.questions import MAX_QUERIES, Eigenvalue, LayerOutput, NetworkOutput, Question, read_outputs
 from bimpala.eigen import action_weights, as_direction, decompose
 from bimpala.eigen.directions import Direction, check_length
 from bimpala.eigen.layers import find_gate
-from bimpala.envs.actions import action_groups
+from bimpala.envs.actions import action_groups, find_actions
 from bimpala.envs.behaviours import MAX_FRAMES, Measure, measured
 from bimpala.errors import InputError, check_range, integer
 from bimpala.nn import MLP
 from bimpala.nn.agent import Frames
-from bimpala.nn.sites import Wrapped, lacks, part
+from bimpala.nn.sites import Network, Wrapped, lacks, part, wrap
 
 Action = str | int
 
@@ -78,8 +78,9 @@ def decision(
     """
     pixels = _pixels(frames, agent)
     check_range("the number of queries", len(pixels), 1, MAX_QUERIES)
-    agent, site = private_copy(agent), site.lower() if site.lower() in ("network", "value") else site
-    logits = agent(pixels)[0]
+    agent = _with_heads(private_copy(agent), pixels)
+    site = site.lower() if site.lower() in ("network", "value") else site
+    logits = logits_and_value(agent, pixels)[0]
     if action is None and site == "value":
         action = "value"
     # A distribution's logits are normalised. Only its head still has the numbers from before that.
@@ -95,7 +96,7 @@ def decision(
             readings.append(torch.cat([torch.zeros_like(row), torch.ones(1)]).double())
             labels.append("the value")
             continue
-        weights = action_weights(agent, name) - (0 if versus is None else action_weights(agent, versus))
+        weights = _rows(agent, name, len(row)) - (0 if versus is None else _rows(agent, versus, len(row)))
         if not weights.any():
             raise InputError(f"`versus` must differ from the action, and both are {name}")
         readings.append(torch.cat([weights, torch.zeros(1)]))
@@ -136,7 +137,8 @@ def behaviour(
     Args:
         measure: From the logits and values of all the frames, one differentiable number for each.
         versus: Other frames, whose mean is subtracted; or a pair of those and a measure of their own.
-        site: "network", which needs a replay; or one layer, with the others held at their final weights.
+        site: "network", which needs every layer recorded or a replay; or one layer, with the others held at their
+            final weights.
     """
     sets = [
         (frames, measure),
@@ -147,11 +149,24 @@ def behaviour(
     for term in terms:
         check_range("the number of frames", len(term.frames), 1, MAX_FRAMES)
     whole = site.strip().lower() == "network"
+    if not whole and site not in sites(agent):
+        agent = _with_heads(private_copy(agent), terms[0].frames)
     names = list(sites(agent)) if whole else [find(agent, part(agent, site)).layer.name]
     question = BehaviourMean(agent, terms, names, whole, label if whole else f"{label}, through {names[0]}")
     if versus is not None and not isinstance(versus, tuple) and question.tied_to_frames():
         raise InputError("this measure holds something for each of its frames: give versus=(frames, their measure)")
     return question
+
+
+def _with_heads(agent: nn.Module, pixels: Tensor) -> nn.Module:
+    """The heads of any network then answer to `logits` and `value`."""
+    return agent if isinstance(agent, Network) else wrap(agent, example=pixels[:2])
+
+
+def _rows(agent: nn.Module, action: Action, count: int) -> Float[Tensor, " actions"]:
+    """The weights on the logits for which their sum is what an action stands for."""
+    rows = find_actions(action, count, getattr(agent, "origin", None))
+    return torch.zeros(count, dtype=torch.float64).index_fill_(0, torch.tensor(rows), 1 / len(rows))
 
 
 def _pixels(frames: Frames, agent: nn.Module) -> Tensor:

@@ -33,7 +33,8 @@ class Sample:
         attention: Its raw attention xₜ·x, averaged over its passes and standardised over all samples.
         where: The score by place in the frame, on a grid of at most 16 × 16: for a convolution, and with `maps`
             for `fc`.
-        step: Under PPO, its step within the episode; `level`, `action`, `advantage` and `frame` go with it.
+        step: Under PPO, its step within the episode; `level`, `action`, `advantage` and `frame` go with it. From
+            `record`, they are the columns of those names, `episode_step` and `observation`.
     """
 
     id: int
@@ -194,15 +195,20 @@ def account(title: str, output: float, base: float, attributed: float, unattribu
 
 
 def listing(title: str, samples: Sequence[Sample], actions: Sequence[str]) -> Table:
-    """Samples, with what PPO knows of them. `actions` names each action, if they have names."""
+    """Samples, with what is known of them. `actions` names each action, if they have names."""
+
+    def details(sample: Sample) -> dict[str, object]:
+        return {
+            "level": sample.level,
+            "episode step": sample.step,
+            "action": sample.action if sample.action is None or not actions else actions[sample.action],
+            "advantage": None if sample.advantage is None else number(sample.advantage, "+.2f"),
+        }
+
+    known = [name for name, value in details(samples[0]).items() if value is not None] if samples else []
     rows = []
     for sample in samples:
-        row: list[object] = [f"{sample.id:,}", number(sample.score, "+.4g"), number(sample.attention, "+.1f")]
-        if sample.action is not None:
-            action = actions[sample.action] if actions else str(sample.action)
-            row += [sample.level, sample.step, action, number(sample.advantage, "+.2f")]
-        rows.append(row)
-    if samples and samples[0].action is None:
-        return Table(title, ("sample", "score", "attention (σ)"), rows)
-    columns = ("environment step", "score", "attention (σ)", "level", "episode step", "action", "advantage")
-    return Table(title, columns, rows)
+        scores = [f"{sample.id:,}", number(sample.score, "+.4g"), number(sample.attention, "+.1f")]
+        rows.append([*scores, *(str(details(sample)[name]) for name in known)])
+    is_from_ppo = len(known) == 4
+    return Table(title, ("environment step" if is_from_ppo else "sample", "score", "attention (σ)", *known), rows)

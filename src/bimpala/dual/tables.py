@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from bimpala.dual.described import grouped
 from bimpala.dual.replay.experience import Experience
 from bimpala.errors import InputError, choice
 from bimpala.files import atomic
@@ -28,6 +29,7 @@ class Scores:
     first: int
     has_samples: bool
     question: str  # its fingerprint
+    columns: "pd.DataFrame | None" = None  # the user's, by sample
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a temporary file cannot go with a pickled answer
@@ -35,7 +37,7 @@ class Scores:
     def table(self, by: str, facts: bool) -> "pd.DataFrame":
         by = choice("kind of row", by, ROWS)
         if by != "sample" and self.experience is None:
-            raise InputError(f"only a PPO run with a tape has {by}s: ask for a table by sample")
+            return grouped(self._samples(), by)
         table = self._samples() if by == "sample" else self._groups(by)
         if facts and self.experience and self.experience.env:
             levels, places = np.unique(table["level"], return_inverse=True)
@@ -54,6 +56,8 @@ class Scores:
         if attention:
             table["attention"] = np.frombuffer(attention, np.float32)
         table = table.sort_values("sample", ignore_index=True)
+        if self.columns is not None:
+            table = table.join(self.columns, on="sample")
         if self.experience is not None:
             about = self.experience.describe(table["sample"].to_numpy(), rewards=True)
             table = table.assign(
@@ -85,7 +89,7 @@ def average(tables: Iterable["pd.DataFrame"]) -> "pd.DataFrame":
     import pandas as pd
 
     tables = list(tables)
-    if not tables or not all("episodes" in table and table["level"].is_unique for table in tables):
+    if not tables or not all(_is_by_level(table) for table in tables):
         raise InputError("only tables by level can be averaged, since runs share no episodes or samples")
     stacked = pd.concat(tables, keys=range(len(tables)), names=["run"]).reset_index("run")
     met = stacked.groupby("level")
@@ -94,10 +98,14 @@ def average(tables: Iterable["pd.DataFrame"]) -> "pd.DataFrame":
     for name in result.columns.difference([*reals, "episodes", "samples"]):
         if met[name].nunique().max() > 1:
             raise InputError(f"the tables disagree on a level's `{name}`, so they are not of the same levels")
-    for name in ("episodes", "samples", "score"):
+    for name in [*stacked.columns.intersection(["episodes", "samples"]), "score"]:
         each = stacked.pivot(index="level", columns="run", values=name).fillna(0)
         result[name] = each.mean(axis=1)
     return result.assign(spread=each.std(axis=1), runs=met.size()).reset_index()
+
+
+def _is_by_level(table: "pd.DataFrame") -> bool:
+    return "level" in table and not {"episode", "sample"} & set(table) and table["level"].is_unique
 
 
 def check_table_path(path: PathLike) -> None:

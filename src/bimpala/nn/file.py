@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from bimpala.errors import InputError
 from bimpala.files import check_format, foreign_tensors, plain, read_tensors, read_torch, write_tensors
-from bimpala.nn import layouts
+from bimpala.nn import layouts, stable_baselines
+from bimpala.nn.actor_critic import ActorCritic
 from bimpala.nn.agent import Agent
 from bimpala.nn.impala import Impala
 from bimpala.nn.mlp import MLP
@@ -21,7 +22,7 @@ from bimpala.nn.origin import Origin
 from bimpala.paths import PathLike, as_path
 
 FORMAT = 3
-KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Agent, Impala, MLP)}
+KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Agent, Impala, MLP, ActorCritic)}
 _Structure = tuple[list[tuple[str, type, str]], set[str]]
 
 
@@ -65,6 +66,8 @@ def read_description(path: Path) -> dict[str, Any]:
 
 def read_agent(path: Path, into: nn.Module | None) -> nn.Module:
     """The agent of an agent file, a checkpoint, or a file of weights that another program saved."""
+    if stable_baselines.is_saved_model(path):
+        return restore(path, *stable_baselines.read_model(path, into), into)
     if zipfile.is_zipfile(path) or path.suffix.lower() in (".ckpt", ".pt", ".pth"):
         if isinstance(saved := read_torch(path), dict) and "bimpala_agent" in saved:
             return checkpoint_agent(path, saved, into)

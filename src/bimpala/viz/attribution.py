@@ -46,8 +46,12 @@ def plot_samples(answer: Attribution, query: Frame | None = None, *, game: str |
 def _show_sample(axis: Axes, answer: Attribution, sample: Sample, game: str | None, by_attention: bool) -> None:
     title = f"attention {sample.attention:+.1f}σ" if by_attention else f"score {sample.score:+.3g}"
     if sample.action is not None:
-        title += f"\n{action_name(answer, sample.action, game)}, advantage {sample.advantage:+.1f}"
-        title += f"\nlevel {sample.level}\nenv. step {sample.id:,}"
+        title += f"\n{action_name(answer, sample.action, game)}"
+    if sample.advantage is not None:
+        title += f", advantage {sample.advantage:+.1f}"
+    if sample.level is not None:
+        title += f"\nlevel {sample.level}"
+    title += f"\n{'env. step' if answer.coverage.unit == 'environment steps' else 'sample'} {sample.id:,}"
     frame = np.full((64, 64, 3), 235, np.uint8) if sample.frame is None else picture(sample.frame)
     # Pale and grey, so that a map shows on it.
     show_frame(axis, frame if sample.where is None else pale(frame), title, answer.geometry)

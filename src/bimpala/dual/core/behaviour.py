@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from bimpala.dual.core.layers import Weights
-from bimpala.dual.core.passes import pass_through
+from bimpala.dual.core.passes import logits_and_value, pass_through
 from bimpala.dual.core.questions import PathQuestion, Values, check_covered
 from bimpala.errors import InputError
 
@@ -18,7 +18,7 @@ _BATCH = 256
 # A measure is called on all the frames' outputs, once for each group of batches. A group's activations are this many
 # times the size of those outputs, so the number of calls does not grow with the frames.
 _HELD = 64
-_HALVINGS = {False: 3, True: 8}  # of a line at most: within a replay, and over a whole history
+_HALVINGS = {False: 3, True: 8}  # of a line at most: along the path, and over a whole history
 
 
 class Term(NamedTuple):
@@ -164,7 +164,8 @@ class BehaviourMean(PathQuestion):
     def _outputs(self, frames: Tensor) -> list[Tensor]:
         """On the CPU wherever the network is: a measure was checked there, and may hold tensors of its own."""
         device = next(iter(self._parameters.values())).device
-        return [output.cpu() for output in self._network(frames.to(device))]
+        logits, value = logits_and_value(self._network, frames.to(device))
+        return [logits.cpu(), torch.full((len(logits),), torch.nan) if value is None else value.cpu()]
 
     @torch.no_grad()
     def _all_outputs(self, frames: Tensor) -> list[Tensor]:

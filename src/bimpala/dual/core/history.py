@@ -38,7 +38,7 @@ class Step:
     """One optimiser step, from either kind of history.
 
     Attributes:
-        path: Only from a replay: the weights before each step of this one's segment, and after the last.
+        path: Where a question needs them: the weights before each step of this one's segment, and after the last.
         place: This step's place in its segment.
         pushes, jumps: What belongs to no sample: additions to the momentum, and to the weights.
         causes: For each layer with such a part, the keys of `CAUSES` that apply.

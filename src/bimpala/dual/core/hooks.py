@@ -27,8 +27,8 @@ class BackwardHook:
         if receive is not None:
             _receivers[number] = receive
 
-        def hook(_: nn.Module, inputs: tuple[Tensor, ...], named: dict[str, Tensor], output: Tensor) -> Tensor | None:
-            if not output.requires_grad:
+        def hook(own: nn.Module, inputs: tuple[Tensor, ...], named: dict[str, Tensor], output: Tensor) -> Tensor | None:
+            if own is not module or not output.requires_grad:  # a copy of a module has its hooks too
                 return None
             keys = (inputs or [*named.values()])[0].detach().to(output.dtype)  # as autocast rounded them
             return _Identity.apply(output, keys, None if tag is None else tag(), number)

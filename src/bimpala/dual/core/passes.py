@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
+from torch.distributions import Categorical
 from torch.overrides import TorchFunctionMode
 
 from bimpala.dual.core.layers import Errors, Keys, Site
@@ -82,6 +83,20 @@ def pass_through(model: nn.Module, site: Site, inputs: Any) -> tuple[Keys, Tenso
     if len(seen) != 1:
         raise InputError(f"{site.layer.name} is called {len(seen)} times in a forward pass, so it has no one output")
     return seen[0]
+
+
+def logits_and_value(agent: nn.Module, frames: Tensor) -> tuple[Tensor, Tensor | None]:
+    """From logits or a `Categorical`, alone or beside a value of shape [B] or [B, 1]."""
+    outputs = agent(frames)
+    policy, *others = outputs if isinstance(outputs, tuple | list) else [outputs]
+    logits = policy.logits if isinstance(policy, Categorical) else policy
+    values = [x for x in others if isinstance(x, Tensor) and x.shape in ((len(frames),), (len(frames), 1))]
+    if not (isinstance(logits, Tensor) and logits.ndim == 2 and len(values) == len(others) <= 1):
+        raise InputError(
+            f"{type(agent).__name__} must give logits [batch, actions], or those and a value for each frame; "
+            "for a policy of Stable-Baselines3, ask about bimpala.dual.sb3.agent_of(model)"
+        )
+    return logits, values[0].flatten() if values else None
 
 
 def output_error(weight: Tensor, keys: Keys, output: Tensor, expected: Tensor) -> Tensor:

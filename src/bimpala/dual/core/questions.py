@@ -15,7 +15,14 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from bimpala.dual.core.layers import Keys, Layer, Site, Weights, find, sites
-from bimpala.dual.core.passes import backpropagate, not_linear, output_error, pass_through, private_copy
+from bimpala.dual.core.passes import (
+    backpropagate,
+    logits_and_value,
+    not_linear,
+    output_error,
+    pass_through,
+    private_copy,
+)
 from bimpala.errors import InputError, check_range
 from bimpala.nn import Gate
 from bimpala.nn.gates import ACTIVATIONS
@@ -29,7 +36,7 @@ class Question(ABC):
 
     #: The layer input of each query, where there is one to compare training inputs with.
     keys: Keys | None = None
-    #: Whether one gradient serves every step, so that recorded layers can answer without a replay.
+    #: Whether one gradient serves every step, so that the weights along the way are not needed.
     fixed = False
 
     def __init__(self, model: nn.Module, names: Sequence[str], labels: list[str]) -> None:
@@ -223,7 +230,11 @@ def check_covered(question: Question, frames: Tensor, whole: bool) -> None:
 
 
 def read_outputs(agent: nn.Module, frames: Tensor, reading: Float[Tensor, "query output"]) -> Values:
-    logits, value = agent(frames)
+    logits, value = logits_and_value(agent, frames)
+    if value is None:
+        if reading[:, -1].any():
+            raise InputError("this network gives only logits, so it has no value to ask about")
+        value = logits.new_zeros(len(logits))
     return (torch.cat([logits, value[:, None]], dim=1) * reading).sum(1)
 
 

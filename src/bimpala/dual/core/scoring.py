@@ -70,7 +70,8 @@ class Scorer:
         self.unattributed = torch.zeros_like(self.decay)
         self.causes: dict[str, list[int]] = {}  # by "<cause> <layer>": its first and last step, and how many it had
         self.keys = None if question.keys is None else question.keys.flatten(1).float().to(device)
-        self._line: tuple[Weights | None, Weights] = None, {}  # where the steps now taken start, and their gradient
+        self._line: Weights = {}  # the gradient that the steps now taken share
+        self._line_start = math.inf  # the first of those steps
 
     def take(self, step: Step) -> Iterator[Scores]:
         gradients, scaled = self._fixed or self._along_step(step), {}
@@ -130,13 +131,15 @@ class Scorer:
         vars(self).update({name: state[name] for name in _RUNNING if name in state})
 
     def _along_step(self, step: Step) -> Weights:
-        stride = self.question.stride(max(1, len(step.records[0].ids) if step.records else 1))
-        first = step.place - step.place % stride
-        if step.path[first] is not self._line[0]:
-            last = step.path[min(first + stride, len(step.path) - 1)]
+        """The mean gradient over the line of steps that this one is on. Lines join, whatever the batches' sizes."""
+        if step.number < self._line_start:
+            stride = self.question.stride(max(1, len(step.records[0].ids) if step.records else 1))
+            earlier = step.place % stride
             tolerance = self._tolerance * (stride / self._steps) ** 0.5  # misses add up like a random walk
-            self._line = step.path[first], self._moved(self.question.mean_gradient(step.path[first], last, tolerance))
-        return self._line[1]
+            first = step.path[step.place - earlier]
+            self._line = self._moved(self.question.mean_gradient(first, step.path[step.place + 1], tolerance))
+            self._line_start = step.number - earlier
+        return self._line
 
     def _moved(self, tensors: Weights) -> Weights:
         return {name: tensor.to(self.device) for name, tensor in tensors.items()}

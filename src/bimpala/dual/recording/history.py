@@ -1,4 +1,8 @@
-"""Reading a recorded history. Gains that a shard does not store are rebuilt from its keys and errors."""
+"""Reading a recorded history.
+
+A shard has the weights from before its steps. Those in between, and gains that it does not store, are rebuilt from its
+keys and errors.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -10,7 +14,7 @@ from bimpala.devices import find_device
 from bimpala.dual.core.history import Settled, Step
 from bimpala.dual.core.layers import Layer, Weights
 from bimpala.dual.core.questions import Question
-from bimpala.dual.recording.shards import Index, layer_fingerprint
+from bimpala.dual.recording.shards import INDEX, Index, layer_fingerprint
 from bimpala.errors import InputError
 from bimpala.run import Run
 
@@ -22,22 +26,25 @@ class Recorded:
 
     def __init__(self, run: Run, questions: Sequence[Question], device: str | torch.device = "cpu") -> None:
         self.device = find_device(device)
-        if not all(question.fixed for question in questions):
-            raise InputError("an eigenvalue or the whole network needs the weights of every step: use --replay")
+        self._needs_path = not all(question.fixed for question in questions)
         if not run.records().is_dir():
             raise InputError(f"{run} recorded no layers; a PPO run can still be traced with --replay")
         first = Index.read(run.records())
         self.indexes = [first, *(Index.read(run.records(rank)) for rank in range(1, first.ranks))]
         self.layers = {layer.name: layer for question in questions for layer in question.layers}
         self.final = {name: weight for question in questions for name, weight in question.weights.items()}
-        for name in self.layers.keys() - first.layers.keys():
-            raise InputError(f"{name} was not recorded (only {', '.join(first.layers)}); a PPO run can --replay it")
+        if missing := [name for name in self.layers if name not in first.layers]:
+            way_out = "; a PPO run can --replay it" if run.tape().is_dir() else ": ask with one of those as the site"
+            raise InputError(f"{missing[0]} was not recorded (only {', '.join(first.layers)}){way_out}")
 
         # A killed run's history may go on past its last saved weights, and ranks may have folded unequally.
         wanted = {name: layer_fingerprint(layer, self.final) for name, layer in self.layers.items()}
         ends = [entry.last for entry in first.entries if wanted.items() <= entry.after.items()]
         if not ends or any(first.layers[name] != layer for name, layer in self.layers.items()):
-            raise InputError(f"the history in {run} belongs to other weights, or the steps that led to them are folded")
+            hint = "; bimpala.load gives the agent of its last saved step" if run.agent_file.exists() else ""
+            raise InputError(
+                f"the history in {run} belongs to other weights, or the steps that led to them are folded{hint}"
+            )
         self.total = ends[-1]
         start = max(index.entries[0].first if index.entries else 0 for index in self.indexes)
         self.shards = [
@@ -93,23 +100,52 @@ class Recorded:
         for name, momentum in self._start(segment, 1).items():
             if not momentum.any():  # a new optimiser, as in a second call of `fit`, carries nothing over
                 steps[0].coefficients[name] = steps[0].coefficients[name]._replace(momentum=0.0)
-        for step in reversed(steps):  # widened one at a time, so that the float32 copy stays in the cache
+        path = self._path(segment, steps) if self._needs_path else []
+        for place, step in reversed(list(enumerate(steps))):
             gains = {name: gain.to(self.device) for name, gain in step.gains.items()}
-            yield replace(step, gains=gains, records=[record.float(self.device) for record in step.records])
+            records = [record.float(self.device) for record in step.records]  # a step at a time, to stay in the cache
+            yield replace(step, gains=gains, records=records, path=path, place=place)
         yield Settled(self._largest_before[segment])
+
+    def _path(self, segment: int, steps: list[Step]) -> list[Weights]:
+        """The weights before each step and after the last, by the equations in `optimiser`."""
+        path = [self._start(segment, 0)]
+        momenta = self._start(segment, 1)
+        for step in steps:
+            weights = {}
+            for layer in self.layers.values():
+                for name, gradient in _gradient(layer, step).items():
+                    c = step.coefficients[name]
+                    momenta[name] = c.momentum * momenta[name] + c.intake * c.clip * gradient + step.pushes.get(name, 0)
+                    change = step.jumps.get(name, 0) - step.gains[name] * momenta[name]
+                    weights[name] = c.shrink * path[-1][name] + change
+            path.append(weights)
+        return path
+
+
+def has_layers(run: Run, question: Question) -> bool:
+    """Whether the run recorded every layer that a question is about."""
+    if not (run.records() / INDEX).is_file():
+        return False
+    return {layer.name for layer in question.layers} <= Index.read(run.records()).layers.keys()
+
+
+def _gradient(layer: Layer, step: Step) -> Weights:
+    """What a step's records of a layer add up to, averaged over ranks."""
+    records = (record.float() for record in step.records if record.layer == layer.name)
+    parts = [layer.gradient(record.keys, record.errors) for record in records]
+    return {name: sum((part[name] for part in parts), torch.zeros(())) / step.ranks for name in layer.parameters}
 
 
 def _rebuild_gains(layer: Layer, steps: list[Step], variances: Weights, stored: list[Weights]) -> None:
     """Follow the optimiser's variance forward through the steps, with the gradients that their records add up to."""
     variances = {name: variances[name].float() for name in layer.parameters}
     for step, known in zip(steps, stored, strict=True):
-        records = (record.float() for record in step.records if record.layer == layer.name)
-        gradients = [layer.gradient(record.keys, record.errors) for record in records]
+        gradients = _gradient(layer, step)
         for name in layer.parameters:
             c = step.coefficients[name]
             if name in known:
                 variances[name] = known[name].float()
             elif c.beta2 != 1:
-                gradient = sum((each[name] for each in gradients), torch.zeros(())) / step.ranks
-                variances[name] = c.next_variance(variances[name], gradient)
+                variances[name] = c.next_variance(variances[name], gradients[name])
             step.gains[name] = c.gain(variances[name])

@@ -23,7 +23,7 @@ from bimpala.dual.recording.columns import Batch
 from bimpala.dual.recording.observing import Ids, Observer
 from bimpala.dual.recording.screening import Checker
 from bimpala.dual.recording.shards import Index, Shard, Writer
-from bimpala.errors import InputError, check_range, choice
+from bimpala.errors import InputError, RunError, check_range, choice
 from bimpala.nn.sites import part
 from bimpala.run import Run
 
@@ -74,6 +74,7 @@ class Recording:
 
     Attributes:
         ambiguous: Layers whose inputs' shapes have not yet shown that the batch is their first axis.
+        is_whole: False if an exception has cut the keeping of a step short. Nothing more can be saved then.
         numbered: How many samples have come without ids.
     """
 
@@ -92,6 +93,7 @@ class Recording:
     ) -> None:
         self.observer = Observer(sites, optimizer, ranks.count > 1, self._identify)
         self.ambiguous: set[str] = set()
+        self.is_whole = True
         self.numbered = 0
         self.ids: Ids | None = None
         self._model = model
@@ -167,6 +169,7 @@ class Recording:
 
     def save(self) -> None:
         """Put every finished step on disk, and whatever has moved the weights since the last."""
+        self._begin_keeping()
         for step in self._checker.finish():
             self._keep(step)
         moves = self.observer.catch_up()
@@ -180,6 +183,7 @@ class Recording:
         self._shard.end = self.observer.state
         self._close_shard()
         self._writer.wait()
+        self.is_whole = True
 
     def detach(self) -> None:
         """Leave the model and the optimiser as they were."""
@@ -228,11 +232,18 @@ class Recording:
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
         if optimizer is not self.observer.steps.optimizer:
             return
+        self._begin_keeping()
         observed = self.observer.after_step()
         self._unchecked.append((self._batches, observed.after))
         self._batches = []
         for step in self._checker.add(observed):
             self._keep(step)
+        self.is_whole = True
+
+    def _begin_keeping(self) -> None:
+        if not self.is_whole:
+            raise RunError("an earlier error cut the recording of a step short, so the history cannot go on")
+        self.is_whole = False
 
     def _keep(self, step: Checked) -> None:
         batches, state = self._unchecked.popleft()
