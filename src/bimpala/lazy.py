@@ -1,12 +1,21 @@
 """Importing by name: users' classes, and our own at their first use, so that nobody waits for the rest."""
 
+import contextlib
+import io
 import pkgutil
 import sys
 from collections.abc import Callable, Mapping
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 from bimpala.errors import InputError, first_line
+
+
+def import_quietly(name: str) -> ModuleType:
+    """Import a module without the notice that `gym` prints, about which users can do nothing."""
+    with contextlib.redirect_stderr(io.StringIO()):
+        return __import__(name)
 
 
 def imported(name: str) -> Any:

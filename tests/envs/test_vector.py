@@ -1,4 +1,3 @@
-import multiprocessing
 import time
 from contextlib import closing
 from pathlib import Path
@@ -23,14 +22,14 @@ def test_workers_give_the_same_steps_as_one_process_sleep_between_them_and_are_m
                 spread.set_state(alone.get_state())
             alone.step(row), spread.step(row)
             assert np.array_equal(alone.frames, spread.frames) and np.array_equal(alone.table, spread.table)
-        worker = multiprocessing.active_children()[0]
+        worker = spread.workers[0].process
         before = cpu_ticks(worker)
         time.sleep(0.3)
         assert cpu_ticks(worker) - before <= 2
         worker.kill()
         with pytest.raises(RunError, match=r"worker \d died \(exit code -9\)"):
             spread.step(actions[0])
-    assert not multiprocessing.active_children()
+    assert all(worker.process.returncode is not None for worker in spread.workers)
 
 
 def test_a_cut_episode_still_gets_the_reward_of_its_last_action(maze):

@@ -21,7 +21,8 @@ from bimpala.analyses.outputs import Outputs
 from bimpala.devices import find_device
 from bimpala.envs import GAMES, Environment, Gymnasium, ProcGen
 from bimpala.envs.base import HELD_OUT
-from bimpala.envs.origins import environment_of
+from bimpala.envs.origins import environment_of, make_again
+from bimpala.envs.task import task_of
 from bimpala.errors import InputError, choice
 from bimpala.files import fingerprint, write_bytes
 from bimpala.nn import Origin, wrap
@@ -77,7 +78,7 @@ class Subject:
         origin = getattr(agent, "origin", None) or Origin()
         own_task, played = (
             _task_of(agent),
-            env or (None if game or origin.game else Gymnasium.stored(origin.gymnasium_options)),
+            env or (None if game or origin.game else make_again(task_of(agent))),
         )
         if played is not None:
             example = np.stack([played.make_level(HELD_OUT).frame] * 2)

@@ -14,10 +14,10 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from torch import nn
 
 from bimpala.callbacks.watcher import Watcher, due, writers
-from bimpala.envs import Episode, Evaluation, ProcGen, evaluate, play, random_policy
+from bimpala.envs import Episode, Evaluation, evaluate, play, random_policy
 from bimpala.envs.base import HELD_OUT
 from bimpala.envs.play import level_range
-from bimpala.envs.procgen import MAX_SEED
+from bimpala.envs.task import UnseenLevels
 from bimpala.errors import InputError, integer
 from bimpala.ppo import PPO
 from bimpala.viz.observations import picture
@@ -50,13 +50,9 @@ class HeldOut(Watcher):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not isinstance(pl_module, PPO):
             raise InputError("HeldOut needs a PPO model")
-        env, count, self.random = pl_module.rollouts.env, len(self.levels), None
-        if isinstance(env, ProcGen) and env.num_levels:
-            end = env.start_level + env.num_levels
-            if self.levels.start < end and env.start_level < self.levels.stop:
-                if end + count > MAX_SEED:
-                    raise InputError("the training range leaves no levels to hold out: pass --held_out null")
-                self.levels = range(end, end + count)
+        self.random = None
+        self.unseen = UnseenLevels.of(pl_module.rollouts.env.task, len(self.levels), self.options["start_level"])
+        self.levels = self.unseen.levels
 
     def watch(self, trainer: Trainer, module: PPO) -> None:
         if due(module, self.times):

@@ -1,19 +1,25 @@
 """What training and evaluation need from an environment. Subclass both classes to bring your own."""
 
+import hashlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jaxtyping import Shaped
+
+from bimpala.envs.gym_view import view_class
+from bimpala.envs.levels import HELD_OUT as HELD_OUT
+from bimpala.envs.levels import TrainingLevels
+from bimpala.envs.task import Task
+from bimpala.errors import InputError
 
 if TYPE_CHECKING:
     import gym
     import gymnasium
 
 Frame = Shaped[np.ndarray, "..."]  # one observation; in ProcGen, uint8 [64, 64, 3]
-HELD_OUT = 1_000_000  # the first of the levels on which agents are evaluated and explained
 
 
 class Game(ABC):
@@ -46,6 +52,14 @@ class Game(ABC):
     def set_state(self, state: bytes) -> None:
         """Return to a state from `get_state`, with its `frame` and `level`."""
 
+    def begin(self, level: int) -> None:
+        """Play this level in place of the episode that has just begun. Only level replay needs it."""
+        raise InputError(f"level replay needs a game that can begin any level: give {type(self).__name__} a `begin`")
+
+    def view(self) -> Hashable:
+        """Something short that is equal wherever the frame is."""
+        return hashlib.sha256(self.frame.tobytes()).digest()
+
 
 class Environment(ABC):
     """The settings of a task, from which games are made. Worker processes receive it by pickle.
@@ -74,18 +88,40 @@ class Environment(ABC):
         """The task in words."""
         return type(self).__name__
 
+    @property
+    def training_levels(self) -> TrainingLevels | None:
+        """The levels that `make` draws from. Unless they are known, no level is called held out."""
+        return None
+
+    @property
+    def task(self) -> Task:
+        """This environment as the plain data that runs and agents keep."""
+        return Task(f"{type(self).__module__}.{type(self).__qualname__}", levels=self.training_levels)
+
+    def check_in_view(self, agent: object) -> None:  # noqa: B027 (most tasks hide nothing)
+        """Refuse an agent that cannot see all of the task."""
+
+    def fastest(self) -> "Environment":
+        """An environment whose games are these, bit for bit, at the least cost."""
+        return self
+
+    def painter(self, frames: Shaped[np.ndarray, "game ..."]) -> Callable[[Sequence[Game]], None]:
+        """A function that makes these frames show what the games see now."""
+
+        def paint(games: Sequence[Game]) -> None:
+            for frame, game in zip(frames, games, strict=True):
+                frame[:] = game.frame
+
+        return paint
+
     def facts(self, levels: Sequence[int]) -> dict[str, list[Any]]:
         """Columns that describe these levels, for tables of scores."""
         return {}
 
     def gym(self, *, seed: int = 0, max_episode_steps: int | None = None) -> "gym.Env":
         """This environment behind the `gym.Env` interface."""
-        from bimpala.envs.gym_view import view_class
-
         return view_class("gym")(self, seed, max_episode_steps)
 
     def gymnasium(self, *, seed: int = 0, max_episode_steps: int | None = None) -> "gymnasium.Env":
         """This environment behind the `gymnasium.Env` interface."""
-        from bimpala.envs.gym_view import view_class
-
         return view_class("gymnasium")(self, seed, max_episode_steps)

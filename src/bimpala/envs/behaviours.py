@@ -13,8 +13,8 @@ from torch import Tensor
 
 from bimpala.envs.actions import maze_moves
 from bimpala.envs.base import HELD_OUT, Environment
-from bimpala.envs.maze import Maze, render
-from bimpala.envs.play import Policy, outputs
+from bimpala.envs.maze import render
+from bimpala.envs.play import Policy, first_frames, outputs
 from bimpala.envs.procgen import ProcGen
 from bimpala.errors import InputError, integer
 from bimpala.intervals import UNLIMITED, Estimate, Limits, clustered_mean
@@ -54,7 +54,7 @@ class Behaviour(ABC):
 
     def __init__(self, env: Environment, *, start_level: int = HELD_OUT, frames: int = FRAMES) -> None:
         self.levels = start_level + np.arange(integer("frames", frames, 1, MAX_FRAMES))
-        self.frames = np.stack([env.make_level(level).frame for level in self.levels.tolist()])
+        self.frames = first_frames(env, self.levels.tolist())
 
     @abstractmethod
     def measure(self, logits: Float[Tensor, "frame actions"], value: Float[Tensor, " frame"]) -> Tensor:
@@ -82,7 +82,7 @@ class Corner(Behaviour):
         mazes.corner_share = 0.0
         found: list[tuple[Any, ...]] = []  # a level, a maze, and the two moves
         for level in count(start_level):
-            maze = Maze.of(mazes.make_level(level))
+            maze = mazes.maze(level)
             placed = [maze.with_mouse(cell) for cell in maze.free if cell != maze.corner]
             moves = [(each, each.next_move(maze.corner), each.next_move()) for each in placed]
             forks: list[Any] = [fork for fork in moves if fork[1] != fork[2]]

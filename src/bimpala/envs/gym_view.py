@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from bimpala.envs.base import Environment, Frame
-from bimpala.envs.procgen import import_quietly
 from bimpala.errors import check_range
+from bimpala.lazy import import_quietly
 
 
 @functools.cache
@@ -26,7 +25,7 @@ class View:
     render_mode = "rgb_array"
     _spaces: Any
 
-    def __init__(self, env: Environment, seed: int, max_episode_steps: int | None) -> None:
+    def __init__(self, env: Any, seed: int, max_episode_steps: int | None) -> None:
         if max_episode_steps is not None:
             check_range("max_episode_steps", max_episode_steps, 1, 10**9)
         low, high = (0, 255) if env.dtype == "uint8" else (-np.inf, np.inf)
@@ -35,7 +34,9 @@ class View:
         self._env, self._limit, self._game, self._steps = env, max_episode_steps, env.make(seed), 0
         self._frame = self._game.frame.copy()
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Frame, dict[str, Any]]:
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)  # type: ignore[misc]
         if seed is not None:
             self._game = self._env.make(seed % 2**31)
@@ -44,7 +45,7 @@ class View:
         self._steps, self._frame = 0, self._game.frame.copy()
         return self.render(), {"level": self._game.level}
 
-    def step(self, action: int) -> tuple[Frame, float, bool, bool, dict[str, Any]]:
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         level = self._game.level
         reward, ended, solved = self._game.step(int(action))
         self._steps = 0 if ended else self._steps + 1

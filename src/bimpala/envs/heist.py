@@ -12,8 +12,9 @@ import numpy as np
 from jaxtyping import UInt8
 
 from bimpala.envs.base import Game
-from bimpala.envs.maze_state import OPEN, entities_offset
-from bimpala.envs.procgen import ProcGen, ProcGenGame
+from bimpala.envs.procgen import ProcGen
+from bimpala.envs.procgen_game import ProcGenGame
+from bimpala.envs.procgen_state import OPEN, entities_offset, has_backgrounds
 from bimpala.errors import InputError
 
 __all__ = ["Heist"]
@@ -64,7 +65,7 @@ class Heist:
         held = int(np.frombuffer(state, "<i4", slots, len(state) - 4 * (slots + 1)).sum())
         keys = held + int((kinds == _KEY).sum())
         stage, gem = held + keys - int((kinds == _LOCK).sum()), places[kinds.tolist().index(_GEM)]
-        backgrounds = bool(struct.unpack_from("<i", state, len(_HEADER) + 16)[0])
+        backgrounds = has_backgrounds(state)
         mode = "easy" if len(grid) == 9 else "hard"
         return cls(game.level, mode, backgrounds, len(grid), keys, stage, places[0], gem, free)
 
@@ -110,6 +111,6 @@ def render(scenes: Sequence[Heist]) -> UInt8[np.ndarray, "scene 64 64 3"]:
 
 def _entities(state: bytearray) -> tuple[int, np.ndarray]:
     """Where they begin, and a copy of their words. The player is the first."""
-    start = entities_offset(state, len(_HEADER))
+    start = entities_offset(state)
     count = struct.unpack_from("<i", state, start - 4)[0]
     return start, np.frombuffer(state, "<i4", count * _WORDS, start).reshape(count, _WORDS).copy()

@@ -1,22 +1,32 @@
-"""The environment that an agent was trained in."""
-
-from typing import Any
+"""Making an environment again from its description. No module is ever imported on a file's word."""
 
 from bimpala.envs.base import Environment
 from bimpala.envs.gymnasium_env import Gymnasium
 from bimpala.envs.procgen import ProcGen
+from bimpala.envs.task import GYMNASIUM, PROCGEN, Task, task_of
 from bimpala.errors import InputError
 
 
-def names_environment(origin: Any) -> bool:
-    """Whether `environment_of` can make it."""
-    return bool(origin.game or Gymnasium.can_store(origin.gymnasium_options))
+def can_make(task: Task | None) -> bool:
+    if task is None:
+        return False
+    if task.class_path == GYMNASIUM:
+        return task.subclass is None and Gymnasium.needs_no_import(task.init_args)
+    return task.class_path == PROCGEN
 
 
-def environment_of(agent: Any) -> Environment:
-    origin = getattr(agent, "origin", None)
-    if origin is None or origin.game or not origin.gymnasium_options:
+def make_again(task: Task | None) -> Environment | None:
+    """The environment as it was in training. None if only its user can make it."""
+    if task is None or not can_make(task):
+        return None
+    return (ProcGen if task.class_path == PROCGEN else Gymnasium)(**task.init_args)
+
+
+def environment_of(agent: object) -> Environment:
+    """Where an agent plays, unless it is told otherwise."""
+    task = task_of(agent)
+    if task is None or task.class_path == PROCGEN:
         return ProcGen.of(agent)
-    if (env := Gymnasium.stored(origin.gymnasium_options)) is None:
+    if (env := make_again(task)) is None:
         raise InputError("this agent's environment needs imports, which no file may ask for: pass `env`, or --env")
     return env

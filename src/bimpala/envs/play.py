@@ -1,8 +1,7 @@
 """Playing episodes. Each level is played once and to its end, so short episodes are not favoured."""
 
-import hashlib
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -14,8 +13,10 @@ from bimpala import intervals, viz
 from bimpala.display import Parts, Shown, Table, estimate
 from bimpala.envs.actions import FOUR_MOVES
 from bimpala.envs.base import HELD_OUT, Environment, Game
+from bimpala.envs.levels import MAX_SEED
+from bimpala.envs.maze.tile_game import TileGame
 from bimpala.envs.origins import environment_of
-from bimpala.envs.procgen import MAX_SEED, ProcGen, ProcGenGame
+from bimpala.envs.procgen_game import ProcGenGame
 from bimpala.errors import InputError, integer
 from bimpala.intervals import Estimate
 from bimpala.progress import progress
@@ -94,6 +95,12 @@ def level_range(start_level: int, levels: int, most: int) -> range:
     return range(start_level, start_level + levels)
 
 
+def first_frames(env: Environment, levels: Sequence[int]) -> Shaped[np.ndarray, "level ..."]:
+    """What an agent sees as each level begins."""
+    fastest = env.fastest()
+    return np.stack([fastest.make_level(level).frame for level in levels])
+
+
 def random_policy(env: Environment) -> Policy:
     """The baseline: it takes each of an environment's actions equally often."""
     import torch
@@ -129,9 +136,8 @@ def play(
 ) -> list[Episode]:
     """Play each level once. A level's random numbers depend only on `seed` and that level."""
     env = env or environment_of(agent)
-    if isinstance(env, ProcGen):
-        env.check_in_view(agent)
-    games = (env.make_level(level) for level in levels)
+    env.check_in_view(agent)
+    games = map(env.fastest().make_level, levels)
     return play_games(agent, games, len(levels), max_steps=max_steps, seed=seed, greedy=greedy, keep_frames=keep_frames)
 
 
@@ -199,18 +205,18 @@ class _Player:
     def __init__(self, game: Game, seed: int, keep_frames: bool) -> None:
         self.game, self.level = game, game.level
         self.random = np.random.default_rng([seed, game.level])
-        self.known: dict[bytes, np.ndarray] = {}
+        self.known: dict[Hashable, np.ndarray] = {}
         self.actions: list[int] = []
         self.rewards: list[float] = []
         self.frames: list[np.ndarray] | None = [] if keep_frames else None
         self._look()
 
     def _look(self) -> None:
-        self.view = hashlib.sha256(self.game.frame.tobytes()).digest()
+        self.view = self.game.view()
 
     def move(self, greedy: bool, max_steps: int | None) -> Episode | None:
         logits = self.known[self.view]
-        offered = self.game.actions if isinstance(self.game, ProcGenGame) else len(logits)
+        offered = self.game.actions if isinstance(self.game, ProcGenGame | TileGame) else len(logits)
         if offered != len(logits) and len(FOUR_MOVES) in (offered, len(logits)):  # the numbers would mean other moves
             raise InputError(f"this game has {offered} actions, but the agent has {len(logits)}: see `four_moves`")
         action = int((logits if greedy else logits + self.random.gumbel(size=len(logits))).argmax())

@@ -1,48 +1,43 @@
-"""ProcGen's 16 games. Everything is validated here, because ProcGen answers bad input by ending the process.
+"""ProcGen's 16 games. Everything is validated here, because ProcGen answers bad input by ending the process."""
 
-Each game is a ProcGen object of its own, which costs a few microseconds a step. In return one game can be reset
-without stepping the others, and a run does not depend on how its games are spread over processes.
-"""
-
-import contextlib
-import functools
 import inspect
-import io
-import platform
-import threading
 import warnings
-import zlib
-from collections.abc import Container, Sequence
-from importlib import metadata
-from types import ModuleType
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from bimpala.envs.actions import ACTION_NAMES, FOUR_MOVES
+from bimpala.envs.actions import FOUR_MOVES
 from bimpala.envs.actions import MOVES as MOVES
-from bimpala.envs.base import Environment, Game
-from bimpala.envs.level_lists import read_levels
-from bimpala.errors import InputError, RunError, check_range, choice, first_line, integer
+from bimpala.envs.base import Environment
+from bimpala.envs.levels import MAX_SEED, Draws
+from bimpala.envs.maze.editor import Maze
+from bimpala.envs.maze.facts import OF_THE_START, maze_facts
+from bimpala.envs.maze.games import MazeGame
+from bimpala.envs.maze.layouts import Layouts
+from bimpala.envs.maze.state import WORLD_SIZES
+from bimpala.envs.maze.tile_game import TIMEOUT, TileMaze
+from bimpala.envs.mixing import Mixing
+from bimpala.envs.procgen_game import ChosenGame, ProcGenGame, Rules
+from bimpala.envs.task import PROCGEN, Task, task_of
+from bimpala.errors import InputError, check_range, choice, integer
 from bimpala.geometry import check_in_view
 
 GAMES = (
     *("bigfish", "bossfight", "caveflyer", "chaser", "climber", "coinrun", "dodgeball", "fruitbot"),
     *("heist", "jumper", "leaper", "maze", "miner", "ninja", "plunder", "starpilot"),
 )
-WORLD_SIZES = {"easy": 15, "hard": 25}  # of the maze, in cells
-MAX_SEED = 2**31 - 1
 TIMEOUTS = dict.fromkeys(GAMES, 1000) | {
     "bigfish": 6000,
     "bossfight": 4000,
     "leaper": 500,
-    "maze": 500,
+    "maze": TIMEOUT,
     "plunder": 4000,
 }
 _ONE_REWARD = ("coinrun", "heist", "jumper", "leaper", "maze", "ninja")  # of 10, at the end
 
 
-class ProcGen(Environment):
+class ProcGen(Mixing, Environment):
     """A ProcGen game.
 
     Args:
@@ -59,6 +54,8 @@ class ProcGen(Environment):
         corner_share: In the maze, the share of levels with the cheese in the top-right corner. Each level's number
             decides whether it is one of them, and the others have their cheese elsewhere.
         without_levels: Levels never to draw: their numbers, or a file with a `level` column or one level a line.
+        more_of: Levels to train on more often: a kind, such as "size >= 5", or levels as for `without_levels`.
+        more_share: The share of episodes that is set aside for them.
     """
 
     def __init__(
@@ -76,8 +73,11 @@ class ProcGen(Environment):
         min_size: int | None = None,
         corner_share: float | None = None,
         without_levels: str | list[int] | None = None,
+        more_of: str | list[int] | None = None,
+        more_share: float = 0.5,
     ) -> None:
-        self.game, self.mode = choice("game", game, GAMES), choice("mode", mode, ("easy", "hard"))
+        self.game = choice("game", game, GAMES)
+        self.mode = choice("mode", mode, ("easy", "hard"))
         start_level = integer("start_level", start_level, 0, MAX_SEED - 1)
         num_levels = integer("num_levels", num_levels, 0, MAX_SEED - start_level)
         if start_level and not num_levels:
@@ -86,14 +86,6 @@ class ProcGen(Environment):
             raise InputError(f"sizes, random_start and corner_share are options of the maze, not of {self.game}")
         check_range("corner_share", corner_share or 0, 0, 1)
         self.corner_share = None if corner_share is None else float(corner_share)
-        self.without_levels = None if without_levels is None else read_levels(without_levels, MAX_SEED - 1)
-        if self.without_levels and num_levels:
-            inside = sum(start_level <= level < start_level + num_levels for level in self.without_levels)
-            if inside in (0, num_levels):
-                span = f"levels {start_level:,} to {start_level + num_levels - 1:,}"
-                raise InputError(
-                    f"without_levels must name some of the {span}, but it names {'all' if inside else 'none'}"
-                )
         largest = WORLD_SIZES[self.mode]
         for name, size in (("max_size", max_size), ("min_size", min_size)):
             if size is not None and size not in range(3, largest + 1, 2):
@@ -101,19 +93,32 @@ class ProcGen(Environment):
             largest = int(size or largest)
         if vary_start and not random_start:
             raise InputError("vary_start needs random_start")
-        self.min_size, self.vary_start = min_size and int(min_size), vary_start
-        self.start_level, self.num_levels, self.backgrounds = start_level, num_levels, backgrounds
-        self.four_moves, self.max_size, self.random_start = four_moves, max_size and int(max_size), random_start
+        self.min_size = min_size and int(min_size)
+        self.max_size = max_size and int(max_size)
+        self.random_start = random_start
+        self.vary_start = vary_start
+        self.start_level = start_level
+        self.num_levels = num_levels
+        self.backgrounds = backgrounds
+        self.four_moves = four_moves
         if four_moves:
             self.actions = len(FOUR_MOVES)
         if not self.subclass:
             self.timeout = TIMEOUTS[self.game]
             self.return_limits = (-np.inf if self.game == "fruitbot" else 0, 10 if self.game in _ONE_REWARD else np.inf)
+        self.read_mixing(without_levels, more_of, more_share, ProcGen)
 
     @property
     def options(self) -> dict[str, Any]:
         """The arguments of ProcGen's own constructor."""
         return {name: getattr(self, name) for name in inspect.signature(ProcGen).parameters}
+
+    @property
+    def task(self) -> Task:
+        options = self.options
+        if isinstance(self.more_of, str) and type(self).facts is not ProcGen.facts:
+            options["more_of"] = list(self.mix.favoured)  # plain ProcGen lacks the facts that chose them
+        return Task(PROCGEN, options, self.training_levels, self.subclass)
 
     @property
     def subclass(self) -> str | None:
@@ -142,38 +147,69 @@ class ProcGen(Environment):
     @classmethod
     def of(cls, agent: Any, *, game: str | None = None, mode: str | None = None) -> "ProcGen":
         """The environment that an agent was trained in, with all its levels; or the like of it in another game."""
-        origin = getattr(agent, "origin", None)
-        if origin is None or (game or origin.game) is None:
+        task = task_of(agent) or Task(PROCGEN, {"game": None})
+        if (game := game or task.game) is None:
             raise InputError("this agent was not trained on a ProcGen game, so it needs an environment: pass `env`")
-        game = choice("game", game or origin.game, GAMES)
-        if cls is ProcGen:
-            cls.warn_of_subclass(getattr(origin, "subclass", None))
-        names = ["backgrounds", "four_moves", *(["min_size", "max_size", "random_start"] if game == "maze" else [])]
+        game = choice("game", game, GAMES)
+        if cls is ProcGen and task.game:
+            cls.warn_of_subclass(task.subclass)
         # Only what differs from the default, which a subclass's constructor need not know of.
-        options = {name: getattr(origin, name) for name in names if name == "backgrounds" or getattr(origin, name)}
-        if game == "maze" and getattr(origin, "corner_share", None) is not None:
-            options["corner_share"] = origin.corner_share
-        return cls(game, mode=mode or origin.mode, **options)
+        usual = ProcGen().options
+        names = ["four_moves", *(["min_size", "max_size", "random_start", "corner_share"] if game == "maze" else [])]
+        trained = usual | (task.init_args if task.game else {})
+        options = {name: trained[name] for name in names if trained[name] != usual[name]}
+        return cls(game, mode=mode or trained["mode"], backgrounds=trained["backgrounds"], **options)
 
-    def make(self, seed: int) -> "ProcGenGame":
+    def make(self, seed: int) -> ProcGenGame:
         check_range("seed", seed, 0, MAX_SEED)
-        return self._game(seed, self.start_level, self.num_levels, frozenset(self.without_levels or ()))
+        return self._game(Draws(int(seed), self.start_level, self.num_levels, self.mix), self.vary_start)
 
-    def make_level(self, level: int) -> "ProcGenGame":
+    def make_level(self, level: int) -> ProcGenGame:
         check_range("level", level, 0, MAX_SEED - 1)
-        return self._game(None, level, 1, ())
+        return self._game(Draws(0, int(level), 1), vary_start=False)
 
-    def _game(self, seed: int | None, start_level: int, num_levels: int, without: Container[int]) -> "ProcGenGame":
-        from bimpala.envs.maze_levels import MazeGame
+    def _game(self, draws: Draws, vary_start: bool) -> ProcGenGame:
+        if self._layouts.edited:
+            return MazeGame(self._rules, draws, self._layouts, vary_start)
+        if self.more_of is not None:
+            return ChosenGame(self._rules, draws)
+        return ProcGenGame(self._rules, draws.first, draws.count, draws.seed, draws.mix.without)
 
-        edited = self.min_size or self.max_size or self.random_start or self.corner_share is not None
-        return (MazeGame if edited else ProcGenGame)(self, seed, start_level, num_levels, without)
+    def fastest(self) -> Environment:
+        if self.game != "maze" or self.backgrounds or self.subclass:
+            return self
+        return TileMaze(
+            self,
+            self._rules,
+            self._layouts,
+            first=self.start_level,
+            count=self.num_levels,
+            mix=lambda: self.mix,
+            chosen=self._layouts.edited or self.more_of is not None,
+            vary_start=self.vary_start,
+        )
+
+    @property
+    def _rules(self) -> Rules:
+        return Rules(self.game, self.mode, self.backgrounds, self.four_moves)
+
+    @property
+    def _layouts(self) -> Layouts:
+        return Layouts(self.mode, self.min_size, self.max_size, self.corner_share, bool(self.random_start))
+
+    def maze(self, level: int) -> Maze:
+        """A level of the maze as it begins."""
+        if self.game != "maze" or self.subclass:
+            return Maze.of(self.make_level(level))
+        level = integer("level", level, 0, MAX_SEED - 1)
+        return Maze.from_cells(self._layouts.cells(level), self._layouts.source(level), self.backgrounds)
 
     def facts(self, levels: Sequence[int]) -> dict[str, list[Any]]:
-        """In the maze: `cheese_in_corner`, `size`, the cheese's cell and, if it is fixed, the mouse's start."""
-        from bimpala.envs.maze_levels import maze_facts
-
-        return maze_facts(self, levels) if self.game == "maze" and not self.subclass else {}
+        """In the maze: its size and shape, where the cheese is and, if that is fixed, where the mouse starts."""
+        if self.game != "maze" or self.subclass:
+            return {}
+        facts = maze_facts(self._layouts, levels)
+        return {name: column for name, column in facts.items() if not (self.vary_start and name in OF_THE_START)}
 
     @property
     def variant(self) -> list[str]:
@@ -195,132 +231,3 @@ class ProcGen(Environment):
 
     def __repr__(self) -> str:
         return f"ProcGen({', '.join(f'{name}={value!r}' for name, value in self.options.items())})"
-
-
-class ProcGenGame(Game):
-    """One game. `raw` is ProcGen's own object; after changing it, call `observe`.
-
-    Attributes:
-        source: The level of plain ProcGen that `frame` shows. It is `level`, unless the maze has a largest size.
-    """
-
-    _kind = b""  # tells a subclass's states from these
-
-    def __init__(
-        self, env: ProcGen, seed: int | None, start_level: int, num_levels: int, without: Container[int]
-    ) -> None:
-        self._skipped = without
-        self._keys = np.array(FOUR_MOVES if env.four_moves else range(len(ACTION_NAMES)))[:, None]
-        self.game, self._name, self.actions = env.game, env.game.encode(), len(self._keys)
-        self.raw = _library()[0].ProcgenGym3Env(
-            1,
-            env.game,
-            distribution_mode=env.mode,
-            use_backgrounds=bool(env.backgrounds),
-            rand_seed=int(seed or 0),
-            start_level=int(start_level),
-            num_levels=int(num_levels),
-            num_threads=0,
-        )
-        # cffi looks a function up under a lock. If the garbage collector closed this game while that lock was held
-        # for another, looking this one up then would deadlock.
-        _ = self.raw._c_lib.libenv_close
-        self.observe()
-        if env.game == "miner":
-            # Miner counts its diamonds only after a step, so a new game takes a first step onto the exit for a win.
-            state = self.raw_state()
-            state[-8:-4] = (1).to_bytes(4, "little")  # the count is the last word before the end mark
-            self.set_raw_state(state)
-        self._skip()
-
-    @property
-    def level(self) -> int:  # type: ignore[override]
-        return self.source
-
-    def observe(self) -> tuple[float, bool, bool]:
-        reward, observation, first = self.raw.observe()
-        self.frame = observation["rgb"][0]
-        if first[0]:
-            info = self.raw.get_info()[0]
-            self.source = int(info["level_seed"])
-            return float(reward[0]), True, bool(info["prev_level_complete"])
-        return float(reward[0]), False, False
-
-    def step(self, action: int) -> tuple[float, bool, bool]:
-        if not 0 <= action < self.actions:
-            raise InputError(f"an action must be between 0 and {self.actions - 1}, not {action}")
-        self.raw.act(self._keys[action])
-        outcome = self.observe()
-        self._skip()
-        return outcome
-
-    def reset(self) -> None:
-        self.raw.act(np.array([-1]))
-        self.observe()
-        self._skip()
-
-    def _skip(self) -> None:
-        while self.source in self._skipped:
-            self.raw.act(np.array([-1]))
-            self.observe()
-
-    def get_state(self) -> bytes:
-        state = self._pack()
-        return self._seal(state) + state
-
-    def set_state(self, state: bytes) -> None:
-        if state[:4] != self._seal(state[4:]):
-            raise InputError(f"this is not a saved state of {self._name.decode()}, or it is damaged")
-        self._unpack(state[4:])
-
-    def raw_state(self) -> bytearray:
-        """The state as ProcGen writes it."""
-        buffer = _state_buffer(self.raw._ffi, threading.get_ident())
-        return bytearray(self.raw._ffi.buffer(buffer, self.raw.call_c_func("get_state", 0, buffer, len(buffer))))
-
-    def set_raw_state(self, state: bytes | bytearray) -> None:
-        """Nothing is checked: bad bytes end the process."""
-        self.raw.set_state([bytes(state)])
-        self.observe()
-
-    def _pack(self) -> bytes:
-        return bytes(self.raw_state())
-
-    def _unpack(self, state: bytes) -> None:
-        self.set_raw_state(state)
-        self.source = int(self.raw.get_info()[0]["level_seed"])
-
-    def _seal(self, state: bytes) -> bytes:
-        return zlib.crc32(self._kind + self._name + state).to_bytes(4, "little")
-
-
-@functools.lru_cache(8)
-def _state_buffer(ffi: Any, thread: int) -> Any:
-    """As large as ProcGen's own, which it clears anew for each state, at the cost of a step."""
-    return ffi.new("char[]", 2**20)
-
-
-@functools.cache
-def package() -> str:
-    """The name and version of the installed ProcGen. Two packages provide it, and they draw some games differently."""
-    found = (each for name in ("procgen", "procgen-mirror") for each in metadata.distributions(name=name))
-    return " and ".join(dict.fromkeys(f"{each.name} {each.version}" for each in found)) or "a procgen without metadata"
-
-
-def import_quietly(name: str) -> ModuleType:
-    """Import a module without the notice that `gym` prints, about which users can do nothing."""
-    with contextlib.redirect_stderr(io.StringIO()):
-        return __import__(name)
-
-
-@functools.cache
-def _library() -> tuple[ModuleType, object]:
-    """ProcGen, and one game kept alive: without any, the library unloads and takes seconds to load again."""
-    try:
-        procgen = import_quietly("procgen")
-        return procgen, procgen.ProcgenGym3Env(1, "maze", distribution_mode="easy", rand_seed=0, num_threads=0)
-    except ImportError as error:
-        name = "procgen" if platform.python_version_tuple()[1] == "10" else "procgen-mirror"
-        raise RunError(f"ProcGen is not installed (it needs x86-64): pip install {name}==0.10.7") from error
-    except OSError as error:
-        raise RunError(f"ProcGen cannot load ({first_line(error)}): apt-get install libgl1 libglib2.0-0") from error

@@ -1,18 +1,15 @@
 """Many games stepped together, in this process or in worker processes over shared memory.
 
-Each game has its own seed, so the results do not depend on the number of workers. Workers sleep on a pipe between
-steps, and end when it closes, which also happens when their parent is killed.
+Each game has its own seed, so the results do not depend on the number of workers.
 """
 
-import contextlib
 import math
-import multiprocessing
+import mmap
 import os
-import signal
 import zlib
 from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
-from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
@@ -20,7 +17,8 @@ from jaxtyping import Int
 
 from bimpala.cores import usable_cores
 from bimpala.envs.base import Environment
-from bimpala.errors import InputError, RunError, first_line
+from bimpala.envs.workers import Worker
+from bimpala.errors import InputError
 
 _COLUMNS = np.dtype(
     [
@@ -54,27 +52,24 @@ class VectorEnv:
     def __init__(
         self, env: Environment, seeds: Sequence[int], max_episode_steps: int | None = None, workers: int = 0
     ) -> None:
-        context = multiprocessing.get_context("spawn")  # ProcGen and torch do not survive a fork
-        size = len(seeds) * (2 * math.prod(env.shape) * np.dtype(env.dtype).itemsize + _COLUMNS.itemsize)
-        memory = context.RawArray("B", size) if workers else bytearray(size)
-        self.table, self.frames, self.last_frames = _views(memory, env, len(seeds))
-        self._local = None if workers else _Games(env, seeds, max_episode_steps, memory, slice(None))
+        self.workers: list[Worker] = []
         self._parts = [slice(a, b) for a, b in pairwise(np.linspace(0, len(seeds), workers + 1, dtype=int))]
-        self._pipes: list[Connection] = []
-        self._processes: list[multiprocessing.process.BaseProcess] = []
+        memory = os.memfd_create("games")
         try:
-            for part in self._parts:
-                ours, theirs = context.Pipe()
-                arguments = (theirs, env, seeds, max_episode_steps, memory, part)
-                process = context.Process(target=_serve, args=arguments, daemon=True)
-                process.start()
-                theirs.close()
-                self._pipes.append(ours)
-                self._processes.append(process)
+            os.ftruncate(
+                memory, len(seeds) * (2 * math.prod(env.shape) * np.dtype(env.dtype).itemsize + _COLUMNS.itemsize)
+            )
+            self.table, self.frames, self.last_frames = _views(memory, env, len(seeds))
+            games = partial(_Games, env, seeds, max_episode_steps, memory)
+            self._local = None if workers else games(slice(None))
+            for i, part in enumerate(self._parts):
+                self.workers.append(Worker(f"environment worker {i}", partial(games, part), [memory]))
             self._call("observe")
         except BaseException:
             self.close()
             raise
+        finally:
+            os.close(memory)
 
     def step(self, actions: Int[np.ndarray, " game"]) -> None:
         self.table["action"] = actions
@@ -88,33 +83,25 @@ class VectorEnv:
             raise InputError(f"the saved state has {len(states)} environments, not {len(self.table)}")
         self._call("set_state", states)
 
+    def begin(self, levels: Int[np.ndarray, " game"]) -> None:
+        """Give each game whose episode has just begun its level of these."""
+        if ((self.table["episode_step"] == 0) & (self.table["level"] != levels)).any():
+            self._call("begin", levels.tolist())
+
     def close(self) -> None:
-        for pipe in self._pipes:
-            pipe.close()
-        for process in self._processes:
-            process.kill()
-            process.join()
+        for worker in self.workers:
+            worker.close()
 
     def _call(self, method: str, *per_game: list[Any]) -> list[Any]:
         if self._local is not None:
             return [getattr(self._local, method)(*per_game)]
-        replies = []
-        for pipe, part in zip(self._pipes, self._parts, strict=True):
-            with contextlib.suppress(ConnectionError):  # a dead worker is reported below
-                pipe.send((method, [values[part] for values in per_game]))
-        for i, (pipe, process) in enumerate(zip(self._pipes, self._processes, strict=True)):
-            try:
-                replies.append(pipe.recv())
-            except (EOFError, ConnectionError):
-                process.join(1)
-                guard = "; a script that starts workers needs `if __name__ == '__main__':`" * (method == "observe")
-                raise RunError(f"environment worker {i} died (exit code {process.exitcode}){guard}") from None
-            if isinstance(replies[-1], Exception):
-                raise replies[-1]
-        return replies
+        for worker, part in zip(self.workers, self._parts, strict=True):
+            worker.ask(method, *(values[part] for values in per_game))
+        return [worker.answer() for worker in self.workers]
 
 
-def _views(memory: Any, env: Environment, count: int) -> tuple[np.ndarray, ...]:
+def _views(descriptor: int, env: Environment, count: int) -> tuple[np.ndarray, ...]:
+    memory = mmap.mmap(descriptor, 0)
     table = np.frombuffer(memory, _COLUMNS, count)
     return table, *np.frombuffer(memory, env.dtype, offset=table.nbytes).reshape(2, count, *env.shape)
 
@@ -122,8 +109,10 @@ def _views(memory: Any, env: Environment, count: int) -> tuple[np.ndarray, ...]:
 class _Games:
     """The games of one process, and their rows of the shared arrays."""
 
-    def __init__(self, env: Environment, seeds: Sequence[int], limit: int | None, memory: Any, part: slice) -> None:
-        self.games, self.limit = [env.make(seed) for seed in seeds[part]], limit
+    def __init__(self, env: Environment, seeds: Sequence[int], limit: int | None, memory: int, part: slice) -> None:
+        env = env.fastest()
+        self.games = [env.make(seed) for seed in seeds[part]]
+        self.limit = limit
         self.table, self.frames, self.last_frames = (view[part] for view in _views(memory, env, len(seeds)))
         frame = self.games[0].frame
         if frame.shape != tuple(env.shape) or frame.dtype != env.dtype:
@@ -131,11 +120,10 @@ class _Games:
                 f"an environment's frames must be {env.dtype} {list(env.shape)}, as its `dtype` and `shape` say, "
                 f"not {frame.dtype} {list(frame.shape)}"
             )
-        self.observe()
+        self._paint = env.painter(self.frames)
 
     def observe(self) -> None:
-        for frame, game in zip(self.frames, self.games, strict=True):
-            frame[:] = game.frame
+        self._paint(self.games)
         self.table["level"] = [game.level for game in self.games]
         self.table["checksum"] = [zlib.crc32(frame) for frame in self.frames]
 
@@ -149,10 +137,18 @@ class _Games:
                 ended = True
             rewards.append(reward)
             ends.append(ended)
-        self.table["reward"], self.table["ended"], self.table["episode_step"] = rewards, ends, np.where(ends, 0, steps)
+        self.table["reward"] = rewards
+        self.table["ended"] = ends
+        self.table["episode_step"] = np.where(ends, 0, steps)
         self.table["cut"] = [game.cut is not None for game in self.games]
         for i in np.flatnonzero(self.table["cut"]):
             self.last_frames[i] = self.games[i].cut
+        self.observe()
+
+    def begin(self, levels: list[int]) -> None:
+        for game, level, step in zip(self.games, levels, self.table["episode_step"].tolist(), strict=True):
+            if step == 0 and game.level != level:
+                game.begin(level)
         self.observe()
 
     def get_state(self) -> list[GameState]:
@@ -163,19 +159,3 @@ class _Games:
             game.set_state(state)
         self.table["episode_step"] = [step for _, step in states]
         self.observe()
-
-
-def _serve(pipe: Connection, *arguments: Any) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole process group; the parent decides
-    games = None
-    with contextlib.suppress(EOFError, ConnectionError):
-        while True:
-            method, values = pipe.recv()
-            try:
-                games = games or _Games(*arguments)
-                reply = getattr(games, method)(*values)
-            except (InputError, RunError) as error:
-                reply = error
-            except Exception as error:
-                reply = RunError(f"an environment worker failed with {type(error).__name__}: {first_line(error)}")
-            pipe.send(reply)

@@ -3,7 +3,6 @@
 import json
 import zipfile
 from collections.abc import Mapping
-from dataclasses import asdict, fields
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,7 @@ from bimpala.nn.mlp import MLP
 from bimpala.nn.origin import Origin
 from bimpala.paths import PathLike, as_path
 
-FORMAT = 3
+FORMAT = 4
 KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Agent, Impala, MLP, ActorCritic)}
 _Structure = tuple[list[tuple[str, type, str]], set[str]]
 
@@ -30,7 +29,7 @@ def describe(network: nn.Module) -> dict[str, Any]:
     """An agent file's metadata. Of a network that none of ours can stand in for, it holds no options."""
     kind = kind_of(network)
     about = {"kind": kind, "network": kind and network.options}
-    return plain({"format": FORMAT, **asdict(getattr(network, "origin", Origin())), **about})
+    return plain({"format": FORMAT, **getattr(network, "origin", Origin()).stored(), **about})
 
 
 def kind_of(network: Any) -> str | None:
@@ -101,7 +100,7 @@ def restore(
         raise InputError(f"{path} does not fit the network: {' '.join(str(error).split())[:300]}") from error
     if not all(weight.isfinite().all() for weight in weights.values()):
         raise InputError(f"{path} is damaged: it has weights that are not finite")
-    origin = Origin(**{field.name: metadata[field.name] for field in fields(Origin) if field.name in metadata})
+    origin = Origin.from_stored(metadata)
     if metadata or not isinstance(getattr(network, "origin", None), Origin):  # bare weights say nothing of a game
         setattr(network, "origin", origin)  # noqa: B010 (a user's class declares no such attribute)
     return network.eval()

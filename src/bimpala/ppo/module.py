@@ -6,7 +6,6 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Mapping
-from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from bimpala.devices import check_compiler, compile_exactly
-from bimpala.envs import Environment, Gymnasium, ProcGen
+from bimpala.envs import Environment
 from bimpala.errors import InputError, RunError, check_range
 from bimpala.files import is_plain, plain
 from bimpala.nn import Agent, Origin
@@ -277,9 +276,7 @@ class PPO(LightningModule):
 
     def stamped(self) -> nn.Module:
         """The network, with its `origin` brought up to date."""
-        env, steps = self.rollouts.env, self.env_steps
-        names = [field.name for field in fields(Origin) if isinstance(env, ProcGen | Gymnasium)]
-        origin = replace(Origin(**{name: getattr(env, name) for name in names if hasattr(env, name)}), steps=steps)
+        origin = Origin.of(self.rollouts.env.task, self.env_steps)
         setattr(self.network, "origin", origin)  # noqa: B010 (a user's class declares no such attribute)
         return self.network
 
@@ -308,10 +305,9 @@ class PPO(LightningModule):
 
 def _introduce(agent: Agent, env: Environment) -> None:
     """Refuse a crop that hides part of the maze, and fit a new agent's whitening to the first frames of some levels."""
-    if isinstance(env, ProcGen):
-        env.check_in_view(agent)
+    env.check_in_view(agent)
     if agent.whitening is not None and not agent.whitening.fitted:
-        game, frames = env.make(0), []
+        game, frames = env.fastest().make(0), []
         for _ in range(_WHITENING_LEVELS):
             frames.append(game.frame.copy())
             game.reset()

@@ -18,10 +18,9 @@ from bimpala.eigen.layers import last_gate
 from bimpala.eigen.survey import moves_and_value
 from bimpala.envs import Evaluation, evaluate, random_policy
 from bimpala.envs.base import HELD_OUT
-from bimpala.envs.maze import Maze
+from bimpala.envs.levels import MAX_SEED
 from bimpala.envs.play import outputs
 from bimpala.envs.policy_map import PolicyMap, policy_map
-from bimpala.envs.procgen import MAX_SEED
 from bimpala.errors import InputError, check_range
 from bimpala.nn.sites import Network, wrap
 from bimpala.paths import PathLike
@@ -113,7 +112,7 @@ def gather(
     )
     policies, spectra = {}, {}
     if getattr(env, "game", None) == "maze":
-        policies = {level: policy_map(agent, Maze.of(env.make_level(level))) for level in levels}
+        policies = {level: policy_map(agent, env.maze(level)) for level in levels}
     if last_gate(agent):
         for name, direction in moves_and_value(agent).items():
             spectra[f"{name}, centred" if name != "value" else name] = eigen.decompose(agent, "fc", direction)

@@ -1,12 +1,13 @@
 """Finding an agent from a bundled name, a run folder, a checkpoint or an agent file."""
 
 from pathlib import Path
-from typing import TypeVar, overload
+from typing import Any, TypeVar, overload
 
 from torch import nn
 
+from bimpala.envs import ProcGen
 from bimpala.errors import InputError
-from bimpala.nn import Agent
+from bimpala.nn import Agent, Origin
 from bimpala.nn.file import read_agent
 from bimpala.paths import PathLike, as_path
 from bimpala.run.folder import Run
@@ -31,7 +32,12 @@ def load(source: str | Path | Run, *, step: int | None = None, into: nn.Module |
         into: For a network of your own class, an instance to fill. Without one, a state dict must have the layout of
             the paper's authors, of procgen-tools or of CleanRL.
     """
-    return read_agent(locate(source, step), into)
+    file = locate(source, step)
+    agent: Any = read_agent(file, into)
+    if file.parent == BUNDLED:  # these trained on all the easy mazes
+        agent.origin = Origin.of(ProcGen("maze").task, agent.origin.steps)
+    run = Run.holding(file)
+    return agent if run is None else run.stamp(agent)
 
 
 def locate(source: PathLike, step: int | None = None) -> Path:

@@ -5,19 +5,23 @@ import fcntl
 import itertools
 import shutil
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 from torch import nn
 
-from bimpala.envs import Gymnasium, ProcGen
+from bimpala.envs import ProcGen
+from bimpala.envs.origins import make_again
+from bimpala.envs.task import Task
 from bimpala.errors import InputError
 from bimpala.files import check_format, write_bytes
+from bimpala.nn import Origin
 from bimpala.nn.file import read_agent, read_description
 from bimpala.paths import PathLike, as_path
 from bimpala.run import config_file, curves
-from bimpala.run.settings import FORMAT, completed
+from bimpala.run.settings import FORMAT, completed, task_in
 
 #: All that a run leaves if it ends before its first step: the lock, and what Lightning's logger writes as it opens.
 _OPENING = (".lock", ".partial-", "events.out.tfevents", "hparams.yaml")
@@ -76,18 +80,21 @@ class Run:
         return completed(self.config)
 
     @property
+    def task(self) -> Task | None:
+        """The description of what it trained on. An earlier release's is put together from its config."""
+        origin = Origin.from_stored(read_description(self.agent_file) if self.agent_file.exists() else {})
+        if origin.task is not None or not self.config_file.exists():
+            return origin.described
+        return task_in(self.settings, origin.described)
+
+    @property
     def env(self) -> Any:
         """The environment that it trained in, with its range of levels."""
-        settings = self.settings
-        if "data.env.game" not in settings:
-            if self.agent_file.exists() and (
-                env := Gymnasium.stored(read_description(self.agent_file).get("gymnasium_options"))
-            ):
-                return env
+        task = self.task
+        if task is None or (env := make_again(task)) is None:
             raise InputError(f"{self} did not train in ProcGen, and a stored run never imports a class: make your own")
-        if self.agent_file.exists():
-            ProcGen.warn_of_subclass(read_description(self.agent_file).get("subclass"))
-        return ProcGen(**{name: settings[key] for name in ProcGen().options if (key := f"data.env.{name}") in settings})
+        ProcGen.warn_of_subclass(task.subclass)
+        return env
 
     @property
     def curves(self) -> dict[str, curves.Curve]:
@@ -96,7 +103,13 @@ class Run:
 
     def agent(self, step: int | None = None, *, into: nn.Module | None = None) -> Any:
         """The last agent, or the last one saved at or before an environment step. See `bimpala.load` for `into`."""
-        return read_agent(self.agent_file_at(step), into)
+        return self.stamp(read_agent(self.agent_file_at(step), into))
+
+    def stamp(self, agent: Any) -> Any:
+        """Tell one of its agents which levels trained, if an earlier release did not."""
+        if agent.origin.task is None and agent.origin.described is not None:
+            agent.origin = replace(agent.origin, task=self.task)
+        return agent
 
     def agent_file_at(self, step: int | None) -> Path:
         if step is None:

@@ -5,8 +5,12 @@ import re
 import shlex
 import sys
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
+from bimpala.envs import ProcGen
+from bimpala.envs.levels import TrainingLevels
+from bimpala.envs.task import Task
 from bimpala.errors import InputError
 from bimpala.files import is_plain, plain
 
@@ -15,7 +19,9 @@ FORMAT = 1
 _LATER: dict[str, dict[str, Any]] = {
     "model.network.kernel": {"crop": 64, "stride": 1, "whiten": False, "normalise": False, "centre": True},
     "data.env.game": {"four_moves": False, "random_start": False, "vary_start": False}
-    | dict.fromkeys(["min_size", "max_size", "corner_share", "without_levels"]),
+    | dict.fromkeys(["min_size", "max_size", "corner_share", "without_levels", "more_of"])
+    | {"more_share": 0.5},
+    "data.env.id": {"without_levels": None, "more_of": None, "more_share": 0.5},
 }
 #: Settings that may differ when a run is resumed, because the checkpoint does not depend on them.
 _FREE_ON_RESUME = re.compile(
@@ -40,6 +46,16 @@ def completed(settings: Any) -> dict[str, Any]:
     for known in _LATER.keys() & flat.keys():
         flat = {f"{known.rpartition('.')[0]}.{name}": value for name, value in _LATER[known].items()} | flat
     return flat
+
+
+def task_in(settings: Mapping[str, Any], known: Task | None) -> Task | None:
+    """The task of a run from before agents held theirs, from its flattened settings and what its agent does say."""
+    if "data.env.game" not in settings:
+        if known is None or "num_levels" not in known.init_args:
+            return known
+        return replace(known, levels=TrainingLevels(0, known.init_args["num_levels"]))
+    options = {name: settings[key] for name in ProcGen().options if (key := f"data.env.{name}") in settings}
+    return replace(ProcGen(**options).task, subclass=known and known.subclass)
 
 
 def check_same(folder: object, saved: dict[str, Any], given: dict[str, Any]) -> None:

@@ -23,7 +23,7 @@ from bimpala.run import curves
 from bimpala.run.folder import Run
 from bimpala.run.settings import config_of
 
-FORMAT = 1
+FORMAT = 2
 
 
 def callbacks_of(trainer: Trainer, kind: Any = object) -> list[Any]:

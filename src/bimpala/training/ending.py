@@ -11,7 +11,7 @@ from lightning import Trainer
 from bimpala.callbacks.held_out import HeldOut
 from bimpala.dual import Recorder
 from bimpala.envs.base import HELD_OUT
-from bimpala.envs.origins import names_environment
+from bimpala.envs.origins import can_make
 from bimpala.nn.file import kind_of
 from bimpala.ppo import PPO
 from bimpala.run import Run
@@ -30,7 +30,7 @@ def ending(trainer: Trainer, run: Run) -> str:
         how = f"Stopped at step {module.env_steps:,} of {module.total_steps:,}"
     lines = [f"{how}{recent}. The run is in {run}"]
     lines += [line for callback in callbacks_of(trainer, HeldOut) for line in _held_out(callback)]
-    if kind_of(module.network) and names_environment(module.network.origin):
+    if kind_of(module.network) and can_make(module.rollouts.env.task):
         if any("logits" in recorder.layers for recorder in callbacks_of(trainer, Recorder)):
             lines += ["Next, trace a decision to the training behind it:"]
             lines += [f"  {command('attribute', run, '--level', _LEVEL)}"]
@@ -57,6 +57,6 @@ def _held_out(callback: HeldOut) -> list[str]:
     limit = "" if callback.max_steps is None else f", with {callback.max_steps:,} steps for each"
     rows = {"the agent": callback.result, "random actions": callback.random}
     return [
-        f"On {len(callback.levels):,} held-out levels{limit} (95% intervals in brackets):",
+        f"On {callback.unseen}{limit} (95% intervals in brackets):",
         *(f"  {name:15} solved {row.solved:.1%}, return {row.mean_return:.2f}" for name, row in rows.items()),
     ]

@@ -20,14 +20,16 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from bimpala.envs import Environment, Gymnasium, ProcGen
+from bimpala.envs import Environment, ProcGen
 from bimpala.envs.base import Frame
-from bimpala.envs.procgen import package
+from bimpala.envs.origins import make_again
+from bimpala.envs.procgen_game import package
 from bimpala.errors import InputError
 from bimpala.files import fingerprint, read_tensors
+from bimpala.nn import Origin
 from bimpala.run import Run
 
-FORMAT = 3
+FORMAT = 4
 #: A subclass of PPO that overrides one of the first is needed for a replay. What it does in the others is not replayed.
 LOSS_METHODS = ("extra_loss", "loss")
 UNREPLAYED_METHODS = (
@@ -91,8 +93,10 @@ class Experience:
         self.ranks, self.steps, self.games = (self.settings[key] for key in ("ranks", "rollout_steps", "num_envs"))
         self._per_rollout = self.steps * self.games  # ids count games, then steps, then ranks, then iterations
         self.per_iteration = self.ranks * self._per_rollout
-        options, others = self.settings["env"], self.settings["agent"].get("gymnasium_options")
-        self.env = env or (ProcGen(**options) if options else Gymnasium.stored(others))
+        options = self.settings["env"]
+        self.env = env or (
+            ProcGen(**options) if options else make_again(Origin.from_stored(self.settings["agent"]).described)
+        )
         # Not a method: that would be a reference cycle, which keeps the pieces mapped after the last use.
         self.read = functools.lru_cache(2 * self.ranks)(functools.partial(_read_piece, run, self.settings["run"]))
 
@@ -160,7 +164,7 @@ class Experience:
         about = {name: int(column[0]) for name, column in self.describe(np.array([sample])).items()}
         if getattr(self.env, "vary_start", False):
             return self._frame_from_snapshot(self.env, sample, about["checksum"])
-        game = self.env.make_level(about["level"])
+        game = self.env.fastest().make_level(about["level"])
         if isinstance(self.env, ProcGen) and self.env.game == "dodgeball" and not self.env.four_moves:
             # Dodgeball throws in the direction of the last move, even if an earlier episode made it.
             game.step(self._last_move(about["episode"]))
@@ -174,7 +178,7 @@ class Experience:
         """Slower, for a level that does not always begin alike."""
         iteration, within = divmod(sample, self.per_iteration)
         rank, (step, number) = within // self._per_rollout, divmod(within % self._per_rollout, self.games)
-        start, game = max(i for i in self.snapshots if i <= iteration), env.make(0)
+        start, game = max(i for i in self.snapshots if i <= iteration), env.fastest().make(0)
         state = self.snapshot(start, rank, [name := f"games/{number}"])[0][name]
         game.set_state(zlib.decompress(state.numpy().tobytes()))
         earlier = self.describe(self._earlier(sample, np.arange((iteration - start) * self.steps + step, 0, -1)))

@@ -29,7 +29,7 @@ from bimpala.dual.replay.experience import (
     snapshot_file,
 )
 from bimpala.envs import ProcGen
-from bimpala.envs.procgen import package
+from bimpala.envs.procgen_game import package
 from bimpala.errors import InputError, integer
 from bimpala.files import fingerprint, read_tensors, write_tensors
 from bimpala.nn.file import describe

@@ -14,14 +14,17 @@ from typing import Any
 import numpy as np
 from jaxtyping import UInt8
 
-from bimpala.envs import maze_state
+from bimpala.envs import procgen_state
 from bimpala.envs.actions import FOUR_MOVES, MOVES
 from bimpala.envs.base import Game
-from bimpala.envs.procgen import MAX_SEED, WORLD_SIZES, ProcGen, ProcGenGame
-from bimpala.errors import InputError, check_range, choice
+from bimpala.envs.levels import MAX_SEED
+from bimpala.envs.maze import state
+from bimpala.envs.maze.layouts import Layouts
+from bimpala.envs.maze.state import CHEESE, MOUSE_LEFT, MOUSE_RIGHT, OPEN, WALL, WORLD_SIZES, Cells
+from bimpala.envs.maze.tiles import draw_mazes
+from bimpala.envs.procgen_game import ProcGenGame, Rules
+from bimpala.errors import InputError, check_range, choice, integer
 from bimpala.geometry import WHOLE_FRAME, Geometry, Landmarks
-
-__all__ = ["Maze", "render"]
 
 Cell = tuple[int, int]
 STEPS = {"left": (-1, 0), "down": (0, -1), "up": (0, 1), "right": (1, 0)}
@@ -72,26 +75,43 @@ class Maze:
     @classmethod
     def from_level(cls, level: int, *, mode: str = "easy", backgrounds: bool = True) -> "Maze":
         """A ProcGen level as it begins."""
-        return cls.of(ProcGen("maze", mode=mode, backgrounds=backgrounds).make_level(level))
+        level = integer("level", level, 0, MAX_SEED - 1)
+        return cls.from_cells(Layouts(choice("mode", mode, WORLD_SIZES)).cells(level), level, backgrounds)
 
     @classmethod
     def of(cls, game: Game) -> "Maze":
         """The maze that a running game shows now."""
         game = _checked(game)
-        found = maze_state.fields(game.raw_state())
+        raw = game.raw_state()
+        return cls.from_cells(state.read(raw), game.source, procgen_state.has_backgrounds(raw))
 
-        def cells(where: np.ndarray) -> list[Cell]:
-            return list(zip(*(axis.tolist() for axis in where.T.nonzero()), strict=True))
+    @classmethod
+    def from_cells(cls, cells: Cells, level: int, backgrounds: bool) -> "Maze":
+        world = math.isqrt(len(cells))
+
+        def cell(index: int) -> Cell:
+            return index % world, index // world
 
         return cls(
-            frozenset(cells(found.grid != maze_state.WALL)),
-            (int(found.position[0]), int(found.position[1])),
-            next(iter(cells(found.grid == maze_state.CHEESE)), None),
-            mode="easy" if len(found.grid) == WORLD_SIZES["easy"] else "hard",
-            level=game.source,
-            backgrounds=found.backgrounds,
-            facing="right" if found.reflected[0] else "left",
+            frozenset(cell(index) for index, content in enumerate(cells) if content != WALL),
+            cell(state.mouse_in(cells)),
+            cell(cells.index(CHEESE)) if CHEESE in cells else None,
+            mode="easy" if world == WORLD_SIZES["easy"] else "hard",
+            level=level,
+            backgrounds=bool(backgrounds),
+            facing="right" if MOUSE_RIGHT in cells else "left",
         )
+
+    def to_cells(self) -> Cells:
+        contents = dict.fromkeys(self.floor, OPEN)
+        contents[self.mouse] = MOUSE_RIGHT if self.facing == "right" else MOUSE_LEFT
+        if self.cheese is not None:
+            contents[self.cheese] = CHEESE
+        world = self.size
+        cells = bytearray([WALL]) * world**2
+        for (x, y), content in contents.items():
+            cells[y * world + x] = content
+        return cells
 
     @classmethod
     def from_text(cls, text: str, *, mode: str | None = None, level: int = 0, backgrounds: bool = True) -> "Maze":
@@ -216,26 +236,13 @@ class Maze:
 
     def game(self, *, four_moves: bool = False) -> ProcGenGame:
         """A ProcGen game that begins in this maze. Its later episodes are the unedited level."""
-        env = ProcGen("maze", mode=self.mode, backgrounds=self.backgrounds, four_moves=four_moves)
-        game = env.make_level(self.level)
+        game = ProcGenGame(Rules("maze", self.mode, self.backgrounds, four_moves), self.level)
         self.write(game)
         return game
 
     def write(self, game: ProcGenGame) -> None:
         """Put the walls, the mouse and the cheese into a running game, which keeps its background and its clock."""
-        self._write(game, _checked(game).raw_state())
-
-    def _write(self, game: ProcGenGame, state: bytearray) -> None:
-        found = maze_state.fields(state)
-        if len(found.grid) != self.size:
-            raise InputError(f"this maze's world is {self.size} cells wide, but the game's is {len(found.grid)}")
-        found.grid[:] = maze_state.WALL
-        found.grid.T[tuple(np.array(list(self.floor), int).T)] = maze_state.OPEN
-        if self.cheese is not None:
-            found.grid.T[self.cheese] = maze_state.CHEESE
-        found.position[:] = np.add(self.mouse, 0.5)
-        found.reflected[0] = self.facing == "right"
-        game.set_raw_state(maze_state.without_generators(state))
+        state.write(_checked(game), self.to_cells())
 
 
 def landmarks_along(game: Game, actions: Iterable[int]) -> list[Landmarks]:
@@ -250,13 +257,18 @@ def landmarks_along(game: Game, actions: Iterable[int]) -> list[Landmarks]:
 def render(mazes: Sequence[Maze]) -> UInt8[np.ndarray, "maze 64 64 3"]:
     """Each maze as ProcGen draws it."""
     frames = np.empty((len(mazes), 64, 64, 3), np.uint8)
-    scenes = groupby(enumerate(mazes), lambda item: (item[1].level, item[1].mode, item[1].backgrounds))
-    for (level, mode, backgrounds), group in scenes:  # starting a game costs more than drawing one
-        game = ProcGen("maze", mode=mode, backgrounds=backgrounds).make_level(level)
-        state = game.raw_state()
-        for i, maze in group:
-            maze._write(game, state)
-            frames[i] = game.frame
+    start = 0
+    for (mode, background), group in groupby(mazes, lambda maze: (maze.mode, maze.level if maze.backgrounds else None)):
+        cells = [maze.to_cells() for maze in group]
+        if background is None:
+            frames[start : start + len(cells)] = draw_mazes(mode, cells)
+        else:  # starting a game costs more than drawing one, so mazes of one background share it
+            game = ProcGenGame(Rules("maze", mode, backgrounds=True), background)
+            raw = game.raw_state()
+            for i, each in enumerate(cells, start):
+                state.write(game, each, raw)
+                frames[i] = game.frame
+        start += len(cells)
     return frames
 
 

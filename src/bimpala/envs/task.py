@@ -1,0 +1,91 @@
+"""The description of a task: how to make it again, and which of its levels trained.
+
+It is plain data. Agent files, checkpoints and tapes hold all of it, and a config holds its first two fields.
+"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from bimpala.envs.levels import HELD_OUT, TrainingLevels
+from bimpala.errors import InputError
+
+PROCGEN = "bimpala.envs.ProcGen"
+GYMNASIUM = "bimpala.envs.Gymnasium"
+#: The options of ProcGen that an `Origin` has as fields of its own. They decide what each level is like.
+ORIGIN_OPTIONS = ("game", "mode", "backgrounds", "four_moves", "max_size", "random_start", "corner_share", "min_size")
+
+
+@dataclass(frozen=True)
+class Task:
+    """An environment as plain data.
+
+    Attributes:
+        class_path: `bimpala.envs.ProcGen`, `bimpala.envs.Gymnasium`, or a user's class, which is never imported.
+        init_args: The arguments of one of our two classes.
+        levels: None if it is not known which levels trained.
+        subclass: The name of a subclass of ours that makes its own games, and so may play differently.
+    """
+
+    class_path: str
+    init_args: dict[str, Any] = field(default_factory=dict)
+    levels: TrainingLevels | None = None
+    subclass: str | None = None
+
+    @property
+    def game(self) -> str | None:
+        """ProcGen's name for it, if it is one of those."""
+        return self.init_args.get("game", "maze") if self.class_path == PROCGEN else None
+
+    def stored(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> "Task":
+        try:
+            levels = stored["levels"] and TrainingLevels(
+                **stored["levels"] | {"listed": tuple(stored["levels"]["listed"])}
+            )
+            return cls(str(stored["class_path"]), dict(stored["init_args"]), levels, stored["subclass"])
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(f"the description of the task is damaged ({error!r})") from error
+
+    def origin_fields(self) -> dict[str, Any]:
+        """What an `Origin` says of it in fields of its own."""
+        if self.class_path == PROCGEN:
+            return {name: self.init_args[name] for name in ORIGIN_OPTIONS if name in self.init_args} | {
+                "subclass": self.subclass
+            }
+        if self.class_path == GYMNASIUM:
+            return {"gymnasium_options": json.dumps({} if self.subclass else self.init_args)}
+        return {}
+
+
+def task_of(agent: object) -> Task | None:
+    """What an agent was trained on, if it says."""
+    return getattr(getattr(agent, "origin", None), "described", None)
+
+
+@dataclass(frozen=True)
+class UnseenLevels:
+    """Levels on which to test an agent. They are `held_out` only if its task says that they did not train."""
+
+    levels: range
+    held_out: bool
+
+    @classmethod
+    def of(cls, task: Task | None, count: int, start: int = HELD_OUT) -> "UnseenLevels":
+        if task is None or task.levels is None:
+            return cls(range(start, start + count), held_out=False)
+        return cls(task.levels.held_out(count, start), held_out=True)
+
+    def __str__(self) -> str:
+        """
+        >>> print(UnseenLevels.of(Task(PROCGEN, levels=TrainingLevels(999_900, 200)), 50))
+        50 held-out levels from 1,000,100
+        """
+        count, start = len(self.levels), self.levels.start
+        if not self.held_out:
+            return f"{count:,} levels from {start:,} (whether it trained on them is not known)"
+        return f"{count:,} held-out levels" + ("" if start == HELD_OUT else f" from {start:,}")
