@@ -124,7 +124,7 @@ def tracin(run: Run, asked: Corner) -> pd.Series:
         for batch in (batch for update in updates for batch in update.batches()):
 
             def losses(own: dict[str, torch.Tensor], batch: Any = batch) -> torch.Tensor:
-                return ppo_loss(*functional_call(agent, own, batch["frames"]), batch, **experience.settings["loss"])[0]
+                return ppo_loss(*functional_call(agent, own, batch["frames"]), batch, **experience.settings.loss)[0]
 
             with torch.no_grad():
                 slopes = jvp(losses, (weights,), (dict(zip(weights, gradient, strict=True)),))[1]

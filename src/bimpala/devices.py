@@ -1,9 +1,10 @@
 """Choosing a device, and working on it: threads beside the main one, and compiling."""
 
+import contextlib
 import os
 import shutil
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -31,6 +32,26 @@ def find_device(name: str | torch.device) -> torch.device:
 def background(name: str, device: torch.device) -> ThreadPoolExecutor:
     """One thread that works on `device`. A plain one starts on GPU 0, and would take memory there from every rank."""
     return ThreadPoolExecutor(1, name, partial(torch.cuda.set_device, device) if device.type == "cuda" else None)
+
+
+@contextlib.contextmanager
+def deterministic(on: bool = True) -> Iterator[None]:
+    """Kernels that always round alike, on which resuming and replay depend. Where torch has none, it warns."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    settings: Any = torch.utils.deterministic  # type: ignore[attr-defined]
+    was_on = torch.are_deterministic_algorithms_enabled()
+    warned = torch.is_deterministic_algorithms_warn_only_enabled()
+    filled = settings.fill_uninitialized_memory
+    timed = torch.backends.cudnn.benchmark
+    torch.use_deterministic_algorithms(on, warn_only=warned or not was_on)
+    settings.fill_uninitialized_memory = False  # or every new buffer would be filled with NaN, at a cost in speed
+    torch.backends.cudnn.benchmark = timed and not on
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(was_on, warn_only=warned)
+        settings.fill_uninitialized_memory = filled
+        torch.backends.cudnn.benchmark = timed
 
 
 def compile_exactly(function: Callable[..., Any]) -> Callable[..., Any]:

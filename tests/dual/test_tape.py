@@ -1,5 +1,6 @@
 import zlib
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -52,12 +53,12 @@ def test_every_frame_comes_back_bit_for_bit_from_its_level_and_from_a_snapshot(t
 
 def test_frames_that_differ_name_the_procgen_that_made_the_run(tmp_path, monkeypatch):
     experience, _ = taped(tmp_path, ProcGen("coinrun"), steps=16)
-    assert experience.settings["procgen"] in ("procgen 0.10.7", "procgen-mirror 0.10.7")
+    assert experience.settings.procgen in ("procgen 0.10.7", "procgen-mirror 0.10.7")
     experience.env = ProcGen("coinrun", backgrounds=False)
     with pytest.raises(InputError, match="the environment is not the run's"):
         experience.frame(3)
     monkeypatch.setattr("bimpala.dual.replay.experience.package", lambda: "procgen-other 1")
-    with pytest.raises(InputError, match=f"made with {experience.settings['procgen']}, and this is procgen-other 1"):
+    with pytest.raises(InputError, match=f"made with {experience.settings.procgen}, and this is procgen-other 1"):
         experience.frame(3)
 
 
@@ -94,6 +95,7 @@ def test_an_episode_is_followed_past_the_rollouts_of_another_rank(tmp_path):
     assert set(longest // 64 % 2) == {0, 1}
     for sample in longest.tolist():
         assert zlib.crc32(experience.frame(sample).tobytes()) == about["checksum"][sample] % 2**32
-    experience.settings["max_episode_steps"] = 10  # so that rank 0's frames go wrong in its second iteration
+    experience.settings = replace(experience.settings, max_episode_steps=10)
+    # so that rank 0's frames go wrong in its second iteration
     with pytest.raises(InputError, match="regenerated frame differs"):
         list(Updates(experience, torch.device("cpu")).between(0, 3))

@@ -57,9 +57,9 @@ class HeldOut(Watcher):
     def watch(self, trainer: Trainer, module: PPO) -> None:
         if due(module, self.times):
             try:
-                self._play(trainer, module, module.network.eval())
+                self._play(trainer, module, module.policy.eval())
             finally:
-                module.network.train()
+                module.policy.train()
 
     def _play(self, trainer: Trainer, module: PPO, network: nn.Module) -> None:
         env = module.rollouts.env

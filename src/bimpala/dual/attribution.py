@@ -155,7 +155,7 @@ def open_history(
         experience.end(questions[0].state)  # the tape that describes the samples must be of the same run
         if (
             replay is None
-            and recorded.edges[0] > experience.settings["step"]
+            and recorded.edges[0] > experience.settings.step
             and _replays_here(experience, device, module)
         ):
             return Replayed(experience, questions, None, device, module), experience
@@ -168,9 +168,9 @@ def fingerprint_of(question: Question) -> str:
 
 def _replays_here(experience: Experience, device: str | torch.device | None, module: PPO | None) -> bool:
     """A CPU would need days for a GPU's run."""
-    same = replay_device(experience, device).type == experience.settings["device"]
-    equipped = experience.env is not None and (module is not None or not experience.needs_module)
-    return same and equipped and not experience.settings["obstacle"]
+    same = replay_device(experience, device).type == experience.settings.device
+    equipped = experience.env is not None and (module is not None or not experience.settings.own_loss)
+    return same and equipped and not experience.settings.obstacle
 
 
 @contextmanager

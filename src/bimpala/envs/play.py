@@ -15,6 +15,7 @@ from bimpala.envs.actions import FOUR_MOVES
 from bimpala.envs.base import HELD_OUT, Environment, Game
 from bimpala.envs.levels import MAX_SEED
 from bimpala.envs.maze.tile_game import TileGame
+from bimpala.envs.maze.tiles import draw_mazes
 from bimpala.envs.origins import environment_of
 from bimpala.envs.procgen_game import ProcGenGame
 from bimpala.errors import InputError, integer
@@ -97,8 +98,16 @@ def level_range(start_level: int, levels: int, most: int) -> range:
 
 def first_frames(env: Environment, levels: Sequence[int]) -> Shaped[np.ndarray, "level ..."]:
     """What an agent sees as each level begins."""
-    fastest = env.fastest()
-    return np.stack([fastest.make_level(level).frame for level in levels])
+    games = map(env.fastest().make_level, levels)
+    return np.concatenate([frames_of(list(islice(games, _SIDE_BY_SIDE))) for _ in range(0, len(levels), _SIDE_BY_SIDE)])
+
+
+def frames_of(games: Sequence[Game]) -> Shaped[np.ndarray, "game ..."]:
+    """What games see now. Those that are drawn from tiles are drawn together."""
+    tiled = [game for game in games if isinstance(game, TileGame)]
+    if len(tiled) == len(games):
+        return draw_mazes(tiled[0].mode, [game.cells for game in tiled])
+    return np.stack([game.frame for game in games])
 
 
 def random_policy(env: Environment) -> Policy:
@@ -166,7 +175,7 @@ def play_games(
                 return [episodes[i] for i in sorted(episodes)]
             # A stuck agent sees the same frames again and again, so the network is asked only about new ones.
             if puzzled := [player for player in players.values() if player.view not in player.known]:
-                logits = outputs(agent, np.stack([player.game.frame for player in puzzled]))[0].numpy()
+                logits = outputs(agent, frames_of([player.game for player in puzzled]))[0].numpy()
                 for player, row in zip(puzzled, logits, strict=True):
                     player.known[player.view] = row
             for i, player in list(players.items()):

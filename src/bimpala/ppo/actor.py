@@ -1,6 +1,7 @@
 """A frozen copy of the network that samples actions. On a GPU, one step of acting is one CUDA graph."""
 
 import copy
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -8,11 +9,15 @@ from typing import Any
 import numpy as np
 import torch
 from jaxtyping import Float, Shaped
+from lightning import LightningModule
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from bimpala.devices import compile_exactly
 from bimpala.envs import Environment
+from bimpala.envs.task import task_of
 from bimpala.errors import InputError
+from bimpala.run.progress import Progress
 
 
 @torch.no_grad()
@@ -22,11 +27,43 @@ def check_outputs(network: nn.Module, env: Environment, games: int) -> None:
     outputs = copy.deepcopy(network).eval()(frames)
     several = outputs if isinstance(outputs, tuple | list) else [outputs]
     shapes = [list(output.shape) if isinstance(output, Tensor) else type(output).__name__ for output in several]
+    trained = task_of(network)
+    if trained and shapes[0] != [games, env.actions] and (four := trained.init_args.get("four_moves")) is not None:
+        raise InputError(
+            f"this agent was trained with four_moves {str(four).lower()}, but here are {env.actions} actions: "
+            "give it the agent's own settings, as `bimpala fit --from RUN` does"
+        )
     if shapes != (expected := [[games, env.actions], [games]]):
         raise InputError(
             f"the network must return logits and values shaped {expected}, but it returns {shapes}; "
             "bimpala.wrap converts a distribution, and values shaped [B, 1]"
         )
+
+
+class _HostReads(TorchDispatchMode):
+    """Notes the operations whose results the host waits for, or that copy between it and the device."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.found: list[str] = []
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(function.tags)
+        copies = function is torch.ops.aten._to_copy.default and kwargs.get("device", args[0].device) != args[0].device
+        if waits or copies or function is torch.ops.aten.lift_fresh.default:
+            self.found.append(str(function))
+        return function(*args, **kwargs)
+
+
+@torch.no_grad()
+def graph_obstacle(network: nn.Module, frames: Shaped[Tensor, "game ..."]) -> str | None:
+    """Why a CUDA graph, which repeats fixed work on the device, cannot stand in for this network."""
+    if isinstance(network, LightningModule):
+        return "it has a `forward` of its own, which may read numbers that change"
+    with _HostReads() as reads:
+        network(frames)
+    return f"it needs the host for {reads.found[0]}" if reads.found else None
 
 
 class Actor:
@@ -54,14 +91,20 @@ class Actor:
         with self.on_stream():
             for _ in range(3 if self._stream else 1):  # compile and pick kernels now, on the main thread
                 self._run()
-        if self._stream is not None:
+            obstacle = self._stream and graph_obstacle(self.network, self.frames)
+        if obstacle:
+            warnings.warn(f"the network acts without a CUDA graph, and so more slowly: {obstacle}", stacklevel=1)
+        elif self._stream is not None:
             self._graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(self._graph, stream=self._stream, capture_error_mode="thread_local"):
                 self._run()
 
-    def load(self, weights: Mapping[str, Tensor]) -> None:
-        """Copy weights in. Later acting waits for the copy, and for all work queued before it."""
-        self.network.load_state_dict(weights)
+    def load(self, network: nn.Module, weights: Mapping[str, Tensor] | None = None) -> None:
+        """Copy the network's weights in, or these. Later acting waits for that, and for all work queued before it."""
+        self.network.load_state_dict(weights or network.state_dict())
+        if isinstance(network, LightningModule):  # its `forward` may follow a schedule
+            own = {name: value for name, value in vars(network).items() if isinstance(value, int | float | Progress)}
+            vars(self.network).update(own | {"training": False})
         if self._stream is not None:
             self._stream.wait_stream(torch.cuda.current_stream(self.device))
 

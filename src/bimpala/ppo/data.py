@@ -23,9 +23,11 @@ from bimpala.envs.vector import VectorEnv, default_workers
 from bimpala.errors import InputError, check_range, integer
 from bimpala.ppo.actor import Actor
 from bimpala.ppo.collector import Collector, Rollout
+from bimpala.ppo.level_replay import LevelReplay, LevelScores
+from bimpala.run.progress import Progress, progress_of
 
 MAX_ROLLOUT = 2**20  # 13 GB of frames
-_LEVELS, _ACTIONS, _ORDER = range(3)
+_LEVELS, _ACTIONS, _ORDER, _LEVEL_REPLAY = range(4)
 
 
 def on_device(
@@ -42,7 +44,7 @@ def minibatch(samples: Mapping[str, Tensor], rows: Int[Tensor, " sample"]) -> di
 
 
 class Rollouts(LightningDataModule):
-    """Experience collected by the network being trained. Sizes are for each rank.
+    """Experience collected by the network being trained. Sizes are for each rank. It can serve several runs.
 
     Args:
         env: The environment. By default, the easy ProcGen maze.
@@ -56,6 +58,7 @@ class Rollouts(LightningDataModule):
         scale_rewards: Divide rewards by the running deviation of returns, and clip them to ±10.
         workers: Processes that step the games, at most one a core. By default none on a CPU, and on a GPU all but two.
         overlap: Collect the next rollout during the update, with the weights from before that update.
+        level_replay: Prioritised level replay. `{}` gives its default settings.
     """
 
     def __init__(
@@ -72,6 +75,7 @@ class Rollouts(LightningDataModule):
         scale_rewards: bool = True,
         workers: int | None = None,
         overlap: bool = False,
+        level_replay: LevelReplay | None = None,
     ) -> None:
         super().__init__()
         self.num_envs = integer("num_envs", num_envs, 1, 4096)
@@ -91,23 +95,39 @@ class Rollouts(LightningDataModule):
         if workers is not None:
             workers = integer("workers", workers, 0, min(num_envs, 256))
         self.env = env or ProcGen()
-        self.gamma, self.gae_lambda, self.scale_rewards = float(gamma), float(gae_lambda), scale_rewards
-        self.max_episode_steps, self.workers, self.overlap = max_episode_steps, workers, overlap
-        self.seed = torch.initial_seed()  # as set by seed_everything
-        #: Rollouts handed to the trainer so far. The newest is `rollout`, cut into minibatches by `order`.
-        self.iteration = 0
+        self.gamma = float(gamma)
+        self.gae_lambda = float(gae_lambda)
+        self.scale_rewards = scale_rewards
+        self.max_episode_steps = max_episode_steps
+        self.workers = workers
+        self.overlap = overlap
+        self.level_replay = level_replay
+        #: The newest rollout, which `order` cuts into minibatches.
         self.rollout: Rollout
         self.order: Int[np.ndarray, "minibatch sample"]
         self._collector: Collector | None = None
         self._actor: Actor | None = None
         self._ahead: Future[tuple[dict[str, Any], Rollout]] | None = None
-        self._restored: dict[str, Any] | None = None
 
     @property
     def _trainer(self) -> Any:
         if self.trainer is None:
             raise InputError("Rollouts needs a trainer: use trainer.fit(PPO(...), datamodule=rollouts)")
         return self.trainer
+
+    @property
+    def progress(self) -> Progress:
+        """That of the run which it serves now."""
+        return progress_of(self._trainer)
+
+    @property
+    def seed(self) -> int:
+        return self.progress.seed
+
+    @property
+    def iteration(self) -> int:
+        """Rollouts handed to the trainer so far."""
+        return self.progress.iteration
 
     @property
     def env_steps(self) -> int:
@@ -128,13 +148,15 @@ class Rollouts(LightningDataModule):
         return _Epochs(self)
 
     def _epoch(self) -> Iterator[dict[str, Tensor]]:
-        network = self._trainer.lightning_module.network
+        policy = self._trainer.lightning_module.policy
+        progress = self.progress
         if self._actor is None:
             self._start()
         assert self._actor is not None
         if self._ahead is None:
-            self._actor.load((self._restored or {}).get("actor") or network.state_dict())
-            self.rollout, self._restored = self._collect(self.iteration), None
+            self._actor.load(policy, (progress.games or {}).get("actor"))
+            self.rollout = self._collect(self.iteration)
+            progress.games = None
         else:
             self.rollout = self._ahead.result()[1]
         first_id = self.env_steps + self._trainer.global_rank * self.size
@@ -143,9 +165,9 @@ class Rollouts(LightningDataModule):
         self.order = order.reshape(-1, self.minibatch_size)
         samples = on_device(self.rollout.frames, self.rollout.columns, first_id)
         order_there = torch.from_numpy(self.order).to(self._actor.device)
-        self.iteration += 1
+        progress.iteration += 1
         if self.overlap:
-            self._actor.load(network.state_dict())
+            self._actor.load(policy)
             self._ahead = self._thread.submit(self._collect_ahead, self.iteration)
         for rows in order_there:
             yield minibatch(samples, rows)
@@ -154,15 +176,17 @@ class Rollouts(LightningDataModule):
         module, device = self._trainer.lightning_module, self._trainer.strategy.root_device
         # Lightning's autocast covers training_step only, and acting must round as training does.
         autocast = self._trainer.precision_plugin.forward_context
-        actor = Actor(module.network, self.num_envs, self.env, autocast, module.compiled)
+        actor = Actor(module.policy, self.num_envs, self.env, autocast, module.compiled)
         usual = default_workers(device.type, self.num_envs, self._trainer.num_devices)
         workers = usual if self.workers is None else min(self.workers, usable_cores())
         seeds = self._random(_LEVELS, 0).integers(2**31, size=self.num_envs).tolist()
         envs = VectorEnv(self.env, seeds, self.max_episode_steps, workers)
         self._thread = background("collector", device)
-        self._actor, self._collector = actor, Collector(envs, self.gamma, self.gae_lambda, self.scale_rewards)
-        if self._restored:
-            self._collector.load_state_dict(self._restored["collector"])
+        scores = self.level_replay and LevelScores(self.level_replay, self.num_envs)
+        self._actor = actor
+        self._collector = Collector(envs, self.gamma, self.gae_lambda, self.scale_rewards, scores)
+        if self.progress.games:
+            self._collector.load_state_dict(self.progress.games["collector"])
         shape = (1 + self.overlap, self.rollout_steps, self.num_envs, *self.env.shape)
         self._frames = torch.empty(shape, dtype=actor.frames.dtype, device=device)
 
@@ -172,9 +196,9 @@ class Rollouts(LightningDataModule):
     def _collect(self, iteration: int) -> Rollout:
         assert self._collector is not None and self._actor is not None
         gumbel = self._random(_ACTIONS, iteration).gumbel(size=(self.rollout_steps, self.num_envs, self.env.actions))
-        return self._collector.collect(
-            self._actor, gumbel.astype(np.float32), self._frames[iteration % len(self._frames)]
-        )
+        frames = self._frames[iteration % len(self._frames)]
+        random = self._random(_LEVEL_REPLAY, iteration)
+        return self._collector.collect(self._actor, gumbel.astype(np.float32), frames, random)
 
     def _collect_ahead(self, iteration: int) -> tuple[dict[str, Any], Rollout]:
         # A checkpoint holds the state from before this rollout, which is far smaller than the rollout.
@@ -187,7 +211,7 @@ class Rollouts(LightningDataModule):
             self._start()
         assert self._actor is not None and self._collector is not None
         if self._ahead is None:
-            return self._restored or {"collector": self._collector.state_dict()}
+            return self.progress.games or {"collector": self._collector.state_dict()}
         weights = {name: weight.cpu().clone() for name, weight in self._actor.network.state_dict().items()}
         return {"collector": self._ahead.result()[0], "actor": weights}
 
@@ -203,12 +227,13 @@ class Rollouts(LightningDataModule):
             raise InputError(
                 f"the run had {len(state['ranks'])} processes, and cannot resume on {self._trainer.world_size}"
             )
-        self.seed, self.iteration = state["seed"], state["iteration"]
-        self._restored = state["ranks"][self._trainer.global_rank]
+        self.progress.seed = state["seed"]
+        self.progress.iteration = state["iteration"]
+        self.progress.games = state["ranks"][self._trainer.global_rank]
 
     def teardown(self, stage: str) -> None:
         if self._collector is not None:
-            self._restored = self.own_state()  # for a second call of `fit`
+            self.progress.games = self.own_state()  # for a second call of `fit`
             self._close()
 
     def on_exception(self, exception: BaseException) -> None:

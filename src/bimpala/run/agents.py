@@ -40,9 +40,13 @@ def load(source: str | Path | Run, *, step: int | None = None, into: nn.Module |
     return agent if run is None else run.stamp(agent)
 
 
+def bundled_agents() -> dict[str, Path]:
+    return {file.stem: file for file in sorted(BUNDLED.glob("*.safetensors"))}
+
+
 def locate(source: PathLike, step: int | None = None) -> Path:
     """The file that `load` reads. A bare bundled name always means the bundled agent: write ./maze for a folder."""
-    bundled = {file.stem: file for file in sorted(BUNDLED.glob("*.safetensors"))}
+    bundled = bundled_agents()
     path = bundled.get(source.lower() if isinstance(source, str) else "", as_path(source))
     if not path.exists():
         raise InputError(f"no agent at {str(source)!r}: give a run folder, a file, or one of {', '.join(bundled)}")

@@ -1,10 +1,7 @@
 """A run folder's layout, and what can be read from it."""
 
 import contextlib
-import fcntl
 import itertools
-import shutil
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,9 +20,6 @@ from bimpala.paths import PathLike, as_path
 from bimpala.run import config_file, curves
 from bimpala.run.settings import FORMAT, completed, task_in
 
-#: All that a run leaves if it ends before its first step: the lock, and what Lightning's logger writes as it opens.
-_OPENING = (".lock", ".partial-", "events.out.tfevents", "hparams.yaml")
-
 
 class Run:
     """A folder that training wrote. It is accepted wherever a run's path is.
@@ -42,7 +36,7 @@ class Run:
         self.checkpoint = self.path / "checkpoints" / "last.ckpt"
         self.extra_checkpoints = self.path / "checkpoints" / "extra"  # those of a user's ModelCheckpoint
         self.history, self.analyses = self.path / "history", self.path / "analyses"
-        self._lock = self.path / ".lock"
+        self.lock_file = self.path / ".lock"
         if check and not self.exists():
             raise InputError(f"{self} is not a run folder: it has no config.yaml, agent.safetensors or history")
 
@@ -161,57 +155,6 @@ class Run:
 
     def write_config(self, config: dict[str, Any]) -> None:
         write_bytes(self.config_file, yaml.safe_dump({"format": FORMAT} | config, sort_keys=False).encode())
-
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keep other processes from training here. The lock ends with this one, however that ends."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        with self._lock.open("w") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(f"{self} is in use by a run that is still going") from None
-            yield
-
-    @contextlib.contextmanager
-    def claimed(self, resume: bool) -> Iterator[None]:
-        """Lock a folder that is empty or, to resume, a run. If training never starts, the folder is left free."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        started = self.config_file.exists() and (self._lock.exists() or self.checkpoint.exists())
-        if started and not resume:
-            raise InputError(f"{self} already holds a run: continue it with --resume, or choose another --run_dir")
-        opening = _OPENING if self._lock.exists() else ()
-        if not started and any(not entry.name.startswith(opening) for entry in self.path.iterdir()):
-            raise InputError(f"{self} is not empty: choose another --run_dir")
-        with self.locked():
-            try:
-                write_bytes(self.path / ".partial-room", bytes(2**20))  # a logger's thread would not say it as well
-                for scrap in self.path.rglob(".partial-*"):
-                    scrap.unlink()
-                yield
-            except (InputError, OSError):
-                if not self.config_file.exists():
-                    for entry in self.path.iterdir():
-                        if entry.name.startswith(_OPENING):
-                            entry.unlink()
-                    with contextlib.suppress(OSError):
-                        self.path.rmdir()
-                raise
-
-    def start_over(self) -> None:
-        """Set aside the history of a run that stopped before its first checkpoint, and refuse one that has lost it."""
-        if len(self.saved_agents()) > 1:
-            raise InputError(f"{self} cannot be resumed: checkpoints/last.ckpt is missing")
-        if self.history.exists():
-            names = (self.path / f"history-abandoned-{number}" for number in itertools.count())
-            self.history.rename(next(name for name in names if not name.exists()))
-
-    def branch_from(self, source: "Run") -> None:
-        """Copy what another run has learnt from, so that training can go on here from one of its checkpoints."""
-        for name in ("history", "agents"):
-            if (source.path / name).is_dir():
-                shutil.copytree(source.path / name, self.path / name, dirs_exist_ok=True)
-        curves.write(self.curves_file, source.curves)
 
 
 def _versions(parent: Path) -> list[int]:

@@ -25,7 +25,7 @@ _LATER: dict[str, dict[str, Any]] = {
 }
 #: Settings that may differ when a run is resumed, because the checkpoint does not depend on them.
 _FREE_ON_RESUME = re.compile(
-    r"(total_steps|checkpoint_seconds|threads|data\.workers|model\.compile|held_out|spectra|attention_maps"
+    r"(total_steps|checkpoint_seconds|weights_from|threads|data\.workers|model\.compile|held_out|spectra|attention_maps"
     r"|trainer\.(max_\w+|accelerator|devices|precision|logger|enable_\w+|profiler|log_every_n_steps))(\.|$)"
 )
 _OF_THE_TRAINER = ("gradient_clip_val", "gradient_clip_algorithm", "accumulate_grad_batches", "precision", "num_nodes")
@@ -43,6 +43,8 @@ def flatten(settings: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 def completed(settings: Any) -> dict[str, Any]:
     """A run's flattened settings, with those that its release had no option for."""
     flat = dict(flatten(settings))
+    if "data.num_envs" in flat and not any(key.startswith("data.level_replay") for key in flat):
+        flat["data.level_replay"] = None
     for known in _LATER.keys() & flat.keys():
         flat = {f"{known.rpartition('.')[0]}.{name}": value for name, value in _LATER[known].items()} | flat
     return flat
@@ -58,16 +60,23 @@ def task_in(settings: Mapping[str, Any], known: Task | None) -> Task | None:
     return replace(ProcGen(**options).task, subclass=known and known.subclass)
 
 
-def check_same(folder: object, saved: dict[str, Any], given: dict[str, Any]) -> None:
-    """Refuse to resume under other settings: the checkpoint would silently win over some, and break on others."""
-    before, now = completed(saved), completed(given)
+def differences(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """The settings on which a checkpoint depends and two configs differ, each with its two values."""
+    before = completed(saved)
+    now = completed(given)
     # A setting that only one side names is an option that another release of a library added or dropped.
     changed = [key for key in before if key in now and before[key] != now[key]]
     switched = [key for a, b in ((before, now), (now, before)) for key in a if a[key] is None and key not in b]
     changed += [key for key in switched if any(other.startswith(f"{key}.") for other in before | now)]
-    for key in (key for key in changed if not _FREE_ON_RESUME.match(key)):
+    return {key: (before.get(key, "on"), now.get(key, "on")) for key in changed if not _FREE_ON_RESUME.match(key)}
+
+
+def check_same(folder: object, saved: dict[str, Any], given: dict[str, Any]) -> None:
+    """Refuse to resume under other settings: the checkpoint would silently win over some, and break on others."""
+    if changed := differences(saved, given):
+        key, (before, now) = next(iter(changed.items()))
         raise InputError(
-            f"cannot resume {folder} with {key} = {now.get(key, 'on')}: the run has {before.get(key, 'it on')}. "
+            f"cannot resume {folder} with {key} = {now}: the run has {'it on' if before == 'on' else before}. "
             f"To continue with the run's own settings, pass only --resume {shlex.quote(str(folder))}"
         )
 
@@ -81,7 +90,7 @@ def config_of(trainer: Any) -> dict[str, Any]:
         known = vars(thing) | getattr(thing, "options", {}) | getattr(thing, "hparams", {}) | known
         arguments = {}
         for name in _arguments(type(thing)):
-            if name in ("network", "env") and name in known:
+            if name in ("network", "env", "level_replay") and known.get(name) is not None:
                 arguments[name] = described(known[name])
             elif name in known and is_plain(known[name]):
                 arguments[name] = plain(known[name])

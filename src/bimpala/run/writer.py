@@ -5,7 +5,8 @@ import os
 import random
 import time
 import warnings
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,18 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 
-from bimpala.errors import InputError, RunError, check_range
-from bimpala.files import write_bytes
+from bimpala.devices import deterministic
+from bimpala.errors import RunError, check_range
+from bimpala.files import check_format, fingerprint, read_tensors, write_bytes
 from bimpala.nn import save
-from bimpala.nn.file import read_checkpoint
+from bimpala.nn.file import FORMAT as AGENT_FORMAT
+from bimpala.paths import PathLike
 from bimpala.run import curves
+from bimpala.run.claim import claimed, copy_history
 from bimpala.run.folder import Run
-from bimpala.run.settings import config_of
+from bimpala.run.placement import Start
+from bimpala.run.progress import progress_of
+from bimpala.run.settings import config_of, differences
 
 FORMAT = 2
 
@@ -47,6 +53,23 @@ class AtomicCheckpointIO(TorchCheckpointIO):
         write_bytes(Path(path), buffer.getvalue())
 
 
+@dataclass(frozen=True)
+class _Loaded:
+    """What a checkpoint says of where it belongs."""
+
+    place: str | None  # its run's folder, from the trainer's root
+    steps: int
+    whole_iteration: bool
+
+
+@dataclass(frozen=True)
+class _Ended:
+    """How a trainer's last fit ended."""
+
+    data: object
+    weights: str
+
+
 class RunWriter(Checkpoint):
     """Saves at the end of epochs 1, 2, 4, 8…, of the last, and whenever `seconds` have passed.
 
@@ -67,78 +90,101 @@ class RunWriter(Checkpoint):
         checkpoints: bool = True,
     ) -> None:
         check_range("checkpoint_seconds", seconds, 0, 10**9)
-        self.run, self.config, self.seconds, self.checkpoints = run, config, seconds, checkpoints
-        self._claimed, self._lock = run is not None, ExitStack()
+        self.run = run
+        self.config = config
+        self.seconds = seconds
+        self.checkpoints = checkpoints
+        self._claimed = run is not None
+        self._during_fit = ExitStack()
+        self._ended: _Ended | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self.seed, self._step, self._place = torch.initial_seed(), trainer.global_step, None
+        self._loaded: _Loaded | None = None
         self._agent: Any = pl_module if hasattr(pl_module, "stamped") else None  # a module that trains an agent
+        progress_of(trainer)  # which takes its seed now
         if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:  # a subclass is the user's choice
             trainer.strategy.checkpoint_io = AtomicCheckpointIO()
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         own = checkpoint.get("bimpala", {})
-        self._step, self.seed, self._place = checkpoint["global_step"], own.get("seed", self.seed), own.get("place")
+        check_format(Path(str(trainer.ckpt_path)), "checkpoint", own.get("format", 1), FORMAT)
+        progress = progress_of(trainer)
+        progress.epoch_seed = own.get("seed", progress.epoch_seed)
+        steps = checkpoint.get("bimpala_agent", {}).get("steps", 0)
+        self._loaded = _Loaded(own.get("place"), steps, checkpoint.get("whole_iteration", True))
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         place = os.path.relpath(run_of(trainer).path, trainer.default_root_dir)
-        checkpoint["bimpala"] = {"format": FORMAT, "seed": self.seed, "place": place}
+        checkpoint["bimpala"] = {"format": FORMAT, "seed": progress_of(trainer).epoch_seed, "place": place}
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # The other callbacks have accepted their settings by now, so a refused run leaves its folder free.
+        source = self._source(trainer)
         if not self._claimed:
-            chosen = str(self._choose(trainer)) if trainer.is_global_zero else ""
+            self._during_fit.enter_context(deterministic())
+            chosen = str(self._claim(trainer, source)) if trainer.is_global_zero else ""
             self.run = Run(trainer.strategy.broadcast(chosen), check=False)
+        self._ended = None
         if trainer.is_global_zero:
-            run, source = run_of(trainer), self._source(trainer)
+            run = run_of(trainer)
             run.write_config(self.config or config_of(trainer))
             if source and source != run:
-                run.branch_from(source)
+                copy_history(source, run)
         trainer.strategy.barrier()
 
     def _source(self, trainer: Trainer) -> Run | None:
-        """The run that is resumed. Loggers keep checkpoints anywhere under the root, so each notes its run's place."""
-        if not trainer.ckpt_path:
+        """The checkpoint's run. Loggers keep checkpoints anywhere under the root, so each notes its run's place."""
+        if self._loaded is None or trainer.ckpt_path is None:
             return None
-        root, holder = Run(trainer.default_root_dir, check=False), Run.holding(trainer.ckpt_path)
-        noted = Run(root.path / str(self._place), check=False)
-        inside = all(Path(x).resolve().is_relative_to(root.path.resolve()) for x in (trainer.ckpt_path, noted.path))
+        root = Run(trainer.default_root_dir, check=False)
+        holder = Run.holding(trainer.ckpt_path)
+        noted = Run(root.path / str(self._loaded.place), check=False)
+        inside = _within(trainer.ckpt_path, root) and _within(noted, root)
         return noted if inside and holder in (None, root) and noted.agent_file.exists() else holder
 
-    def _choose(self, trainer: Trainer) -> Run:
-        """The trainer's root folder, unless training there would overwrite a run."""
+    def _claim(self, trainer: Trainer, source: Run | None) -> Run:
         root = Run(trainer.default_root_dir, check=False)
-        going_on = self._source(trainer) if trainer.ckpt_path else self.run
-        if going_on and going_on.path.resolve().is_relative_to(root.path.resolve()) and not self._behind(going_on):
-            self._lock.enter_context(going_on.locked())
-            return going_on
-        parts = root.config_file, root.agent_file, root.checkpoint, root.curves_file
-        if not (any(part.exists() for part in parts) or root.saved_agents()):
-            with suppress(InputError):
-                self._lock.enter_context(root.locked())
-                return root
-        if self._step == 0 and root.history.exists() and any(hasattr(c, "flush") for c in callbacks_of(trainer)):
-            raise InputError(f"{root} already holds a history: give the trainer another default_root_dir")
-        run = Run.new(root.path / "runs")
-        warnings.warn(f"{root} already holds a run, which stays as it is: this one goes to {run}", stacklevel=1)
-        self._lock.enter_context(run.locked())
+        folder, start = self._start(trainer, source, root)
+        run, _ = self._during_fit.enter_context(claimed(folder, start, exact=False))
+        if run != folder:
+            warnings.warn(f"{root} already holds a run, which stays as it is: this one goes to {run}", stacklevel=1)
         return run
 
-    def _behind(self, run: Run) -> bool:
-        return run.checkpoint.exists() and read_checkpoint(run.checkpoint)["global_step"] > self._step
+    def _start(self, trainer: Trainer, source: Run | None, root: Run) -> tuple[Run, Start]:
+        """What this fit starts from, and the folder that this is said of."""
+        weights = fingerprint(self._agent.network.state_dict())
+        if self._loaded is not None:
+            if not self._loaded.whole_iteration:
+                return root, Start.PARTIAL_CHECKPOINT
+            if source and _within(source, root) and _continues(source, self._loaded.steps, weights, config_of(trainer)):
+                return source, Start.TIP
+            return root, Start.CHECKPOINT
+        if self.run is None:
+            return root, Start.NOTHING
+        if self._ended is None:
+            return self.run, Start.INTERRUPTED_TRAINER
+        same = self._ended.data is self._agent.rollouts and self._ended.weights == weights
+        if same and self.run.agent_file.exists() and _saved_agent(self.run)[1] == weights:
+            return self.run, Start.TIP
+        return self.run, Start.SPENT_TRAINER
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._clock, self._whole_epoch, run = time.monotonic(), True, run_of(trainer)
+        self._clock = time.monotonic()
+        self._whole_epoch = True
+        run = run_of(trainer)
         if self._agent and trainer.is_global_zero:  # forget the part of a killed run that is about to be trained again
             steps = self._agent.env_steps
             curves.write(run.curves_file, run.curves if steps else {}, until=steps)
             for file in (file for saved_at, file in run.saved_agents().items() if saved_at > steps):
                 file.unlink()
-        self._save_agent(trainer, keep=trainer.global_step == 0)
+        if trainer.global_step == 0:
+            self._keep_agent(trainer)
+        self._save_agent(trainer)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Seeding each epoch afresh gives a resumed run the dropout of an unbroken one.
-        seed = int(np.random.SeedSequence([self.seed, trainer.global_rank, trainer.current_epoch]).generate_state(1)[0])
+        place = [progress_of(trainer).epoch_seed, trainer.global_rank, trainer.current_epoch]
+        seed = int(np.random.SeedSequence(place).generate_state(1)[0])
         for set_seed in (random.seed, np.random.seed, torch.manual_seed):
             set_seed(seed)
 
@@ -158,20 +204,46 @@ class RunWriter(Checkpoint):
             return
         if not all(weight.isfinite().all() for weight in pl_module.parameters()):
             raise RunError(f"the weights are not finite after epoch {epochs}")
+        if milestone:  # before the checkpoint, since a resume does not come back to this epoch
+            self._keep_agent(trainer)
         trainer.save_checkpoint(run_of(trainer).checkpoint, weights_only=False)
-        self._save_agent(trainer, keep=milestone)
+        self._save_agent(trainer)
         self._clock = time.monotonic()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._save_agent(trainer, keep=True)
-        self._lock.close()
+        self._keep_agent(trainer)
+        self._save_agent(trainer)
+        if self._agent and self._whole_epoch:
+            self._ended = _Ended(self._agent.rollouts, fingerprint(self._agent.network.state_dict()))
+        self._during_fit.close()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._lock.close()
+        self._during_fit.close()
 
-    def _save_agent(self, trainer: Trainer, keep: bool) -> None:
+    def _keep_agent(self, trainer: Trainer) -> None:
         if self._agent and trainer.is_global_zero:
-            run, agent = run_of(trainer), self._agent.stamped()
-            if keep:
-                save(agent, run.kept_agent_file(self._agent.env_steps))
-            save(agent, run.agent_file)
+            save(self._agent.stamped(), run_of(trainer).kept_agent_file(self._agent.env_steps))
+
+    def _save_agent(self, trainer: Trainer) -> None:
+        if self._agent and trainer.is_global_zero:
+            save(self._agent.stamped(), run_of(trainer).agent_file)
+
+
+def _within(path: PathLike, root: Run) -> bool:
+    return Path(path).resolve().is_relative_to(root.path.resolve())
+
+
+def _saved_agent(run: Run) -> tuple[int, str]:
+    """Its environment step, and the fingerprint of its weights."""
+    weights, about = read_tensors(run.agent_file, "agent file", AGENT_FORMAT)
+    return about["steps"], fingerprint(weights)
+
+
+def _continues(run: Run, steps: int, weights: str, config: dict[str, Any]) -> bool:
+    """Whether training on from a checkpoint would only add to what a run has saved, and under its own settings."""
+    if not (run.agent_file.exists() and run.config_file.exists()):
+        return False
+    saved_steps, saved_weights = _saved_agent(run)
+    if saved_steps > steps or (saved_steps == steps and saved_weights != weights):
+        return False
+    return not any(key.startswith(("data.", "model.")) for key in differences(run.config, config))

@@ -1,5 +1,6 @@
 """Reading configs as people write them: by path or bundled name, and layered through `base`."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -7,10 +8,12 @@ from typing import Any
 from bimpala.errors import InputError
 from bimpala.files import check_format
 from bimpala.paths import as_path
+from bimpala.run.agents import bundled_agents
 from bimpala.run.config_file import read
 from bimpala.run.settings import FORMAT, flatten
 
 BUNDLED = Path(__file__).parent.parent / "configs"
+_INPUTS = ("without_levels", "more_of", "weights_from", "source", "agent", "examples")  # settings that may name a file
 
 
 def bundled() -> dict[str, Path]:
@@ -39,8 +42,21 @@ def layers(path: Path, above: tuple[Path, ...] = ()) -> list[dict[str, Any]]:
     parts = settings.get("only_if", [])
     if not isinstance(parts, list) or not all(isinstance(p, dict) and isinstance(p.get("when"), dict) for p in parts):
         raise InputError(f"in {path}, only_if must be a list of settings, each with a `when: {{setting: value}}`")
+    settings = _located(settings, path.parent)
     base = settings.pop("base", None)
     return [*([] if base is None else layers(find(str(base), path.parent), (*above, path.resolve()))), settings]
+
+
+def _located(settings: Any, folder: Path, key: str = "") -> Any:
+    """With each input that lies beside the config under its full path. Any other is in the working folder."""
+    if isinstance(settings, dict):
+        return {name: _located(value, folder, str(name).rpartition(".")[2]) for name, value in settings.items()}
+    if isinstance(settings, list):
+        return [_located(value, folder) for value in settings]
+    if key not in _INPUTS or not isinstance(settings, str) or settings.lower() in bundled_agents():
+        return settings
+    beside = folder / as_path(settings)
+    return str(beside.absolute()) if os.path.exists(beside) else settings  # noqa: PTH110 (Path's raises for a long kind)
 
 
 def chosen(layers: list[dict[str, Any]], settings: dict[str, Any] | None) -> Iterator[dict[str, Any]]:

@@ -20,16 +20,22 @@ from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 from torch.utils.tensorboard.summary import hparams
 
+from bimpala import tf32
 from bimpala.cores import usable_cores
+from bimpala.envs.level_lists import read_levels
+from bimpala.envs.levels import MAX_SEED
 from bimpala.errors import InputError, RunError, first_line
 from bimpala.files import check_format, is_plain, plain
 from bimpala.nn.file import read_checkpoint
-from bimpala.paths import PathLike, as_path
+from bimpala.paths import PathLike
 from bimpala.ppo import PPO
 from bimpala.run import Run, config_file, writer
+from bimpala.run.claim import claimed, set_history_aside
+from bimpala.run.placement import Action, Start
 from bimpala.run.settings import check_same, class_path, flatten
 from bimpala.training import configs
 from bimpala.training.ending import command, ending
+from bimpala.training.request import Request, read_request
 from bimpala.training.trainer import FitCLI
 
 _FOLDER_VARIABLE = "BIMPALA_RUN_DIR"  # tells the processes that Lightning starts which folder rank 0 chose
@@ -49,6 +55,7 @@ def fit(
     run_dir: PathLike | None = None,
     resume: bool = False,
     ckpt_path: PathLike | None = None,
+    start_from: PathLike | None = None,
 ) -> Run:
     """Train as `bimpala fit` does, to the same weights, and return the run.
 
@@ -58,56 +65,54 @@ def fit(
         run_dir: By default, the next `logs/<config>/version_<n>`.
         resume: Continue the run in `run_dir`. Without a config, it has its own settings.
         ckpt_path: Continue from this checkpoint in a new run, and leave the checkpoint's own run as it is.
+        start_from: Begin a new run at step 0, with this run's last weights and, under any others given, its settings.
     """
-    files = [configs.find(os.fspath(each)) for each in ([config] if isinstance(config, str | os.PathLike) else config)]
-    words, logs = _words(overrides), Path("logs", files[-1].stem if files else "fit")
-    folder = os.environ[_FOLDER_VARIABLE] if _FOLDER_VARIABLE in os.environ and _rank() else run_dir
-    run = None if folder is None else Run(folder, check=False)
-    checkpoint = None if ckpt_path is None else as_path(ckpt_path)
-    source = checkpoint and Run.holding(checkpoint)
-    if checkpoint and not checkpoint.is_file():
-        raise InputError(f"there is no checkpoint at {checkpoint}")
-    if checkpoint and source and source == run and checkpoint.resolve() == source.checkpoint.resolve():
-        resume, checkpoint = True, None
-    if resume and checkpoint:
-        raise InputError("--resume continues a run where it stopped, and --ckpt_path starts a new one: give only one")
-    if resume and not files:
-        source = run = run or Run.latest(logs)
-        if not run.config_file.is_file():
-            raise InputError(f"{run} holds no run to resume")
-    files = files or ([source.config_file] if source else [])
-    if not files and not any(word.startswith(("--model", "--help", "-h")) for word in words):
+    if _FOLDER_VARIABLE in os.environ and _rank():
+        run_dir = os.environ[_FOLDER_VARIABLE]
+    request = read_request(config, run_dir, resume, ckpt_path, start_from)
+    words = _words(overrides)
+    if not request.layers and not any(word.startswith(("--model", "--help", "-h")) for word in words):
         raise InputError(f"give --config: a YAML file, or one of {', '.join(configs.bundled())}")
-
-    layers = [layer for file in files for layer in configs.layers(file)]
-    for layer in reversed(layers):
-        for written in (layer.pop("run_dir", None), dict(flatten(layer)).get("trainer.default_root_dir")):
-            run = run or (Run(str(written), check=False) if written and not checkpoint else None)
-    if resume:
-        run = run or Run.latest(logs)
     with _quiet(), contextlib.ExitStack() as stack:
-        cli = FitCLI(layers, words)
+        cli = FitCLI(request.layers, words)
         nodes = cli.config.trainer.num_nodes
-        if run is None and max(nodes, *(int(os.environ.get(n, 1)) for n in ("WORLD_SIZE", "SLURM_NTASKS"))) > 1:
+        launched = max(int(os.environ.get(name, 1)) for name in ("WORLD_SIZE", "SLURM_NTASKS"))
+        if request.run is None and max(nodes, launched) > 1:
             raise InputError("give --run_dir, so that every process of this job uses the same folder")
-        run = run or Run.new(logs)
+        run = request.run or Run.new(request.logs)
+        checkpoint = run.checkpoint if request.resume and run.checkpoint.exists() else request.checkpoint
+        saved = checkpoint and read_checkpoint(checkpoint)
         # Until there is a trainer, Lightning takes the first process of every node for rank 0.
         if _rank() == 0 and (nodes == 1 or int(os.environ.get("NODE_RANK", 0)) == 0):
-            stack.enter_context(run.claimed(resume))
-            if (earlier := source or run).config_file.exists():
+            _, action = stack.enter_context(claimed(run, _start(request, saved), exact=True))
+            earlier = request.source or run
+            if earlier.config_file.exists():
                 check_same(earlier, earlier.config, cli.settings)
-            if resume and not run.checkpoint.exists():
-                run.start_over()
+            if action is Action.START_OVER:
+                set_history_aside(run)
             os.environ[_FOLDER_VARIABLE] = str(run.path.resolve())
             stack.callback(os.environ.pop, _FOLDER_VARIABLE)
-        checkpoint = run.checkpoint if resume and run.checkpoint.exists() else checkpoint
-        resumed_step = _reached(checkpoint, cli) if checkpoint else -1 if resume else None
+        if checkpoint and saved:
+            resumed_step = _reached(checkpoint, saved, cli)
+        else:
+            resumed_step = -1 if request.resume else None
+            cli.load_first_weights()
         _train(cli, cli.build_trainer(run, resumed_step), run, checkpoint)
     return run
 
 
+def _start(request: Request, checkpoint: Mapping[str, Any] | None) -> Start:
+    if checkpoint and not checkpoint.get("whole_iteration", True):
+        return Start.PARTIAL_CHECKPOINT
+    if request.resume:
+        return Start.RESUME
+    return Start.CHECKPOINT if checkpoint else Start.NOTHING
+
+
 def _words(overrides: Mapping[str, Any] | Sequence[str]) -> list[str]:
     def word(key: str, value: Any) -> str:
+        if key.endswith(("without_levels", "more_of")) and not (is_plain(value) or isinstance(value, os.PathLike)):
+            value = read_levels(value, MAX_SEED - 1)  # a table, a set or a range
         value = class_path(value) if isinstance(value, type) else plain(value)
         if not is_plain(value):
             raise InputError(f"{key} must be plain data or a class; to train objects, use a lightning.Trainer")
@@ -122,16 +127,13 @@ def _rank() -> int:
     return getattr(rank_zero_only, "rank", 0)
 
 
-def _reached(path: Path, cli: FitCLI) -> int:
+def _reached(path: Path, checkpoint: Mapping[str, Any], cli: FitCLI) -> int:
     """The step that a checkpoint's curves had reached, if training can go on from there."""
-    checkpoint = read_checkpoint(path)
     check_format(path, "checkpoint", checkpoint.get("bimpala", {}).get("format", 1), writer.FORMAT)
     if not checkpoint.get("optimizer_states"):
-        raise InputError(f"{path} holds only weights: to start from them, use bimpala.load as the network's class")
+        raise InputError(f"{path} holds only weights: to start from them, use --weights_from")
     step = checkpoint.get("bimpala_agent", {}).get("steps", checkpoint["global_step"] - 1)
     if isinstance(cli.model, PPO):
-        if not checkpoint.get("whole_iteration", True):
-            raise InputError(f"{path} was saved in the middle of an iteration, whose samples it does not hold")
         data = checkpoint.get(type(cli.datamodule).__qualname__, {})
         if cli.model.total_steps <= step - step / max(data.get("iteration", 1), 1):
             raise InputError(f"total_steps is {cli.model.total_steps:,}, but the run has already trained for {step:,}")
@@ -141,7 +143,7 @@ def _reached(path: Path, cli: FitCLI) -> int:
 def _train(cli: FitCLI, trainer: Trainer, run: Run, checkpoint: Path | None) -> None:
     # Deterministic mode would otherwise fill every new buffer with NaN, at a cost in speed.
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    torch.backends.cudnn.allow_tf32 = False  # 32-true should be float32, or convolutions cannot be attributed exactly
+    tf32.allow_in_convolutions(False)  # 32-true should be float32, or convolutions cannot be attributed exactly
     opening = LambdaCallback(on_train_start=lambda *_: _announce(cli.settings, trainer, run))
     trainer.callbacks.insert(0, opening)  # type: ignore[attr-defined]
     interrupt, threads = signal.getsignal(signal.SIGINT), torch.get_num_threads()

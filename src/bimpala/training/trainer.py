@@ -15,9 +15,11 @@ from torch.optim import Adam, AdamW, Optimizer
 
 from bimpala.callbacks import AttentionMaps, HeldOut, SpectraLogger, StepsBar
 from bimpala.dual import Recorder, Tape
+from bimpala.envs.mixing import Mixing
 from bimpala.errors import InputError, check_range, first_line
+from bimpala.ppo import Rollouts
 from bimpala.ppo.module import PPO, TOTAL_STEPS
-from bimpala.run import Run
+from bimpala.run import Run, load
 from bimpala.run.settings import flatten
 from bimpala.run.writer import RunWriter
 from bimpala.training.configs import bundled, chosen
@@ -64,11 +66,13 @@ class FitCLI(LightningCLI):
             f"--config also takes a bundled name: {', '.join(bundled())}. "
             "--run_dir DIR sets the run folder (default: logs/<config>/version_<n>). "
             "--resume [DIR] continues a run (default: --run_dir, or the config's latest version). "
-            "--ckpt_path FILE continues from a checkpoint in a new run."
+            "--ckpt_path FILE continues from a checkpoint in a new run. "
+            "--from RUN begins a new run with that run's weights and settings."
         )
         parser.add_argument("--total_steps", type=int | None, help="Environment steps to train for, under PPO.")
         parser.link_arguments("total_steps", "model.init_args.total_steps", lambda n: TOTAL_STEPS if n is None else n)
         parser.add_argument("--checkpoint_seconds", type=float, default=30.0, help="Time between checkpoints.")
+        parser.add_argument("--weights_from", type=str | None, help="An agent whose weights the network begins with.")
         parser.add_argument("--threads", type=int | None, help="Torch's CPU threads (default: 1 beside a GPU).")
         for key, kind in CALLBACKS.items():
             parser.add_argument(f"--{key}", type=kind | None, help=(kind.__doc__ or "").splitlines()[0])
@@ -100,10 +104,19 @@ class FitCLI(LightningCLI):
             super().instantiate_classes()
         except (ValueError, TypeError) as error:
             raise InputError(_gist(str(error))) from error
-        if (left_out := getattr(getattr(self.datamodule, "env", None), "without_levels", None)) is not None:
-            self.settings["data"]["init_args"]["env"]["init_args"]["without_levels"] = left_out  # a file may change
+        if isinstance(self.datamodule, Rollouts) and isinstance(env := self.datamodule.env, Mixing):
+            stored = self.settings["data"]["init_args"]["env"].get("init_args", {})
+            for name in stored.keys() & {"without_levels", "more_of"}:
+                stored[name] = stored[name] and env.options[name]  # the levels themselves, since a file may change
         if self.config.total_steps is not None and not isinstance(self.model, PPO):
             raise InputError("total_steps is for PPO; limit this model with --trainer.max_epochs")
+
+    def load_first_weights(self) -> None:
+        if self.config.weights_from is None:
+            return
+        if not isinstance(self.model, PPO):
+            raise InputError("weights_from is for PPO")
+        load(self.config.weights_from, into=self.model.network).train()
 
     def instantiate_trainer(self, **options: Any) -> Any:
         """Not with the other classes: a trainer needs the run folder."""

@@ -16,26 +16,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from jaxtyping import Int
 from torch import Tensor
 
+from bimpala.dual.replay.settings import FORMAT, Settings
 from bimpala.envs import Environment, ProcGen
 from bimpala.envs.base import Frame
 from bimpala.envs.origins import make_again
 from bimpala.envs.procgen_game import package
 from bimpala.errors import InputError
 from bimpala.files import fingerprint, read_tensors
-from bimpala.nn import Origin
 from bimpala.run import Run
 
-FORMAT = 4
-#: A subclass of PPO that overrides one of the first is needed for a replay. What it does in the others is not replayed.
-LOSS_METHODS = ("extra_loss", "loss")
-UNREPLAYED_METHODS = (
-    *("training_step", "backward", "optimizer_step", "configure_gradient_clipping", "on_after_backward"),
-    *("on_before_optimizer_step", "on_train_batch_start", "on_train_batch_end", "on_train_epoch_end"),
-)
+_PLAYED = ("action", "level", "episode_step")
 _STILL, _MOVES = 4, 9  # ProcGen's actions below 9 move, but for this one
 
 
@@ -60,16 +53,6 @@ class Piece:
         return f"piece-{self.first:09d}-{self.last:09d}.safetensors"
 
 
-def arithmetic(device: torch.device, threads: int) -> str:
-    """What decides how sums round. Where it is the same, a replay gives the run's weights bit for bit."""
-    if device.type == "cuda":
-        return f"torch {torch.__version__}, {torch.cuda.get_device_name(device)}"
-    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return (
-        f"torch {torch.__version__}, {model and model[1]}, {torch.backends.cpu.get_cpu_capability()}, {threads} threads"
-    )
-
-
 def snapshot_file(iteration: int) -> str:
     return f"snapshot-{iteration:09d}.safetensors"
 
@@ -90,25 +73,18 @@ class Experience:
         if not self.snapshots or not self.pieces:
             raise InputError(f"{run} has no tape of a PPO run")
         self.settings = self.snapshot(self.snapshots[0], 0, [])[1]
-        self.ranks, self.steps, self.games = (self.settings[key] for key in ("ranks", "rollout_steps", "num_envs"))
+        self.ranks = self.settings.ranks
+        self.steps = self.settings.rollout_steps
+        self.games = self.settings.num_envs
         self._per_rollout = self.steps * self.games  # ids count games, then steps, then ranks, then iterations
         self.per_iteration = self.ranks * self._per_rollout
-        options = self.settings["env"]
-        self.env = env or (
-            ProcGen(**options) if options else make_again(Origin.from_stored(self.settings["agent"]).described)
-        )
+        self.env = env or make_again(self.settings.task)
         # Not a method: that would be a reference cycle, which keeps the pieces mapped after the last use.
-        self.read = functools.lru_cache(2 * self.ranks)(functools.partial(_read_piece, run, self.settings["run"]))
+        self.read = functools.lru_cache(2 * self.ranks)(functools.partial(_read_piece, run, self.settings.run))
 
-    @property
-    def needs_module(self) -> bool:
-        """Whether a subclass of PPO changed the loss."""
-        return not set(LOSS_METHODS).isdisjoint(self.settings.get("subclass", {}).get("overrides", ()))
-
-    def snapshot(
-        self, iteration: int, rank: int, names: list[str] | None = None
-    ) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        return read_tensors(self.run.tape(rank) / snapshot_file(iteration), "tape snapshot", FORMAT, names)
+    def snapshot(self, iteration: int, rank: int, names: list[str] | None = None) -> tuple[dict[str, Tensor], Settings]:
+        tensors, header = read_tensors(self.run.tape(rank) / snapshot_file(iteration), "tape snapshot", FORMAT, names)
+        return tensors, Settings.read(header)
 
     def header(self, piece: Piece) -> dict[str, Any]:
         """The optimiser's `step` and the fingerprint of the `weights` after the piece, and maybe its `seconds`."""
@@ -130,7 +106,7 @@ class Experience:
 
     def env_steps(self, optimiser_steps: np.ndarray) -> Int[np.ndarray, "..."]:
         """Optimiser steps on the axis of environment steps."""
-        steps = [self.settings["step"], *(self.header(piece)["step"] for piece in self.pieces)]
+        steps = [self.settings.step, *(self.header(piece)["step"] for piece in self.pieces)]
         iterations = [self.snapshots[0], *(piece.last for piece in self.pieces)]
         return np.rint(np.interp(optimiser_steps, steps, iterations) * self.per_iteration).astype(int)
 
@@ -178,12 +154,17 @@ class Experience:
         """Slower, for a level that does not always begin alike."""
         iteration, within = divmod(sample, self.per_iteration)
         rank, (step, number) = within // self._per_rollout, divmod(within % self._per_rollout, self.games)
-        start, game = max(i for i in self.snapshots if i <= iteration), env.fastest().make(0)
+        start = max(i for i in self.snapshots if i <= iteration)
+        game = env.fastest().make(0)
         state = self.snapshot(start, rank, [name := f"games/{number}"])[0][name]
         game.set_state(zlib.decompress(state.numpy().tobytes()))
-        earlier = self.describe(self._earlier(sample, np.arange((iteration - start) * self.steps + step, 0, -1)))
-        for action, episode_step in zip(earlier["action"].tolist(), earlier["episode_step"].tolist(), strict=True):
-            if not game.step(action)[1] and episode_step + 1 == self.settings["max_episode_steps"]:
+        taped = self.describe(self._earlier(sample, np.arange((iteration - start) * self.steps + step, -1, -1)))
+        for t, (action, level, episode_step) in enumerate(zip(*(taped[k].tolist() for k in _PLAYED), strict=True)):
+            if self.settings.given_levels and episode_step == 0 and game.level != level:
+                game.begin(level)
+            if t + 1 == len(taped["action"]):
+                break
+            if not game.step(action)[1] and episode_step + 1 == self.settings.max_episode_steps:
                 game.reset()
         self.check_frames([zlib.crc32(game.frame.tobytes())], [checksum])
         return game.frame.copy()
@@ -193,9 +174,9 @@ class Experience:
         if np.array_equal(np.asarray(found).astype(np.uint32), np.asarray(taped).astype(np.uint32)):
             return
         cause = "the environment is not the run's"
-        if subclass := self.settings["agent"].get("subclass"):
+        if subclass := self.settings.task and self.settings.task.subclass:
             cause += f", which was a {subclass}: pass one as `env`"
-        if isinstance(self.env, ProcGen) and (made_by := self.settings.get("procgen")) != (here := package()):
+        if isinstance(self.env, ProcGen) and (made_by := self.settings.procgen) != (here := package()):
             cause = (
                 f"the run was made with {made_by or 'a ProcGen package that it does not name'}, and this is {here}. "
                 "procgen (for Python 3.10) and procgen-mirror (3.11 and later) draw caveflyer, coinrun, jumper and "

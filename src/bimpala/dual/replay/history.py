@@ -8,6 +8,7 @@ Those of the layers that the run recorded are caught on the way forward instead,
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -18,8 +19,9 @@ from bimpala.dual.core.layers import Weights, find
 from bimpala.dual.core.optimiser import OptimiserSteps
 from bimpala.dual.core.passes import backpropagate
 from bimpala.dual.core.questions import Question
-from bimpala.dual.replay.experience import Experience, arithmetic
+from bimpala.dual.replay.experience import Experience
 from bimpala.dual.replay.learner import Learner, Snapshot, replay_device, tapped_layers
+from bimpala.dual.replay.settings import Settings, arithmetic, processor
 from bimpala.dual.replay.updates import Update, Updates
 from bimpala.errors import InputError
 from bimpala.ppo import PPO
@@ -42,11 +44,10 @@ class Replayed:
         device: str | torch.device | None = None,
         module: PPO | None = None,
     ) -> None:
-        self.module, subclass = module, experience.settings.get("subclass", {"overrides": []})
-        if module is None and experience.needs_module:
-            name = subclass["name"]
+        self.module = module
+        if module is None and experience.settings.own_loss:
+            name = experience.settings.module
             raise InputError(f"{name} added to this run's loss: pass module={name}(), or --module your_file.{name}")
-        self._subclass = subclass["name"] if subclass["overrides"] else None
         self.experience, self.final, self.device = experience, questions[0].state, replay_device(experience, device)
         self._end = experience.end(self.final)
         self.iterations = [*(i for i in experience.snapshots if i < self._end), self._end]
@@ -63,14 +64,12 @@ class Replayed:
             raise InputError(f"the tape in {experience.run} has no snapshot before these steps")
         self._check_complete()
         self.total = experience.header(experience.piece(self._end - 1))["step"]
-        self.edges = [
-            self.total if i == self._end else experience.snapshot(i, 0, [])[1]["step"] for i in self.iterations
-        ]
+        self.edges = [self.total if i == self._end else experience.snapshot(i, 0, [])[1].step for i in self.iterations]
         model, self.updates = questions[0].model, Updates(experience, self.device)
         names = dict.fromkeys(layer.name for question in questions for layer in question.layers)
         # Catching another layer would change how the compiler fuses, and so how the run rounds.
         recorded = names.keys() <= tapped_layers(model, experience.settings)
-        if experience.settings["compiled"]:
+        if experience.settings.compiled:
             torch.compiler.reset()  # it would reuse a graph that was compiled with hooks on fewer layers
         self.learner = Learner(model, self.device, names if recorded else (), module)
         self._frozen = Learner(model, self.device, module=module)
@@ -150,7 +149,7 @@ class Replayed:
                     step.pushes[name], step.causes[layer.name] = c.intake * rest, ["gradient"]
 
     def _records(self, update: Update, weights: Weights) -> list[Record]:
-        self._frozen.adopt(self.learner.settings | {"compiled": False})
+        self._frozen.adopt(replace(self.learner.settings, compiled=False))
         self._frozen.load(weights)
         records = []
         for batch in update.batches():
@@ -167,23 +166,39 @@ class Replayed:
         miss, length = (distance(stored, other) for other in (replayed, start))
         drift = miss / max(length, 1e-30)
         trained = self.learner.settings
-        alike = trained.get("arithmetic") == arithmetic(self.device, torch.get_num_threads()) and trained["ranks"] <= 2
-        limit = _ROUNDING_DRIFT if alike and self._subclass else MAX_DRIFT
+        alike = _rounds_alike(trained, self.device)
+        limit = _drift_limit(trained) if alike else MAX_DRIFT
         # Elsewhere only the first segment can refuse, so that nobody waits for a refusal. Later drift is warned of.
         if not drift <= (limit if alike or segment == len(self.edges) - 2 else math.inf):
             first, last = (i * self.experience.per_iteration for i in self.iterations[segment : segment + 2])
-            cause = "replay as the run was trained ({device}, {threads} threads, {machine})".format(**trained)
-            if self._subclass:
-                cause = (
-                    f"`module` must equal the run's {self._subclass}, which may change the loss only in `extra_loss`"
-                )
-            elif alike:
-                cause = "something that the tape does not hold changed training, such as dropout or a callback"
             raise InputError(
-                f"replaying steps {first:,} to {last:,} drifted by {drift:.2%} of their weight change, past the limit "
-                f"of {limit:.2%}: {cause}"
+                f"replaying steps {first:,} to {last:,} drifted by {100 * drift:.3g}% of their weight change, past the "
+                f"limit of {100 * limit:g}%: {_cause_of_drift(trained, alike)}"
             )
         self.drift = max(self.drift or 0.0, drift)
+
+
+def _rounds_alike(trained: Settings, device: torch.device) -> bool:
+    """Whether the arithmetic is the run's. Past two ranks, the order in which their gradients were added is lost."""
+    here = arithmetic(device, torch.get_num_threads())
+    same_machine = trained.arithmetic == here and trained.processor in (None, processor(device))
+    return same_machine and trained.ranks <= 2 and (trained.deterministic or device.type == "cpu")
+
+
+def _drift_limit(trained: Settings) -> float:
+    """Where the arithmetic is the run's, a replay must give its very weights."""
+    if trained.processor is None:  # an older tape names its CPU less surely
+        return MAX_DRIFT if trained.module == "PPO" else _ROUNDING_DRIFT
+    return _ROUNDING_DRIFT if trained.compiled or trained.ranks > 1 else 0.0
+
+
+def _cause_of_drift(trained: Settings, alike: bool) -> str:
+    if trained.own_loss:
+        return f"`module` must equal the run's {trained.module}, which may change the loss only in `extra_loss`"
+    if alike:
+        suspects = "dropout or a callback" if trained.module == "PPO" else f"a method of {trained.module}"
+        return f"something that the tape does not hold changed training, such as {suspects}"
+    return f"replay as the run was trained ({trained.device}, {trained.threads} threads, {trained.machine})"
 
 
 def distance(a: Weights, b: Weights) -> float:

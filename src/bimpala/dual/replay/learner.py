@@ -13,15 +13,19 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW
 
-from bimpala.devices import check_compiler, compile_exactly, find_device
+from bimpala.devices import check_compiler, compile_exactly, deterministic, find_device
 from bimpala.dual.core.history import Record
 from bimpala.dual.core.hooks import BackwardHook
 from bimpala.dual.core.layers import Weights, find
 from bimpala.dual.core.passes import private_copy
 from bimpala.dual.replay.experience import Experience
+from bimpala.dual.replay.settings import Settings
 from bimpala.dual.replay.updates import Update
 from bimpala.errors import InputError
-from bimpala.ppo.module import PPO, channels_last, clip_norm, module_state, named_parameters
+from bimpala.ppo import PPO
+from bimpala.ppo.weights import channels_last, clip_norm, module_state, named_parameters
+from bimpala.run.progress import Progress
+from bimpala.tf32 import TF32
 
 _ACTING_BATCH = 128
 _OPTIMIZERS = {kind.__name__: kind for kind in (SGD, Adam, AdamW)}
@@ -33,10 +37,10 @@ class Snapshot:
     def __init__(self, experience: Experience, iteration: int) -> None:
         self.iteration = iteration
         self._tensors, self.settings = experience.snapshot(iteration, 0)
-        if self.settings["run"] != experience.settings["run"]:
+        if self.settings.run != experience.settings.run:
             raise InputError(f"the snapshot of iteration {iteration:,} in {experience.run} belongs to another run")
-        if self.settings["obstacle"]:
-            raise InputError(f"replay cannot account for {self.settings['obstacle']}")
+        if self.settings.obstacle:
+            raise InputError(f"replay cannot account for {self.settings.obstacle}")
         self.weights = self._under("weights/")
 
     def optimizer_state(self, parameter: str) -> dict[str, Tensor]:
@@ -49,7 +53,7 @@ class Snapshot:
 def replay_device(experience: Experience, device: str | torch.device | None) -> torch.device:
     """By default, the kind of device that trained the run, if there is one here."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # as Lightning does for deterministic training
-    return find_device(device or (experience.settings["device"] if torch.cuda.is_available() else "cpu"))
+    return find_device(device or (experience.settings.device if torch.cuda.is_available() else "cpu"))
 
 
 class Learner:
@@ -62,7 +66,9 @@ class Learner:
         self.network = self.module.network = copy.deepcopy(network)
         self.module.to(device).train().requires_grad_(True)
         channels_last(self.network)
-        self.device, self.settings = device, dict[str, Any]()
+        self.device = device
+        self.settings: Settings
+        self._prepared: tuple[bool, bool] | None = None  # whether it is compiled, and keeps its casts
         self._caught: list[tuple[str, Tensor, Tensor]] = []
         self._tapped = set(keep)
         for name in keep:
@@ -72,9 +78,11 @@ class Learner:
     def start_from(self, snapshot: Snapshot) -> None:
         self.adopt(snapshot.settings)
         self.load(snapshot.weights)
-        name, options = (snapshot.settings["optimizer"][key] for key in ("name", "options"))
+        assert snapshot.settings.optimizer is not None  # only a run with an obstacle has none
+        name = snapshot.settings.optimizer["name"]
+        options = snapshot.settings.optimizer["options"]
         parameters = named_parameters(self.module)
-        parameters = {key: parameters[key] for key in snapshot.settings.get("optimised", parameters)}
+        parameters = {key: parameters[key] for key in snapshot.settings.optimised or parameters}
         self.optimizer = _OPTIMIZERS[name](parameters.values())
         states = {}
         for i, (name, parameter) in enumerate(parameters.items()):
@@ -91,31 +99,30 @@ class Learner:
         for name, tensor in own.items():
             tensor.copy_(weights[name])
 
-    def adopt(self, settings: dict[str, Any]) -> None:
+    def adopt(self, settings: Settings) -> None:
         """Take on the arithmetic of a part of the run. After a resume it may have changed."""
-        compiled = settings["compiled"] and settings["device"] == self.device.type
-        keeps_casts = settings.get("keeps_casts", False)
-        if not self.settings or (compiled, keeps_casts) != (self.module.compiled, self.settings.get("keeps_casts")):
+        compiled = settings.compiled and settings.device == self.device.type
+        if self._prepared != (compiled, settings.keeps_casts):
             if compiled:
                 check_compiler(self.device)
                 for name in tapped_layers(self.network, settings) - self._tapped:
-                    BackwardHook(
-                        find(self.network, name).mapper, None
-                    )  # so that the compiler fuses, and rounds, as it did then
+                    BackwardHook(find(self.network, name).mapper, None)  # so that the compiler fuses as it did then
                     self._tapped.add(name)
-            self.module.prepare(compile_exactly if keeps_casts else partial(torch.compile, dynamic=False), compiled)
-        self.module.loss_settings = settings["loss"]
-        self.settings = settings | {"keeps_casts": keeps_casts}
+            compiler = compile_exactly if settings.keeps_casts else partial(torch.compile, dynamic=False)
+            self.module.prepare(compiler, compiled)
+            self._prepared = compiled, settings.keeps_casts
+        self.module.loss_settings = dict(settings.loss)
+        self.settings = settings
 
     @property
     def mixed(self) -> bool:
-        return self.settings["precision"] == "bf16-mixed"
+        return self.settings.precision == "bf16-mixed"
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed, cache_enabled=False)
 
     def losses(self, batch: dict[str, Tensor], update: Update) -> Float[Tensor, " sample"]:
-        self.module.replayed_steps = update.env_steps
+        self.module.progress = Progress(iteration=update.plan.iteration + 1, per_iteration=update.per_iteration)
         with self.autocast():
             return self.module.loss(batch)[0]
 
@@ -136,7 +143,7 @@ class Learner:
     def log_probs(self, samples: dict[str, Tensor]) -> Float[Tensor, " sample"]:
         """Of a rollout's actions, under the present weights."""
         with torch.no_grad(), self.autocast():
-            logits = torch.cat([self.network(frames)[0] for frames in samples["frames"].split(_ACTING_BATCH)])
+            logits = torch.cat([self.module(frames)[0] for frames in samples["frames"].split(_ACTING_BATCH)])
         return logits.float().log_softmax(dim=1).gather(1, samples["action"].long()[:, None])[:, 0]
 
     def step(self, update: Update) -> None:
@@ -147,7 +154,7 @@ class Learner:
             if "betas" in group
             else {"momentum": update.plan.momentum}
         )
-        clip_norm(self.module, self.settings["gradient_clip"])
+        clip_norm(self.module, self.settings.gradient_clip)
         self.optimizer.step()
 
     def weights(self) -> Weights:
@@ -156,25 +163,18 @@ class Learner:
     @contextmanager
     def rounding_as_trained(self) -> Iterator[None]:
         """How a sum is split over threads decides how it rounds."""
-        threads, deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
-        warning = torch.is_deterministic_algorithms_warn_only_enabled()
-        filling = torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
-        torch.set_num_threads(min(self.settings["threads"], os.cpu_count() or 1))
-        torch.use_deterministic_algorithms(self.settings["deterministic"], warn_only=True)
-        tf32, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, self.settings.get("tf32", False)
-        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+        threads = torch.get_num_threads()
+        torch.set_num_threads(min(self.settings.threads, os.cpu_count() or 1))
         try:
-            yield
+            with deterministic(self.settings.deterministic), TF32(self.settings.tf32, self.settings.matmul).applied():
+                yield
         finally:
             torch.set_num_threads(threads)
-            torch.use_deterministic_algorithms(deterministic, warn_only=warning)
-            torch.backends.cudnn.allow_tf32 = tf32
-            torch.utils.deterministic.fill_uninitialized_memory = filling  # type: ignore[attr-defined]
 
 
-def tapped_layers(network: nn.Module, settings: dict[str, Any]) -> set[str]:
+def tapped_layers(network: nn.Module, settings: Settings) -> set[str]:
     """The layers that the run's recorder watched."""
-    return {find(network, name).layer.name for name in settings["tapped"]}
+    return {find(network, name).layer.name for name in settings.tapped}
 
 
 def _catch(caught: list[tuple[str, Tensor, Tensor]], layer: str, keys: Tensor, errors: Tensor, _: Tensor) -> None:

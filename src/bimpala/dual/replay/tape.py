@@ -18,24 +18,15 @@ from torch.optim import Optimizer
 from bimpala.devices import background
 from bimpala.dual.core.optimiser import obstacle
 from bimpala.dual.recording.recorder import Recorder
-from bimpala.dual.replay.experience import (
-    FORMAT,
-    LOSS_METHODS,
-    UNREPLAYED_METHODS,
-    Piece,
-    PlannedStep,
-    arithmetic,
-    listing,
-    snapshot_file,
-)
-from bimpala.envs import ProcGen
+from bimpala.dual.replay.experience import Piece, PlannedStep, listing, snapshot_file
+from bimpala.dual.replay.settings import FORMAT, Settings, arithmetic, processor
 from bimpala.envs.procgen_game import package
 from bimpala.errors import InputError, integer
 from bimpala.files import fingerprint, read_tensors, write_tensors
-from bimpala.nn.file import describe
 from bimpala.ppo import PPO
-from bimpala.ppo.module import module_state, named_parameters
+from bimpala.ppo.weights import module_state, named_parameters
 from bimpala.run.writer import callbacks_of, run_of
+from bimpala.tf32 import TF32
 
 _CLOSEST = 16
 
@@ -86,7 +77,7 @@ class Tape(Callback):
         self._every = min(self.every, max(affordable, math.ceil(_CLOSEST / trainer.num_training_batches)))
         self._clock = time.monotonic()
         self._thread = background("tape", pl_module.device)
-        if trainer.is_global_zero and (reason := _settings(trainer, self._module)["obstacle"]):
+        if trainer.is_global_zero and (reason := _settings(trainer, self._module, self._run).obstacle):
             print(f"This run cannot be replayed, because of {reason}.", file=sys.stderr)
         self._snapshot(trainer)  # also on a resume, which may be on other hardware
 
@@ -173,7 +164,7 @@ class Tape(Callback):
             for name, parameter in named_parameters(module).items():
                 state = optimizer.state.get(parameter, {}).items()
                 tensors |= {f"optimizer/{name}/{key}": x.clone() for key, x in state if isinstance(x, Tensor)}
-        header = {"format": FORMAT, "run": self._run, "step": trainer.global_step, **_settings(trainer, module)}
+        header = _settings(trainer, module, self._run).header()
         path = self._folder / snapshot_file(module.rollouts.iteration)
 
         def write() -> None:
@@ -184,34 +175,42 @@ class Tape(Callback):
         self._later(write)
 
 
-def _settings(trainer: Trainer, module: PPO) -> dict[str, Any]:
-    """Everything besides the experience that decides what an update computes, down to its rounding."""
+def _settings(trainer: Trainer, module: PPO, run: str) -> Settings:
     data, optimizer = module.rollouts, trainer.optimizers[0]
     reason = obstacle(trainer)
     if len(optimizer.param_groups) > 1:
         reason = reason or "several parameter groups"
     optimised = {id(parameter) for parameter in optimizer.param_groups[0]["params"]}
     options = {key: value for key, value in optimizer.param_groups[0].items() if key in optimizer.defaults}
-    return {
-        "agent": describe(module.stamped()),
-        "env": data.env.options if isinstance(data.env, ProcGen) else None,
-        "procgen": package() if isinstance(data.env, ProcGen) else None,
-        "ranks": trainer.world_size,
-        **{key: getattr(data, key) for key in ("num_envs", "rollout_steps", "max_episode_steps")},
-        "obstacle": reason,
-        "loss": module.loss_settings,
-        "subclass": {"name": type(module).__name__, "overrides": module.overrides(*LOSS_METHODS, *UNREPLAYED_METHODS)},
-        "optimised": [name for name, own in named_parameters(module).items() if id(own) in optimised],
-        "optimizer": None if reason else {"name": type(optimizer).__name__, "options": options | {"lr": 0.0}},
-        "gradient_clip": trainer.gradient_clip_val,
-        "precision": trainer.precision,
-        "compiled": module.compiled,
-        "keeps_casts": True,
-        "deterministic": torch.are_deterministic_algorithms_enabled(),
-        "tf32": torch.backends.cudnn.allow_tf32,
-        "tapped": [name for recorder in callbacks_of(trainer, Recorder) for name in recorder.layers],
-        "device": module.device.type,
-        "threads": torch.get_num_threads(),
-        "arithmetic": arithmetic(module.device, torch.get_num_threads()),
-        "machine": f"{platform.machine()}, torch {torch.__version__}",
-    }
+    task = data.env.task
+    tf32 = TF32.current()
+    return Settings(
+        run=run,
+        step=trainer.global_step,
+        task=task,
+        procgen=package() if task.game else None,
+        ranks=trainer.world_size,
+        num_envs=data.num_envs,
+        rollout_steps=data.rollout_steps,
+        max_episode_steps=data.max_episode_steps,
+        given_levels=data.level_replay is not None,
+        obstacle=reason,
+        loss=dict(module.loss_settings),
+        module=type(module).__name__,
+        own_loss=any(map(module.overrides, ("forward", "extra_loss", "loss"))),
+        optimised=[name for name, own in named_parameters(module).items() if id(own) in optimised],
+        optimizer=None if reason else {"name": type(optimizer).__name__, "options": options | {"lr": 0.0}},
+        gradient_clip=trainer.gradient_clip_val,
+        precision=str(trainer.precision),
+        compiled=module.compiled,
+        keeps_casts=True,
+        deterministic=torch.are_deterministic_algorithms_enabled(),
+        tf32=tf32.convolutions,
+        matmul=tf32.matmul,
+        tapped=[name for recorder in callbacks_of(trainer, Recorder) for name in recorder.layers],
+        device=module.device.type,
+        threads=torch.get_num_threads(),
+        arithmetic=arithmetic(module.device, torch.get_num_threads()),
+        processor=processor(module.device),
+        machine=f"{platform.machine()}, torch {torch.__version__}",
+    )

@@ -24,7 +24,7 @@ class Update:
 
     plan: PlannedStep
     rollouts: list[Rollout]
-    env_steps: int  # collected by then
+    per_iteration: int  # environment steps
 
     def batches(self) -> Iterator[dict[str, Tensor]]:
         for samples, order in self.rollouts:
@@ -56,14 +56,14 @@ class Updates:
                 # In order, so that the first failure is the one raised. The ranks are played one after another.
                 played_so_far = [rollout.result() for rollout in coming[: len(coming) - (last - 1 - plan.iteration)]]
                 rollouts = played_so_far[plan.iteration - first :: last - first]
-                yield Update(plan, rollouts, (plan.iteration + 1) * experience.per_iteration)
+                yield Update(plan, rollouts, experience.per_iteration)
         finally:
             thread.shutdown(cancel_futures=True)
 
     def _play(self, rank: int, first: int, last: int) -> Iterator[Rollout]:
         experience, games = self.experience, self.experience.games
         if self._envs is None:
-            self._envs = VectorEnv(self.env, [0] * games, experience.settings["max_episode_steps"], self._workers)
+            self._envs = VectorEnv(self.env, [0] * games, experience.settings.max_episode_steps, self._workers)
             weakref.finalize(self, self._envs.close)
         envs, pinned = self._envs, self.device.type == "cuda"
         state = experience.snapshot(first, rank, ["episode_steps", *(f"games/{i}" for i in range(games))])[0]
@@ -76,6 +76,8 @@ class Updates:
             kind = getattr(torch, self.env.dtype)
             frames = torch.empty(experience.steps, *envs.frames.shape, dtype=kind, pin_memory=pinned)
             for t, actions in enumerate(columns["action"]):
+                if experience.settings.given_levels:
+                    envs.begin(columns["level"][t])
                 experience.check_frames(envs.table["checksum"], columns["checksum"][t])
                 frames.numpy()[t] = envs.frames
                 envs.step(actions)

@@ -86,6 +86,7 @@ class TileGame(Game):
 
     def __init__(self, maze: TileMaze, draws: Draws, twister: Twister | None, vary_start: bool) -> None:
         self.actions = maze.actions
+        self.mode = maze.layouts.mode
         self._maze = maze
         self._draws = draws
         self._twister = twister  # which draws the levels, if they come in ProcGen's own order
@@ -95,7 +96,7 @@ class TileGame(Game):
 
     @property
     def frame(self) -> Frame:  # type: ignore[override]
-        return draw_mazes(self._maze.layouts.mode, [self.cells])[0]
+        return draw_mazes(self.mode, [self.cells])[0]
 
     def view(self) -> Hashable:
         return bytes(self.cells)
