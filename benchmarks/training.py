@@ -5,7 +5,8 @@
     python benchmarks/training.py --busy                                 # beside one busy process, against one thread
     python benchmarks/training.py --config bimpala_maze --iterations 40  # a GPU
 
-Both step the same games. Stable-Baselines3 runs as it comes: one process, float32, and frames as [B, 3, 64, 64].
+Stable-Baselines3 runs as it comes: one process, float32, and frames as [B, 3, 64, 64]. It steps ProcGen's own games,
+and then, where they apply, our mazes from tiles.
 """
 
 import argparse
@@ -22,11 +23,13 @@ import torch
 import yaml
 from measure import Job, fit, race, scalars
 
+from bimpala import Run
+
 UNWATCHED = ["--held_out=null", "--attention_maps=null"]  # a fixed cost a run, not a cost a step
 BASELINE_STEPS = 40_000  # enough to time it, where it is ten times slower
 
 
-def stable_baselines3(run, iterations):
+def stable_baselines3(run, iterations, tiles):
     from gymnasium import spaces
     from stable_baselines3 import PPO
     from stable_baselines3.common.callbacks import BaseCallback
@@ -37,9 +40,15 @@ def stable_baselines3(run, iterations):
     from bimpala.envs import ProcGen
     from bimpala.envs.vector import VectorEnv
 
+    class ProcGensOwn(ProcGen):
+        def fastest(self):
+            return self
+
     config = yaml.safe_load((run / "config.yaml").read_bytes())
     model, data = config["model"]["init_args"], config["data"]["init_args"]
-    agent, env, count = load(run, step=0), ProcGen(**data["env"]["init_args"]), data["num_envs"]
+    agent = load(run, step=0)
+    env = (ProcGen if tiles else ProcGensOwn)(**data["env"]["init_args"])
+    count = data["num_envs"]
 
     class Games(VecEnv):
         def __init__(self):
@@ -122,10 +131,15 @@ def main():
     parser.add_argument("--config", default="quickstart")
     parser.add_argument("--iterations", type=int, default=120)
     parser.add_argument("--busy", action="store_true")
+    parser.add_argument("--tiny", action="store_true", help="only check that this script runs")
+    parser.add_argument("--tiles", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--like", type=Path, help=argparse.SUPPRESS)
     args, overrides = parser.parse_known_args()
     if args.like:
-        return stable_baselines3(args.like, args.iterations)
+        return stable_baselines3(args.like, args.iterations, args.tiles)
+    if args.tiny:
+        args.iterations = 4
+        overrides += ["--data.num_envs=4", "--data.minibatch_size=32", "--spectra=null"]
 
     variants = {"bimpala": []}
     if args.busy:
@@ -138,12 +152,15 @@ def main():
         for name, options in variants.items():
             (job,) = race(fit(Path(scratch, name), *common, *options))
             rows[name] = steps_per_second(Path(scratch, name)), job.peak_gb
-        if not args.busy:
-            (job,) = race(Job(__file__, "--like", Path(scratch, "bimpala"), "--iterations", args.iterations))
-            rows["Stable-Baselines3"] = float(job.stdout), job.peak_gb
+        baselines = (
+            {"Stable-Baselines3, tiles": ["--tiles"]} if Run(Path(scratch, "bimpala")).task.game == "maze" else {}
+        )
+        for name, options in ({} if args.busy else baselines | {"Stable-Baselines3": []}).items():
+            (job,) = race(Job(__file__, "--like", Path(scratch, "bimpala"), "--iterations", args.iterations, *options))
+            rows[name] = float(job.stdout), job.peak_gb
     baseline = list(rows.values())[-1][0]
     for name, (speed, peak) in rows.items():
-        print(f"{name:20} {speed:8,.0f} steps/s  {speed / baseline:5.2f}×  {peak:5.2f} GB in the main process")
+        print(f"{name:25} {speed:8,.0f} steps/s  {speed / baseline:5.2f}×  {peak:5.2f} GB in the main process")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-# A small agent that learns mazes up to 7×7 from the game's own reward, in a few minutes on two cores.
+# A small agent that learns mazes up to 7×7 from the game's own reward, in minutes on a CPU.
 base: ppo
 total_steps: 450e3
 threads: 1 # the games run beside it, so results do not depend on the number of cores
@@ -16,13 +16,14 @@ data:
   gae_lambda: 0.7
   max_episode_steps: 16
   overlap: true
-  workers: 2
+  workers: 0
 optimizer:
   lr: 2e-3
 trainer:
   accelerator: cpu
   precision: 32-true
 held_out: {levels: 32, times: 4}
+attention_maps: {times: 1}
 recorder:
   layers: [logits, value, fc]
 only_if: # so that another game, or another class of network, can take the place of these

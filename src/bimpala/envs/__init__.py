@@ -3,6 +3,7 @@
 from bimpala.envs.actions import MOVES
 from bimpala.envs.base import Environment, Game
 from bimpala.envs.gymnasium_env import Gymnasium
+from bimpala.envs.levels import TrainingLevels
 from bimpala.envs.play import Episode, Evaluation, evaluate, play, random_policy
 from bimpala.envs.procgen import GAMES, ProcGen
 
@@ -15,6 +16,7 @@ __all__ = [
     "Game",
     "Gymnasium",
     "ProcGen",
+    "TrainingLevels",
     "evaluate",
     "play",
     "random_policy",

@@ -1,0 +1,141 @@
+"""What users change in PPO, and scripts as they write them."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from lightning import Trainer
+from plugins import Colours, MeanColour
+from training import ROUNDING, imbalance
+
+from bimpala import Agent, InputError, dual
+from bimpala.ppo import PPO, Rollouts
+from bimpala.ppo.actor import graph_obstacle
+from bimpala.tf32 import TF32
+
+pytestmark = pytest.mark.usefixtures("cli")
+
+
+def fit(module, *callbacks):
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    trainer = Trainer(accelerator="cpu", default_root_dir="run", callbacks=[dual.Tape(), *callbacks], **quiet)
+    trainer.fit(module, Rollouts(Colours(), num_envs=4, rollout_steps=4, minibatch_size=16, passes=1))
+    return module
+
+
+def replay(trained, **options):
+    question = dual.decision(trained.network, Colours().make_level(1).frame)
+    return dual.attribute(trained.run, question, replay=True, env=Colours(), **options)[0]
+
+
+def test_the_settings_are_attributes():
+    module = PPO(MeanColour(), total_steps=32)
+    module.value_weight = 0
+    before = module.network.value.weight.clone()
+    assert fit(module).network.value.weight.equal(before) and replay(module).drift == 0
+
+
+def test_forward_acts_trains_and_replays():
+    class Sharper(PPO):
+        def forward(self, frames):
+            logits, value = self.network(frames)
+            return logits * (1 + self.env_steps // 1000 + self.factor), value
+
+        factor = 0.0
+
+    module = Sharper(MeanColour(), total_steps=48)
+    module.factor = 30.0
+    with pytest.warns(UserWarning, match="its network alone"):
+        curves = fit(module).run.curves
+    assert curves["losses/entropy"].values.max() < 0.6 and abs(curves["losses/old_approx_kl"].values).max() < 1e-5
+    assert imbalance(replay(module, module=module)) < ROUNDING
+    with pytest.raises(InputError, match="pass module=Sharper"):
+        replay(module)
+
+
+@pytest.mark.parametrize("hook", ["on_train_epoch_start", "on_train_batch_start", "on_before_zero_grad"])
+def test_a_replay_that_differs_at_all_is_refused_whichever_hook_made_it_so(hook):
+    def nudge(self, *_):
+        self.entropy_weight += 1e-4
+
+    module = fit(type("Nudged", (PPO,), {hook: nudge})(MeanColour(), total_steps=48))
+    with pytest.raises(InputError, match="a method of Nudged"):
+        replay(module)
+
+
+def test_the_rounding_of_matrix_products_is_taped_and_replayed():
+    seen = []
+
+    class Looks(PPO):
+        def extra_loss(self, batch, logits, value):
+            seen.append(TF32.current().matmul)
+            return 0 * value
+
+    with TF32(matmul="high").applied():
+        module = fit(Looks(MeanColour(), total_steps=16), dual.Recorder(["logits"]))
+    seen.clear()
+    assert replay(module, module=module).drift == 0 and set(seen) == {"high"} and TF32.current().matmul == "highest"
+
+
+def test_a_loss_term_that_follows_the_steps_compiles_once():
+    graphs = []
+
+    class Fading(PPO):
+        def extra_loss(self, batch, logits, value):
+            return value.square() * max(0, 1 - self.env_steps / 1000)
+
+        def prepare(self):
+            def backend(graph, _):
+                graphs.append(graph)
+                return graph
+
+            super().prepare(lambda function: torch.compile(function, backend=backend, dynamic=False))
+            self._compile = False  # the actor need not compile
+
+    assert len(fit(Fading(MeanColour(), total_steps=64, compile=True)).run.curves["losses/extra_loss"].steps) == 4
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize(
+    "habit",
+    [lambda x: torch.distributions.Categorical(logits=x).logits, lambda x: x[x > 0], lambda x: x * x.max().item()],
+)
+def test_a_network_that_waits_for_the_host_is_kept_out_of_a_cuda_graph(habit):
+    frames = torch.zeros(2, 64, 64, 3, dtype=torch.uint8)
+    agent = Agent(channels=2, hidden=4, whiten=True, normalise=True)
+    assert graph_obstacle(agent, frames) is None
+    agent.register_forward_hook(lambda _, __, outputs: (habit(outputs[0]), outputs[1]))
+    assert "needs the host" in graph_obstacle(agent, frames)
+
+
+SCRIPT = """
+import gymnasium
+from gymnasium.envs.classic_control import CartPoleEnv
+from bimpala import envs
+from bimpala.envs.vector import VectorEnv
+
+open("ran", "a").write("once")
+
+
+class Pole(CartPoleEnv):
+    pass
+
+
+class Mine(envs.Gymnasium):
+    pass
+
+
+gymnasium.register("OwnPole-v0", "__main__:Pole", max_episode_steps=9)
+games = [VectorEnv(Mine("OwnPole-v0"), [1, 2], workers=workers) for workers in (0, 1)]
+for each in games:
+    each.step([0, 1])
+    each.close()
+gymnasium.registry.pop("OwnPole-v0")
+"""
+
+
+def test_a_script_needs_no_main_guard_and_its_own_classes_reach_the_workers():
+    Path("script.py").write_text(SCRIPT)
+    alone, spread = runpy.run_path("script.py", run_name="__main__")["games"]
+    assert alone.frames.any() and (alone.frames == spread.frames).all() and Path("ran").read_text() == "once"
