@@ -38,7 +38,7 @@ def background(name: str, device: torch.device) -> ThreadPoolExecutor:
 def deterministic(on: bool = True) -> Iterator[None]:
     """Kernels that always round alike, on which resuming and replay depend. Where torch has none, it warns."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    settings: Any = torch.utils.deterministic  # type: ignore[attr-defined]
+    settings: Any = torch.utils.deterministic
     was_on = torch.are_deterministic_algorithms_enabled()
     warned = torch.is_deterministic_algorithms_warn_only_enabled()
     filled = settings.fill_uninitialized_memory

@@ -225,7 +225,7 @@ COMMAND = Command(
         "--site": Option(
             "a layer with weights, or network for all of them (default: logits; for a behaviour, network)"
         ),
-        "--level": Option("levels to play (default: the first held-out one)", whole, nargs="+"),
+        "--level": Option("levels to play (default: 1000000)", whole, nargs="+"),
         "--step": Option("episode steps to play each for (default: 0)", whole, nargs="+"),
         "--image": Option("saved frames, instead of levels", nargs="+"),
         "--eigenvalue": Option("of that action, channel or direction; 0 is the top", whole, nargs="+", metavar="I"),

@@ -15,11 +15,12 @@ from bimpala.compare import Group, Match, compare_runs, match_eigenvectors
 from bimpala.compare.matching import MAX_AGENTS, MAX_FRAMES, MAX_TOP, MIN_FRAMES, wandering_frames
 from bimpala.devices import find_device
 from bimpala.display import Parts, Table, estimate
-from bimpala.envs import ProcGen
+from bimpala.envs.origins import can_make, environment_of
 from bimpala.errors import check_range, integer
 from bimpala.intervals import Estimate
+from bimpala.nn.file import read_description
 from bimpala.paths import PathLike
-from bimpala.run import load
+from bimpala.run import Run, load
 from bimpala.viz.comparison import plot_curves, plot_matches, plot_scores
 
 if TYPE_CHECKING:
@@ -127,8 +128,10 @@ def compare(
         if not top or len(group.runs) < 2 or group.label.partition(",")[0] != "bilinear":
             return []
         check_range("the number of seeds to match (--top 0 skips that)", len(group.runs), 2, MAX_AGENTS)
+        if not can_make(Run(group.runs[0]).task) or read_description(Run(group.runs[0]).agent_file)["network"] is None:
+            return []
         agents = [load(folder).to(where) for folder in group.runs]
-        return match_eigenvectors(agents, wandering_frames(ProcGen.of(agents[0]), levels, seed), top=top, seed=seed)
+        return match_eigenvectors(agents, wandering_frames(environment_of(agents[0]), levels, seed), top=top, seed=seed)
 
     groups = [MatchedGroup(**vars(group), matches=matches(group)) for group in comparison.groups]
     fields: dict = vars(comparison) | {"groups": groups}

@@ -120,6 +120,7 @@ def evaluate(
     tendency = behaviour and find_behaviour(behaviour, env, start_level=start_level)
     outputs = None if out is None else reserve(Evaluated, out)
     played = envs.evaluate(subject.agent, env=env, greedy=greedy, **settings)
+    subject.warn_if_trained_on([episode.level for episode in played.episodes])
     random = envs.evaluate(envs.random_policy(env), env=env, **settings)
 
     task = {name: getattr(env, name, None) for name in ("game", "mode", "four_moves", "max_size", "random_start")}

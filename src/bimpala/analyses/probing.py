@@ -106,7 +106,7 @@ def probe(
     device: Device = None,
     out: PathLike | None = None,
 ) -> Analysis[Probed]:
-    """Fit a linear probe for a concept at every site, and score it on held-out levels beside three controls.
+    """Fit a linear probe for a concept at every site, and score it on other levels beside three controls.
 
     The `result` is a `probes.ProbeTable`.
     """

@@ -6,7 +6,8 @@ import hashlib
 import math
 import os
 import re
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from bimpala.devices import find_device
 from bimpala.envs import GAMES, Environment, Gymnasium, ProcGen
 from bimpala.envs.base import HELD_OUT
 from bimpala.envs.origins import environment_of, make_again
-from bimpala.envs.task import task_of
+from bimpala.envs.task import Task, task_of
 from bimpala.errors import InputError, choice
 from bimpala.files import fingerprint, write_bytes
 from bimpala.nn import Origin, wrap
@@ -106,6 +107,21 @@ class Subject:
     def task(self) -> str | None:
         """The title of the environment in which it is analysed."""
         return self.given_env.title if self.given_env else _task_of(self.agent)
+
+    @property
+    def training(self) -> Task | None:
+        """The task that it trained on, if it is analysed in that game, where a level's number means the same."""
+        trained = task_of(self.agent)
+        if trained is None or self.given_env is None:
+            return trained
+        return trained if trained.same_game(self.given_env.task) else None
+
+    def warn_if_trained_on(self, levels: Sequence[int]) -> None:
+        known = self.training and self.training.levels
+        if known and (met := known.among(levels)):
+            start = known.held_out(len(levels)).start
+            words = f"{len(met):,} of these {len(levels):,} levels are training levels of {self.name}"
+            warnings.warn(f"{words}: its held-out ones begin at --start_level {start}", stacklevel=3)
 
     def step_limit(self, usual: int) -> int:
         """A usual limit suits ProcGen. Elsewhere it may end episodes before they can be solved."""

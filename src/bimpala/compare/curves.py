@@ -235,6 +235,8 @@ def _game_notes(runs: Sequence[Trial], end: int, score: str, asked: bool) -> Ite
         yield f"Before step {late:,}, no episode of {game} can time out: the training return counts only shorter ones."
     if any(run.curves["return"].size < 0.9 * run.curves["entropy"].size for run in runs):
         yield f"Few episodes of {game} end in an iteration, and its training return weighs iterations, not episodes."
+    if score == "held_out" and not all(run.levels_known for run in runs):
+        yield f"{game} does not say which levels train, so those that it was scored on may not be held out."
     if score == "training":
         if any(run.settings.get("data.max_episode_steps") for run in runs):
             yield f"Training episodes of {game} were cut short, so its scores are not comparable with published ones."

@@ -15,8 +15,9 @@ from torch import Tensor
 
 from bimpala import eigen
 from bimpala.eigen.survey import moves_and_value
-from bimpala.envs import MOVES, ProcGen, play, random_policy
+from bimpala.envs import Environment, play, random_policy
 from bimpala.envs.base import HELD_OUT
+from bimpala.envs.origins import environment_of
 from bimpala.errors import InputError, check_range
 from bimpala.nn import Agent
 from bimpala.nn.agent import Frames
@@ -74,9 +75,9 @@ def match_eigenvectors(
     check_range("top", top, 1, MAX_TOP)
     check_range("seed", seed, 0, 2**63)
     if frames is None:
-        if len({repr(ProcGen.of(agent)) for agent in agents}) > 1:
+        if len({repr(environment_of(agent).task) for agent in agents}) > 1:
             raise InputError("these agents do not share a game and its options: pass the frames to match them on")
-        frames = wandering_frames(ProcGen.of(agents[0]), 512, seed)
+        frames = wandering_frames(environment_of(agents[0]), 512, seed)
     check_range("the number of frames", len(frames), MIN_FRAMES, MAX_FRAMES)
     top = min(top, *(min(2 * agent.options["hidden"], agent.fc.left.weight.shape[1]) for agent in agents))
     responses = [_responses(agent, frames, top, seed) for agent in progress(agents, "matching", unit="agent")]
@@ -86,7 +87,7 @@ def match_eigenvectors(
         correlations = (own.activations @ theirs.activations.mT).abs().clamp(max=1)
         effects = own.contributions @ theirs.contributions.mT
         lucky = torch.einsum("dif,rjf->dirj", own.activations, theirs.random).abs().amax(dim=3).quantile(0.95, dim=2)
-        for d, direction in enumerate([*MOVES, "value"]):
+        for d, direction in enumerate(moves_and_value(agents[0])):
             for i, j in np.transpose(linear_sum_assignment(correlations[d], maximize=True)).tolist():
                 r, chance, effect = float(correlations[d, i, j]), float(lucky[d, i]), float(effects[d, i, j])
                 recurs = r > max(chance, STRONG) and effect > 0
@@ -94,7 +95,7 @@ def match_eigenvectors(
     return matches
 
 
-def wandering_frames(env: ProcGen, levels: int, seed: int) -> UInt8[np.ndarray, "level 64 64 3"]:
+def wandering_frames(env: Environment, levels: int, seed: int) -> UInt8[np.ndarray, "level 64 64 3"]:
     """The last frame of a short random walk in each level, which favours no agent."""
     chosen, frames = range(HELD_OUT, HELD_OUT + levels), []
     for start in progress(range(0, levels, _BATCH), "collecting frames", unit="batch"):

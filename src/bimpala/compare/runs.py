@@ -34,6 +34,7 @@ class Trial:
     seed: Any
     settings: Mapping[str, Any] = field(repr=False)
     curves: Mapping[str, Float[np.ndarray, "2 point"]] = field(repr=False)
+    levels_known: bool = True
 
     @property
     def steps(self) -> int:
@@ -65,11 +66,20 @@ def read_trial(folder: PathLike) -> Trial:
         settings.get("data.env.name") or settings.get("data.env.id") or settings.get("data.env.class_path", "maze"),
         [],
     )
-    if "data.env.game" in settings:
-        env = ProcGen(**{name: settings[key] for name in ProcGen().options if (key := f"data.env.{name}") in settings})
+    task = run.task
+    if task and task.game:
+        env = ProcGen(**{name: value for name, value in task.init_args.items() if name != "more_of"})
         game, variant = env.game, env.variant
     # Returns in another variant of a game, or under another limit, are on another scale.
     variant += [f"{limit} steps"] if (limit := settings.get("held_out.max_steps")) else []
     name, logged = f"{game} ({', '.join(variant)})".removesuffix(" ()"), run.curves
     curves = {metric: np.array(logged.get(tag, ([], [])), float) for metric, tag in TAGS.items()}
-    return Trial(run.path, name, str(gate).strip().lower(), settings.get("seed_everything"), settings, curves)
+    return Trial(
+        run.path,
+        name,
+        str(gate).strip().lower(),
+        settings.get("seed_everything"),
+        settings,
+        curves,
+        bool(task and task.levels),
+    )

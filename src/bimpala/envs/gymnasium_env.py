@@ -73,7 +73,7 @@ class Gymnasium(Mixing, Environment):
 
         spec = registry.get(self.id)
         if spec is not None and isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
-            spec = replace(spec, entry_point=load_env_creator(spec.entry_point))
+            spec = replace(spec, entry_point=load_env_creator(spec.entry_point))  # type: ignore[arg-type]
         return _registered, (type(self), self.id, spec), vars(self)
 
     @property

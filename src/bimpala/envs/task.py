@@ -38,6 +38,13 @@ class Task:
         """ProcGen's name for it, if it is one of those."""
         return self.init_args.get("game", "maze") if self.class_path == PROCGEN else None
 
+    def same_game(self, other: "Task") -> bool:
+        return self._name == other._name
+
+    @property
+    def _name(self) -> tuple[str | None, ...]:
+        return self.class_path, self.game, self.init_args.get("id"), self.subclass
+
     def stored(self) -> dict[str, Any]:
         return asdict(self)
 

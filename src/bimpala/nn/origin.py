@@ -55,4 +55,6 @@ class Origin:
     def from_stored(cls, metadata: Mapping[str, Any]) -> "Origin":
         """Formats before 4 have no task, and lack the later fields."""
         known = {each.name: metadata[each.name] for each in fields(cls) if each.name in metadata}
-        return cls(**known | {"task": known.get("task") and Task.from_stored(known["task"])})
+        if known.get("task"):
+            known["task"] = Task.from_stored(known["task"])
+        return cls(**known)

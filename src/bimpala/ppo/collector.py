@@ -56,7 +56,7 @@ class Collector:
         tables = np.empty((steps + 1, games), self.envs.table.dtype)
         beyond = np.zeros((steps, games), np.float32)  # the value that was still to come where time ran out
         tables[0] = self.envs.table
-        again = self.level_scores and self.level_scores.draw(random, (steps, games))
+        again = self.level_scores.draw(random, (steps, games)) if self.level_scores else None
         with actor.on_stream():
             noise = torch.from_numpy(gumbel).to(actor.device)
             for t in range(steps):

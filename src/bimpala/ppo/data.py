@@ -182,7 +182,7 @@ class Rollouts(LightningDataModule):
         seeds = self._random(_LEVELS, 0).integers(2**31, size=self.num_envs).tolist()
         envs = VectorEnv(self.env, seeds, self.max_episode_steps, workers)
         self._thread = background("collector", device)
-        scores = self.level_replay and LevelScores(self.level_replay, self.num_envs)
+        scores = LevelScores(self.level_replay, self.num_envs) if self.level_replay else None
         self._actor = actor
         self._collector = Collector(envs, self.gamma, self.gae_lambda, self.scale_rewards, scores)
         if self.progress.games:

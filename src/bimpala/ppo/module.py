@@ -108,8 +108,8 @@ class PPO(AgentModule):
     ) -> tuple[Tensor, Tensor, Outputs | None]:
         with torch.autocast(batch["frames"].device.type, torch.bfloat16, enabled=mixed, cache_enabled=False):
             logits, value = self.forward(batch["frames"])
-        outputs = logits.float(), value.float()
-        losses, statistics = ppo_loss(*outputs, batch, **self.loss_settings)
+        logits, value = outputs = logits.float(), value.float()
+        losses, statistics = ppo_loss(logits, value, batch, **self.loss_settings)
         return losses, statistics, outputs if with_outputs else None
 
     def configure_optimizers(self) -> Optimizer:

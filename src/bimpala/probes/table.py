@@ -69,7 +69,7 @@ def score_summary(lead: str, test_frames: int, scores: SiteScores) -> Parts:
     for site, fits in scores.items():
         values = [*(fits["probe"][name] for name in names), *(fits[control][names[0]] for control in controls)]
         rows.append([site, *(number(value, ".3f") for value in values)])
-    title = f"{lead}{test_frames:,} test frames from held-out levels"
+    title = f"{lead}{test_frames:,} test frames from levels that the probe has not seen"
     yield Table(title, ["site", *(SCORES[name] for name in names), *controls], rows)
     yield f"The last three are controls: {SCORES[names[0]]} on shuffled labels, an untrained network and pixels."
 

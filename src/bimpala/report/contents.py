@@ -21,6 +21,7 @@ from bimpala.envs.base import HELD_OUT
 from bimpala.envs.levels import MAX_SEED
 from bimpala.envs.play import outputs
 from bimpala.envs.policy_map import PolicyMap, policy_map
+from bimpala.envs.task import UnseenLevels
 from bimpala.errors import InputError, check_range
 from bimpala.nn.sites import Network, wrap
 from bimpala.paths import PathLike
@@ -39,7 +40,7 @@ class Contents:
 
     Attributes:
         source: The agent as it was named, which with `flags` is how the page's commands name it.
-        result: The agent's play on held-out levels, that of random actions, and the episode limit of both.
+        result: The agent's play, that of random actions, and the episode limit and the levels of both.
         retraining: A sentence on each run that was trained anew.
         missing: The shell command for each kind of analysis that applies and was not saved.
     """
@@ -51,7 +52,7 @@ class Contents:
     seed: int
     max_steps: int
     replay: bool
-    result: tuple[Evaluation, Evaluation, int | None]
+    result: tuple[Evaluation, Evaluation, int | None, UnseenLevels]
     retraining: list[str]
     walk: Walkthrough
     attributions: list[Attribution]
@@ -106,8 +107,9 @@ def gather(
                 raise
             skipped["training frames"] = str(error)
 
+    unseen = UnseenLevels.of(subject.training, RESULT_LEVELS)
     played, random = (
-        evaluate(each, levels=RESULT_LEVELS, max_steps=limit, seed=seed, env=env)
+        evaluate(each, levels=RESULT_LEVELS, start_level=unseen.levels.start, max_steps=limit, seed=seed, env=env)
         for each in (agent, random_policy(env))
     )
     policies, spectra = {}, {}
@@ -125,7 +127,7 @@ def gather(
         seed,
         max_steps,
         replay,
-        (played, random, limit),
+        (played, random, limit, unseen),
         [findings.retraining(each, [card.analysis for card in cards]) for each in retrained],
         walk,
         attributions,

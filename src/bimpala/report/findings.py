@@ -12,6 +12,7 @@ from bimpala.eigen import Spectrum
 from bimpala.envs import Episode, Evaluation
 from bimpala.envs.maze import STEPS
 from bimpala.envs.policy_map import PolicyMap
+from bimpala.envs.task import UnseenLevels
 from bimpala.intervals import Estimate
 from bimpala.words import span
 
@@ -26,12 +27,12 @@ class Retrained(NamedTuple):
     after: Estimate
 
 
-def result(agent: Evaluation, random: Evaluation, limit: int | None) -> str:
+def result(agent: Evaluation, random: Evaluation, limit: int | None, levels: UnseenLevels) -> str:
     ours, theirs = agent.mean_return, random.mean_return
     verdict = "better than" if ours.low > theirs.high else "worse than" if ours.high < theirs.low else "much like"
     within = "" if limit is None else f" within {limit:,} steps"
     return (
-        f"The agent plays {verdict} random actions: of {len(agent.episodes)} held-out levels it solves "
+        f"The agent plays {verdict} random actions: of {levels} it solves "
         f"{agent.solved.mean:.0%}{within}, against {random.solved.mean:.0%}, for a mean return of {ours.mean:.1f}, "
         f"against {theirs.mean:.1f}."
     )

@@ -57,7 +57,7 @@ def task_in(settings: Mapping[str, Any], known: Task | None) -> Task | None:
             return known
         return replace(known, levels=TrainingLevels(0, known.init_args["num_levels"]))
     options = {name: settings[key] for name in ProcGen().options if (key := f"data.env.{name}") in settings}
-    return replace(ProcGen(**options).task, subclass=known and known.subclass)
+    return replace(ProcGen(**options).task, subclass=known.subclass if known else None)
 
 
 def differences(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, tuple[Any, Any]]:

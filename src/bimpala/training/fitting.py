@@ -81,7 +81,7 @@ def fit(
             raise InputError("give --run_dir, so that every process of this job uses the same folder")
         run = request.run or Run.new(request.logs)
         checkpoint = run.checkpoint if request.resume and run.checkpoint.exists() else request.checkpoint
-        saved = checkpoint and read_checkpoint(checkpoint)
+        saved = read_checkpoint(checkpoint) if checkpoint else None
         # Until there is a trainer, Lightning takes the first process of every node for rank 0.
         if _rank() == 0 and (nodes == 1 or int(os.environ.get("NODE_RANK", 0)) == 0):
             _, action = stack.enter_context(claimed(run, _start(request, saved), exact=True))
@@ -92,10 +92,10 @@ def fit(
                 set_history_aside(run)
             os.environ[_FOLDER_VARIABLE] = str(run.path.resolve())
             stack.callback(os.environ.pop, _FOLDER_VARIABLE)
+        resumed_step = -1 if request.resume else None
         if checkpoint and saved:
             resumed_step = _reached(checkpoint, saved, cli)
         else:
-            resumed_step = -1 if request.resume else None
             cli.load_first_weights()
         _train(cli, cli.build_trainer(run, resumed_step), run, checkpoint)
     return run

@@ -52,7 +52,7 @@ def read_request(
     if resume and checkpoint:
         raise InputError("--resume continues a run where it stopped, and --ckpt_path starts a new one: give only one")
 
-    source = checkpoint and Run.holding(checkpoint)
+    source = Run.holding(checkpoint) if checkpoint else None
     if source and not files:
         files = [source.config_file]
     if resume and not files and start_from is None:

@@ -33,7 +33,7 @@ def plot_scores(table: ProbeTable) -> Figure:
         scores = [table.controls[site][control][score] for site in sites]
         axis.plot(scores, sites, style, color=colour, label=CONTROL_NAMES[control])
     axis.set_yticks(sites, sites, fontsize=9, parse_math=False)
-    axis.set(xlabel=f"{SCORES[score]} on held-out levels", xlim=(min(0, axis.get_xlim()[0]), 1.04))
+    axis.set(xlabel=f"{SCORES[score]} on levels that the probe has not seen", xlim=(min(0, axis.get_xlim()[0]), 1.04))
     axis.invert_yaxis()
     figure.legend(loc="outside upper center", ncols=2, frameon=False)
     return figure

@@ -84,6 +84,10 @@ class TileMaze(Environment):
 class TileGame(Game):
     """Its frame is drawn only when it is asked for."""
 
+    cells: bytearray
+    _mouse: int
+    _clock: int
+
     def __init__(self, maze: TileMaze, draws: Draws, twister: Twister | None, vary_start: bool) -> None:
         self.actions = maze.actions
         self.mode = maze.layouts.mode
