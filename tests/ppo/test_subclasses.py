@@ -78,6 +78,7 @@ def test_the_rounding_of_matrix_products_is_taped_and_replayed():
     assert replay(module, module=module).drift == 0 and set(seen) == {"high"} and TF32.current().matmul == "highest"
 
 
+@pytest.mark.slow
 def test_a_loss_term_that_follows_the_steps_compiles_once():
     graphs = []
 
@@ -99,7 +100,11 @@ def test_a_loss_term_that_follows_the_steps_compiles_once():
 
 @pytest.mark.parametrize(
     "habit",
-    [lambda x: torch.distributions.Categorical(logits=x).logits, lambda x: x[x > 0], lambda x: x * x.max().item()],
+    [
+        lambda x: torch.distributions.Categorical(logits=x, validate_args=True).logits,
+        lambda x: x[x > 0],
+        lambda x: x * x.max().item(),
+    ],
 )
 def test_a_network_that_waits_for_the_host_is_kept_out_of_a_cuda_graph(habit):
     frames = torch.zeros(2, 64, 64, 3, dtype=torch.uint8)

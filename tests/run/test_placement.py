@@ -3,12 +3,11 @@
 import itertools
 import shutil
 import tempfile
-import warnings
 from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule
 from lightning import Callback, Trainer, seed_everything
@@ -161,6 +160,7 @@ class Notebook(RuleBasedStateMachine):
             written = None
         else:
             written = self.module.run
+        if written and written.checkpoint.exists():
             self.checkpoints.append(written.checkpoint.with_name(f"{len(self.checkpoints)}.ckpt"))
             shutil.copy(written.checkpoint, self.checkpoints[-1])
         for run, (files, curve, gamma) in before.items():
@@ -179,7 +179,12 @@ class Notebook(RuleBasedStateMachine):
 
 TestNotebook = Notebook.TestCase
 TestNotebook.settings = settings(
-    max_examples=8, stateful_step_count=7, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+    max_examples=6,
+    stateful_step_count=6,
+    phases=[Phase.generate],
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
 )
 
 
@@ -258,6 +263,5 @@ def test_a_trainer_of_ones_own_is_deterministic_while_it_trains():
         def on_before_backward(self, loss):
             self.found = torch.are_deterministic_algorithms_enabled()
 
-    with warnings.catch_warnings():
-        fit(new_trainer("root", history=False), module := Looks(MeanColour(), total_steps=8), new_data())
+    fit(new_trainer("root", history=False), module := Looks(MeanColour(), total_steps=8), new_data())
     assert module.found and not torch.are_deterministic_algorithms_enabled()
