@@ -110,8 +110,9 @@ def test_a_second_fit_resumes_the_first_or_leaves_it_alone(same, checkpoint, kil
     assert kept.items() <= saved(root).items()
     if history:
         question = dual.decision(module.network, Colours().make_level(1).frame)
-        answers = [dual.attribute(module.run, question, env=Colours(), replay=replay)[0] for replay in (False, True)]
-        assert imbalance(*answers) < ROUNDING and answers[0].samples == answers[1].samples == 32
+        for replay in (False, True):
+            (answer,) = dual.attribute(module.run, question, env=Colours(), replay=replay)
+            assert answer.samples == 32 and answer.base + answer.attributed == pytest.approx(answer.output, abs=1e-6)
 
 
 class Notebook(RuleBasedStateMachine):
