@@ -1,7 +1,9 @@
-"""Mechanisms from the weights: the eigenfilters of bilinear layers, and edits that test them."""
+"""Mechanisms from the weights: the eigenfilters of bilinear layers, their circuits, and edits that test them."""
 
 from bimpala.eigen.ablation import Ablation, ablate
 from bimpala.eigen.activations import TopFrames, layer_input, residual, top_frames
+from bimpala.eigen.circuits.finding import circuit, mean_circuit
+from bimpala.eigen.circuits.result import Circuit
 from bimpala.eigen.connections import Split, split, trace
 from bimpala.eigen.directions import action_weights, as_direction
 from bimpala.eigen.edits import keep, remove, truncate
@@ -11,6 +13,7 @@ from bimpala.eigen.spectrum import Spectrum, decompose, overlap
 
 __all__ = [
     "Ablation",
+    "Circuit",
     "Spectrum",
     "Split",
     "TopFrames",
@@ -18,10 +21,12 @@ __all__ = [
     "action_weights",
     "as_direction",
     "bilinear_sites",
+    "circuit",
     "decompose",
     "interaction_tensor",
     "keep",
     "layer_input",
+    "mean_circuit",
     "overlap",
     "quadratic_form",
     "remove",

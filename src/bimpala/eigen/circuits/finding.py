@@ -1,0 +1,156 @@
+"""Finding the circuit of one decision, and the mean circuit of many."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from bimpala.eigen.circuits.decision import Action, Decision, Policy
+from bimpala.eigen.circuits.graph import Edge, Node, Scores, edges, strongest
+from bimpala.eigen.circuits.interventions import intervene
+from bimpala.eigen.circuits.result import Circuit
+from bimpala.eigen.circuits.tracer import Frames, Tracer, differentiating
+from bimpala.envs.behaviours import MAX_FRAMES
+from bimpala.envs.play import outputs
+from bimpala.errors import InputError, check_range, first_line, integer
+from bimpala.nn.sites import Network, as_tensor, wrap
+
+NODES, MEAN_NODES, MAX_NODES = 50, 20, 1000
+_TO_ONE_LAST = 5  # nodes of the inner layers, for each that is kept of the last
+
+
+def circuit(
+    agent: nn.Module,
+    frame: Any,
+    *,
+    action: Action | None = None,
+    versus: Action | None = None,
+    centred: bool = False,
+    nodes: int | None = None,
+    seed: int = 0,
+) -> Circuit:
+    """Account for one decision: by pixel, and by a graph of the nodes that carry most of it.
+
+    >>> from bimpala.nn import MLP
+    >>> found = circuit(MLP(["angle", "speed"], actions=2), [0.3, -1.0], action=0, versus=1)
+    >>> found.pixels.shape, found.residual < 1e-9
+    (torch.Size([2]), True)
+
+    Args:
+        frame: One observation, without a batch axis.
+        action: A name, a number or "value". By default the likeliest action.
+        versus: Another action, whose logit is subtracted.
+        centred: Subtract the mean logit, on which no policy depends.
+        nodes: How many to keep before the last layer: by default 50, or half of all if that is fewer. A fifth as many
+            are kept of the last.
+        seed: For the random nodes that the circuit is tested against.
+    """
+    frames = _as_frames(frame)[None]
+    tracer = make_tracer(agent, frames, action, versus, centred)
+    return find(tracer, frames, places=True, nodes=nodes, seed=seed)
+
+
+def mean_circuit(
+    agent: nn.Module,
+    frames: Any,
+    *,
+    action: Action | None = None,
+    versus: Action | None = None,
+    centred: bool = False,
+    nodes: int | None = None,
+    seed: int = 0,
+) -> Circuit:
+    """The mean of the circuits on many frames. A node is a filter at all its places, and by default 20 are kept.
+
+    The other arguments are those of `circuit`. The likeliest action is that with the highest mean probability.
+    """
+    frames = _as_frames(frames)
+    check_range("the number of frames", len(frames) if frames.ndim else 0, 1, MAX_FRAMES)
+    tracer = make_tracer(agent, frames, action, versus, centred)
+    return find(tracer, frames, places=False, nodes=nodes, seed=seed)
+
+
+@differentiating()
+def pixel_maps(agent: nn.Module, frames: Any, actions: Sequence[Action]) -> Float[Tensor, "frame ..."]:
+    """What each pixel of each frame gives to the logit of that frame's action."""
+    frames = _as_frames(frames)
+    maps: dict[int, Tensor] = {}
+    for action in dict.fromkeys(actions):
+        own = torch.tensor([i for i, each in enumerate(actions) if each == action])
+        tracer = make_tracer(agent, frames[own], action)
+        for batch in tracer.batches(own, "mapping"):
+            maps.update(zip(batch.tolist(), tracer.account(frames[batch])[1].pixels, strict=True))
+    return torch.stack([maps[i] for i in range(len(frames))])
+
+
+@differentiating()
+def make_tracer(
+    agent: nn.Module, frames: Frames, action: Action | None, versus: Action | None = None, centred: bool = False
+) -> Tracer:
+    network: Network = agent if isinstance(agent, Network) else wrap(agent, example=torch.cat([frames[:1]] * 2))
+    logits = outputs(network, (frames if action is None else frames[:1]).numpy())[0]  # which also checks their shape
+    chosen = Policy.of(network, logits).likeliest if action is None else action
+    return Tracer(network, Decision.of(network, chosen, versus, centred), frames[0])
+
+
+@differentiating()
+def find(tracer: Tracer, frames: Frames, *, places: bool, nodes: int | None, seed: int | None) -> Circuit:
+    """A circuit, whose nodes are filters at single `places` or at all. Without a `seed`, it is not tested."""
+    counts = {site: tracer.count(site, places=places) for site in tracer.shapes}
+    half = -(-sum(counts[site] for site in tracer.inner_sites) // 2)
+    nodes = min(NODES if places else MEAN_NODES, half) if nodes is None else integer("nodes", nodes, 1, MAX_NODES)
+    seed = None if seed is None else integer("seed", seed, 0, 2**63)
+
+    scores: dict[str, Scores] = defaultdict(lambda: torch.zeros(()))
+    pixels = torch.zeros(())
+    base = 0.0
+    logits = []
+    decided = []
+    for batch in tracer.batches(frames, "scoring"):
+        trace, parts = tracer.account(batch)
+        for site, gradient in parts.gradients.items():
+            own = (trace.nodes[site].detach() * gradient).sum(dim=0) / len(frames)
+            scores[site] = scores[site] + (own if places else own.sum(dim=(2, 3), keepdim=True))
+        pixels = pixels + parts.pixels.sum(dim=0) / len(frames)
+        base += parts.biases / len(frames)
+        logits.append(trace.heads["logits"].detach())
+        decided.append(tracer.output(trace).detach())
+
+    kept = _keep(tracer, scores, nodes)
+    flows: dict[Edge, float] = defaultdict(float)
+    for batch in tracer.batches(frames, "joining"):
+        for edge, flow in edges(tracer, batch, kept).items():
+            flows[edge] += flow / len(frames)
+    policy = Policy.of(tracer.network, torch.cat(logits))
+    return Circuit(
+        decision=tracer.decision,
+        frames=frames,
+        policy=policy,
+        output=float(torch.cat(decided).mean()),
+        base=base,
+        pixels=pixels,
+        kept=kept,
+        flows={edge: flow for edge, flow in flows.items() if flow},
+        counts=counts,
+        interventions=None if seed is None else intervene(tracer, frames, policy, kept, seed),
+        tracer=tracer,
+    )
+
+
+def _keep(tracer: Tracer, scores: dict[str, Scores], count: int) -> list[Node]:
+    """Everything passes through the last layer, so its nodes would crowd out the others: they are chosen apart."""
+    inner = {site: own for site, own in scores.items() if site in tracer.inner_sites}
+    last = {site: own for site, own in scores.items() if site not in inner}
+    kept = strongest(tracer, inner, count) + strongest(tracer, last, -(-count // _TO_ONE_LAST))
+    return sorted(kept, key=lambda node: -abs(node.score))
+
+
+@differentiating()
+def _as_frames(frames: Any) -> Tensor:
+    try:
+        return as_tensor(frames).detach().cpu().clone()
+    except (TypeError, ValueError) as error:
+        raise InputError(f"a frame must be an array of numbers: {first_line(error)}") from error

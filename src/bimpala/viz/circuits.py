@@ -1,0 +1,152 @@
+"""A circuit in one figure, and a gallery of its filters."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from jaxtyping import UInt8
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from bimpala.eigen import Circuit
+from bimpala.eigen.circuits.graph import Node
+from bimpala.eigen.circuits.interventions import Interventions
+from bimpala.eigen.circuits.regions import regions
+from bimpala.envs.maze import Maze
+from bimpala.viz.circuit_graph import draw_graph, graph_size
+from bimpala.viz.eigenfilters import mark_cell
+from bimpala.viz.pixel_maps import lay_over
+from bimpala.viz.style import CONTROL, MAIN, NEGATIVE, NEUTRAL, POSITIVE, grid, show_frame
+
+SHOWN, IN_A_LAYER, IN_THE_LAST = 10, 4, 3
+_MOST_BARS, _WIDTH, _TOP = 10, 14.0, 3.3
+
+
+def plot_circuit(found: Circuit, *, maze: Maze | None = None) -> Figure:
+    """Above: the frame, its pixel map, the policy and the test. Below: the strongest nodes, by depth.
+
+    Args:
+        maze: What the frame shows, to name its parts and the nodes' places.
+    """
+    sketch = found.pruned(shown_nodes(found))
+    width, height = graph_size(sketch)
+    height *= min(_WIDTH / width, 1.25)
+    figure = Figure(figsize=(_WIDTH, _TOP + height + 1.1), layout="constrained")
+    rows = figure.add_gridspec(2, 1, height_ratios=(_TOP - 0.6, height))
+    mapped = found.is_picture
+    widths = [1.25, 1.25] * mapped + [0.8] * (maze is not None or not mapped) + [0.8, 0.8]
+    panels = iter([figure.add_subplot(cell) for cell in rows[0].subgridspec(1, len(widths), width_ratios=widths)])
+    if mapped:
+        _frames(next(panels), next(panels), found, maze)
+    if maze is not None or not mapped:
+        _bars(next(panels), _sources(found, maze), "What each part adds")
+    _policy(next(panels), found)
+    _test(next(panels), found, found.interventions)
+    draw_graph(figure.add_subplot(rows[1]), sketch, maze)
+    figure.suptitle(headline(found), fontsize=14, fontweight="bold", parse_math=False)
+    return figure
+
+
+def plot_nodes(found: Circuit, frames: UInt8[np.ndarray, "frame 64 64 3"], *, count: int = 6) -> Figure:
+    """A row for each filter of the figure: where it looks here, and the `frames` that excite it most."""
+    nodes = list({node.filter: node for node in reversed(shown_nodes(found))}.values())[::-1]
+    names = [node.name for node in nodes]
+    maps = found.pixels_of(names)
+    peaks = found.top_frames(names, frames, count=count)
+    figure, axes = grid(max(len(nodes), 1), 1 + min(count, len(frames)), (1.7, 1.85))
+    for node, (first, *others) in zip(nodes, axes, strict=False):
+        cells = found.tracer.shapes[node.site][2], found.tracer.shapes[node.site][3]
+        eigenvalue = "" if node.filter.eigenvalue is None else f", λ = {node.filter.eigenvalue:+.2g}"
+        title = f"{node.filter.name}{eigenvalue}\nadds {node.score:+.3g} here"
+        show_frame(first, lay_over(found.mean_frame, maps[node.name].numpy()), title, found.geometry)
+        if node.place is not None:
+            mark_cell(first, list(node.place), cells, found.geometry)
+        own = peaks[node.name]
+        for rank, axis in enumerate(others):
+            title = "excites it most\n" * (rank == 0) + f"{own.values[rank]:+.3g}"
+            show_frame(axis, np.asarray(frames[int(own.indices[rank])]), title, found.geometry)
+            mark_cell(axis, own.places[rank].tolist(), cells, found.geometry, 32)
+    return figure
+
+
+def shown_nodes(found: Circuit) -> list[Node]:
+    """The strongest nodes that fit in a figure."""
+    taken = Counter[str]()
+    inner, last = [], []
+    for node in found.kept:
+        taken[node.site] += 1
+        if node.site not in found.tracer.inner_sites:
+            last.append(node)
+        elif taken[node.site] <= IN_A_LAYER:
+            inner.append(node)
+    return inner[:SHOWN] + last[:IN_THE_LAST]
+
+
+def headline(found: Circuit) -> str:
+    number = f"{found.decision.label} is {found.output:+.3g}"
+    if len(found.frames) > 1:
+        return f"Over {len(found.frames):,} frames, {number} on average"
+    chosen = found.policy.likeliest
+    return f"The agent favours “{chosen}” ({found.policy.mean[chosen]:.0%}). Why {number}"
+
+
+def _frames(plain: Axes, mapped: Axes, found: Circuit, maze: Maze | None) -> None:
+    frame = found.mean_frame
+    show_frame(plain, frame, geometry=found.geometry)
+    show_frame(mapped, lay_over(frame, found.pixels.numpy()), geometry=found.geometry)
+    plain.set_title("The frame" if len(found.frames) == 1 else "The mean frame", fontsize=11)
+    mapped.set_title("What it looked at: red for, blue against", fontsize=11)
+    middle = 31.5
+    for name, (x, y) in (maze.landmarks if maze else {}).items():
+        others = [place[1] for other, place in (maze.landmarks if maze else {}).items() if other != name]
+        above = y < others[0] or (y == others[0] and name == "mouse") if others else y > middle
+        arrow = {"arrowstyle": "-", "color": "black", "shrinkB": 7, "linewidth": 1}
+        box = {"boxstyle": "round,pad=0.15", "facecolor": "white", "linewidth": 0, "alpha": 0.85}
+        for axis in (plain, mapped):
+            options = {"textcoords": "offset points", "ha": "center", "va": "center", "fontsize": 9}
+            label = axis.annotate(name, (x, y), (0, 24 if above else -24), arrowprops=arrow, bbox=box, **options)
+            label.set_in_layout(False)
+
+
+def _sources(found: Circuit, maze: Maze | None) -> dict[str, float]:
+    if maze is not None:
+        parts = {name: region.score for name, region in regions(found.pixels, maze, found.geometry).items()}
+    else:
+        parts = found.inputs(_MOST_BARS)
+    return parts | {"biases": found.base}
+
+
+def _bars(axis: Axes, values: Mapping[str, float], title: str, colours: Sequence[str] = (), form: str = "+.2f") -> None:
+    colours = colours or [POSITIVE if value > 0 else NEGATIVE for value in values.values()]
+    axis.barh(range(len(values)), list(values.values()), color=colours)
+    for y, value in enumerate(values.values()):
+        axis.annotate(format(value, form), (max(value, 0), y), (3, 0), textcoords="offset points", va="center", size=10)
+    low, high = min(0, *values.values()), max(0, *values.values())
+    axis.set(xlim=(low, high + 0.5 * (high - low or 1)), ylim=(max(len(values), 5) - 0.4, -0.6), xticks=[])
+    axis.set_yticks(range(len(values)), list(values), parse_math=False)
+    axis.axvline(0, color="black", linewidth=0.6)
+    axis.tick_params(length=0, labelsize=10)
+    axis.spines[:].set_visible(False)
+    axis.set_title(title, fontsize=11)
+
+
+def _policy(axis: Axes, found: Circuit) -> None:
+    chances = found.policy.mean
+    likeliest = sorted(chances, key=lambda name: -chances[name])[:_MOST_BARS]
+    shown = {name: chance for name, chance in chances.items() if name in likeliest}
+    colours = [MAIN if name == found.policy.likeliest else NEUTRAL for name in shown]
+    _bars(axis, shown, "Action probabilities", colours, ".0%")
+
+
+def _test(axis: Axes, found: Circuit, tests: Interventions | None) -> None:
+    if tests is None:
+        axis.set_axis_off()
+        return
+    values = {
+        "intact": found.output,
+        f"only the top {tests.nodes}": tests.only.output,
+        f"only {tests.nodes} random": tests.only_random.output,
+        f"without the top {tests.nodes}": tests.without.output,
+        f"without {tests.nodes} random": tests.without_random.output,
+    }
+    _bars(axis, values, "With nodes switched off", [NEUTRAL, MAIN, CONTROL, MAIN, CONTROL])
