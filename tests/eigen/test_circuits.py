@@ -264,7 +264,7 @@ def test_an_mlps_inputs_get_their_part_of_its_quadratic_form():
 def test_each_frames_map_is_that_of_its_own_action():
     agent, frames, actions = whitened(), noise(3), ["2", "0", "2"]
     each = [eigen.circuit(agent, f, action=a, nodes=1).pixels for f, a in zip(frames, actions, strict=True)]
-    torch.testing.assert_close(pixel_maps(agent, frames, actions), torch.stack(each))
+    torch.testing.assert_close(pixel_maps(agent, frames, actions), torch.stack(each).float(), rtol=1e-3, atol=1e-8)
 
 
 def test_a_head_of_zeros_has_an_empty_circuit():

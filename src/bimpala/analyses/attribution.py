@@ -194,13 +194,14 @@ def _question(agent: Any, frames: np.ndarray | None, asked: dict[str, Any]) -> d
     site, given = asked["site"], [name for name in ("action", "channel", "direction") if asked[name] is not None]
     if len(given) > 1:
         raise InputError(f"give either --{given[0]} or --{given[1]}")
-    if asked["versus"] is not None and (frames is None or given not in ([], ["action"])):
+    if asked["versus"] is not None and given not in ([], ["action"]):
         raise InputError("--versus goes only with an action's logit")
     if frames is None:
         if not given or asked["level"] or asked["step"] or asked["image"]:
             raise InputError("--eigenvalue takes no frame, but one of --action, --value, --channel and --direction")
         direction = str(asked["action"]) if given == ["action"] else asked[given[0]]
-        return dual.eigenvalue(agent, site, direction, index=asked["eigenvalue"], centred=asked["centred"])
+        options = {"index": asked["eigenvalue"], "centred": asked["centred"], "versus": asked["versus"]}
+        return dual.eigenvalue(agent, site, direction, **options)
     if asked["centred"]:
         raise InputError("--centred goes only with --eigenvalue; to compare actions, use --versus")
     if given in ([], ["action"]):

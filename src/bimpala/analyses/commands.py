@@ -39,6 +39,7 @@ class Entry(NamedTuple):
 ANALYSES = {
     "evaluate": Entry("analyses.evaluation", "play seeded levels: return, share solved and steps"),
     "attribute": Entry("analyses.attribution", "trace a prediction to the training experience behind it"),
+    "circuit": Entry("analyses.circuits", "what in a frame made a decision, and through which filters"),
     "decompose": Entry("analyses.decomposition", "eigenfilters of a bilinear layer, for one direction"),
     "ablate": Entry("analyses.ablation", "play with only the top k eigenfilters"),
     "probe": Entry("analyses.probing", "probe every site for a concept, with controls"),

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import UInt8
 from PIL import Image, ImageOps
 
-from bimpala.envs import Environment, play
+from bimpala.envs import Environment, Episode, play
 from bimpala.errors import InputError, check_range, first_line
 from bimpala.nn.sites import Network
 
@@ -21,13 +21,18 @@ def played_frames(
     """What the agent sees after each of `steps` steps of play, for each level in turn."""
     for step in steps:
         check_range("step", step, 0, _MAX_STEP)
-    last, frames = max(steps), []
-    for episode in play(agent, levels, max_steps=last + 1, seed=seed, env=env):
-        assert episode.frames is not None
-        if last >= len(episode.frames):
-            raise InputError(f"level {episode.level} has no step {last}: its last is {len(episode.frames) - 1}")
-        frames.append(episode.frames[list(steps)])
-    return np.concatenate(frames)
+    episodes = played_to(agent, levels, max(steps), seed, env)
+    return np.concatenate([episode.frames[list(steps)] for episode in episodes if episode.frames is not None])
+
+
+def played_to(agent: Network, levels: Sequence[int], step: int, seed: int, env: Environment | None) -> list[Episode]:
+    """Each level, played up to and including this step."""
+    check_range("step", step, 0, _MAX_STEP)
+    episodes = play(agent, levels, max_steps=step + 1, seed=seed, env=env)
+    for episode in episodes:
+        if step >= len(episode.actions):
+            raise InputError(f"level {episode.level} has no step {step}: its last is {len(episode.actions) - 1}")
+    return episodes
 
 
 def read_image(path: Path) -> UInt8[np.ndarray, "64 64 3"]:

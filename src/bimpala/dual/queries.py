@@ -178,10 +178,26 @@ def _pixels(frames: Frames, agent: nn.Module) -> Tensor:
 
 
 def eigenvalue(
-    agent: nn.Module, site: str, direction: Direction, *, index: int | Sequence[int] = 0, centred: bool = False
+    agent: nn.Module,
+    site: str,
+    direction: Direction,
+    *,
+    index: int | Sequence[int] = 0,
+    centred: bool = False,
+    versus: Action | None = None,
 ) -> Question:
-    """Ask how an eigenvalue of `decompose(agent, site, direction)` formed. Index 0 is the largest in size."""
+    """Ask how an eigenvalue of `decompose(agent, site, direction)` formed. Index 0 is the largest in size.
+
+    Args:
+        versus: Another action, whose direction is subtracted from that of the action given.
+    """
     vector = as_direction(agent, site, direction, centred=centred)
+    if versus is not None:
+        if not isinstance(direction, str) or "value" in (direction.strip().lower(), str(versus).strip().lower()):
+            raise InputError("`versus` compares two actions, so it goes with no other direction")
+        vector = vector - as_direction(agent, site, str(versus), centred=centred)
+        if not vector.any():
+            raise InputError(f"`versus` must differ from the action, and both are {direction}")
     if vector.ndim != 1:
         raise InputError("an eigenvalue belongs to one direction, not to a batch")
     check_length("the direction", vector)
@@ -194,6 +210,9 @@ def eigenvalue(
         head = "value" if is_value else "logits"
         mix = torch.ones(1).double() if is_value else action_weights(agent, direction, centred=centred)
     name = f"channel {direction}" if isinstance(direction, Integral) else direction if head else "a direction"
+    if versus is not None:
+        mix = mix - action_weights(agent, versus, centred=centred)
+        name = f"{name} minus {versus}"
     site, head = find_gate(agent, site)[0], head and part(agent, head)
     return Eigenvalue(agent, site, head, mix, filters, [f"eigenvalue {i} of {name} at {site}" for i in indices])
 

@@ -52,6 +52,7 @@ class Contents:
     seed: int
     max_steps: int
     replay: bool
+    taped: bool
     result: tuple[Evaluation, Evaluation, int | None, UnseenLevels]
     retraining: list[str]
     walk: Walkthrough
@@ -127,6 +128,7 @@ def gather(
         seed,
         max_steps,
         replay,
+        bool(run and run.tape().is_dir()),
         (played, random, limit, unseen),
         [findings.retraining(each, [card.analysis for card in cards]) for each in retrained],
         walk,

@@ -5,40 +5,43 @@ import io
 import shlex
 from typing import Any
 
-import torch
+import numpy as np
 from jaxtyping import Float
 from PIL import Image
 from torch import Tensor
 
+from bimpala.analyses.circuits import attribute_options
 from bimpala.dual import Attribution
+from bimpala.eigen import Circuit
+from bimpala.eigen.circuits.graph import OUTPUT
 from bimpala.envs.base import Frame
 from bimpala.geometry import geometry_of
+from bimpala.progress import progress
 from bimpala.report.contents import Contents
 from bimpala.report.findings import ending
 from bimpala.viz.attribution import action_name
 from bimpala.viz.observations import picture
+from bimpala.viz.pixel_maps import BLUE, RED, strengths
 
-_MOST_NUMBERS = 16
+_MOST_NUMBERS, _SHADES = 16, 7
 
 
 def viewer_data(contents: Contents) -> dict[str, Any]:
     """What the page's script reads. Numbers keep their precision; only the maps, which are colours, are rounded."""
     walk, geometry = contents.walk, geometry_of(contents.agent)
     decisions: list[dict[str, Any]] = [{"view": view, "action": action} for view, action in walk.decisions]
-    for decision, carriers in zip(decisions, walk.carriers, strict=False):
-        decision["carriers"] = vars(carriers) | {"maps": _maps(carriers.maps, float(carriers.maps.abs().max()))}
+    for decision, found in zip(decisions, progress(walk.circuits, "pixel maps", unit="decision"), strict=False):
+        decision["circuit"] = _circuit(found)
     for decision, answer in zip(decisions, contents.attributions, strict=False):
         decision["training"] = _training(answer)
     samples = {sample.id: sample for answer in contents.attributions for sample in answer.supporting + answer.opposing}
-    limits = {site: filters.activations.abs().amax(dim=(0, 2, 3)) for site, filters in walk.filters.items()}
-    sides = {*geometry.sides, *(filters.activations.shape[-1] for filters in walk.filters.values())}
     return {
         "source": shlex.join([contents.source, *contents.flags]),
         "seed": str(contents.seed),  # JavaScript would round a large one
         "replay": contents.replay,
-        "centres": {side: geometry.centres(side) for side in sides},
         "margin": geometry.margin,
-        "placed": hasattr(contents.agent, "fc_input_shape"),
+        "pictures": all(found.is_picture for found in walk.circuits),
+        "taped": contents.taped,
         "inputs": getattr(contents.agent, "input_names", None),
         "actions": [{"name": name, "rows": rows} for name, rows in walk.actions.items()],
         "episodes": [
@@ -54,14 +57,6 @@ def viewer_data(contents: Contents) -> dict[str, Any]:
             )
         ],
         "decisions": decisions,
-        "filters": {
-            site: {
-                "values": filters.values.tolist(),
-                "limits": limits[site].tolist(),
-                "maps": [_maps(maps, limits[site][:, None, None]) for maps in filters.activations],
-            }
-            for site, filters in walk.filters.items()
-        },
         "samples": {
             sample.id: {
                 "frame": "" if sample.frame is None else _frame(sample.frame),
@@ -79,9 +74,49 @@ def _training(answer: Attribution) -> dict[str, Any]:
     return numbers | lists
 
 
-def _maps(maps: Float[Tensor, "term side side"], limit: Tensor | float) -> list[str]:
-    levels = (127 * maps / limit).nan_to_num().round().to(torch.int8)
-    return [base64.b64encode(level.numpy().tobytes()).decode() for level in levels]
+def _circuit(found: Circuit) -> dict[str, Any]:
+    """The nodes by depth, and then the output, which is shown like one of them."""
+    maps = found.pixels_of([node.name for node in found.kept])
+    depths = list(found.counts)
+    nodes = [
+        {
+            "name": node.name,
+            "layer": node.filter.name.rpartition("/")[0],
+            "short": node.filter.name.rpartition("/")[2],
+            "score": node.score,
+            "eigenvalue": node.filter.eigenvalue,
+            "box": node.place and [*found.centre(node.site, node.place), found.spacing(node.site)],
+            "attribute": shlex.join(attribute_options(node.filter, found.decision)),
+            **_reading(found, node.name, maps[node.name]),
+        }
+        for node in sorted(found.kept, key=lambda node: depths.index(node.site))
+    ]
+    output = {"name": OUTPUT, "layer": OUTPUT, "short": "logit", "score": found.output}
+    return {
+        "nodes": [*nodes, output | _reading(found, OUTPUT, found.pixels)],
+        "others": sum(found.counts.values()) - len(nodes),
+        "pixels": float(found.pixels.sum()),
+        "base": found.base,
+    }
+
+
+def _reading(found: Circuit, name: str, pixels: Tensor) -> dict[str, Any]:
+    """What feeds a node, and where it looks."""
+    feeds = [(source, float(f"{flow:.5g}")) for source, flow in found.inflow(name).items()]
+    if found.is_picture:
+        return {"feeds": feeds, "map": _map(pixels.numpy())}
+    return {"feeds": feeds, "inputs": list(found.inputs(_MOST_NUMBERS, pixels.numpy()).items())}
+
+
+def _map(pixels: Float[np.ndarray, "64 64"]) -> str:
+    """Red and blue of several opacities, to lay over a frame. So few colours make a small file."""
+    image = Image.fromarray((strengths(pixels) * _SHADES + _SHADES).round().astype(np.uint8))
+    shades = range(-_SHADES, _SHADES + 1)
+    colours = [(*(RED if shade > 0 else BLUE), 255 * abs(shade) // _SHADES) for shade in shades]
+    image.putpalette(bytes(part for colour in colours for part in colour), "RGBA")
+    buffer = io.BytesIO()
+    image.save(buffer, "PNG")
+    return data_uri(buffer.getvalue())
 
 
 def data_uri(content: bytes) -> str:

@@ -1,7 +1,4 @@
-"""Play, step by step, with what explains each step.
-
-An action's centred logit is exactly  bias + Σᵢ λᵢ aᵢ²,  with aᵢ = fᵢ·x + oᵢ  for the eigenvectors of `fc`.
-"""
+"""Play, step by step, with what explains each step."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,53 +10,24 @@ import torch
 from jaxtyping import Float, Shaped
 from torch import Tensor
 
-from bimpala import dual, eigen
+from bimpala import dual
 from bimpala.dual.core.questions import MAX_QUERIES
-from bimpala.eigen.layers import as_float64, last_gate
-from bimpala.eigen.survey import principal_direction
+from bimpala.eigen import Circuit
+from bimpala.eigen.circuits.finding import find, make_tracer
+from bimpala.eigen.layers import as_float64
 from bimpala.envs import Environment, Episode, play
 from bimpala.envs.actions import action_groups, action_names
 from bimpala.envs.base import Frame
 from bimpala.envs.maze import Maze, landmarks_along, render
 from bimpala.envs.origins import environment_of
+from bimpala.errors import InputError
 from bimpala.geometry import Landmarks
-from bimpala.nn import GatedConv2d
-from bimpala.nn.sites import Network, part
+from bimpala.nn.sites import Network
 from bimpala.progress import progress
 from bimpala.run import Run
 
-TERMS, FILTERS, SAMPLES = 5, 4, 3
+NODES, SAMPLES = 10, 3
 _BATCH = 32
-
-
-@dataclass(frozen=True)
-class Carriers:
-    """The eigenvectors that add most, in size, to one action's centred logit on one frame.
-
-    Attributes:
-        logit: From the network's own forward pass; `residual` is its distance from bias + contributions + rest.
-        indices: Places in the action's spectrum.
-        maps: λᵢaᵢ × each cell's part of fᵢ·x. Without biases, a map sums to its contribution.
-        rest: What the `others` add together.
-    """
-
-    logit: float
-    bias: float
-    indices: list[int]
-    values: list[float]
-    contributions: list[float]
-    maps: Float[Tensor, "term h w"]
-    rest: float
-    others: int
-    residual: float
-
-
-@dataclass(frozen=True)
-class Filters:
-    """A gate's top eigenfilters along its principal direction, and their activations on every view."""
-
-    values: Float[Tensor, " term"]
-    activations: Float[Tensor, "view term h w"]
 
 
 @dataclass(frozen=True)
@@ -70,7 +38,7 @@ class Walkthrough:
         steps: For each episode, the decision of each step.
         landmarks: For each episode and step, in the maze. `ends` has each one's frame after its last step, if any.
         actions: The names of the columns of `probabilities`.
-        carriers: One for each decision. Like `filters`, empty unless the agent is bilinear.
+        circuits: One for each decision; or none, and `no_circuit` says why.
     """
 
     episodes: list[Episode]
@@ -80,8 +48,8 @@ class Walkthrough:
     actions: dict[str, list[int]]
     probabilities: Float[Tensor, "view action"]
     values: Float[Tensor, " view"]
-    carriers: list[Carriers]
-    filters: dict[str, Filters]
+    circuits: list[Circuit]
+    no_circuit: str | None
     landmarks: list[list[Landmarks]]
     ends: list[Frame | None]
 
@@ -106,14 +74,14 @@ def walk_through(
     batches = torch.from_numpy(views).split(_BATCH)
     logits, values = (as_float64(torch.cat(part)) for part in zip(*map(agent, batches), strict=True))
     probabilities = torch.stack([logits.softmax(dim=1)[:, rows].sum(dim=1) for rows in actions.values()], dim=1)
-    sites = [site for site in eigen.bilinear_sites(agent) if isinstance(agent.get_submodule(site), GatedConv2d)]
-    sites = [site for site in sites if f"{site}#2" not in agent.sites and views.shape[1:] == (64, 64, 3)]
-    filters = {site: _filters(agent, site, batches) for site in progress(sites, "eigenfilters")}
-    carriers = _carriers(agent, batches, logits, decisions) if last_gate(agent) else []
+    try:
+        circuits, no_circuit = _circuits(agent, torch.from_numpy(views), decisions), None
+    except InputError as error:
+        circuits, no_circuit = [], str(error)
     marks = [landmarks_along(env.make_level(episode.level), episode.actions) for episode in episodes]
     ends = [_end(env, episode) for episode in episodes]
     return Walkthrough(
-        episodes, steps, decisions, views, actions, probabilities, values, carriers, filters, marks, ends
+        episodes, steps, decisions, views, actions, probabilities, values, circuits, no_circuit, marks, ends
     )
 
 
@@ -138,39 +106,10 @@ def _end(env: Environment, episode: Episode) -> Frame | None:
     return game.cut if ended[-1] else game.frame.copy()
 
 
-def _filters(agent: Network, site: str, batches: Sequence[Tensor]) -> Filters:
-    top = eigen.decompose(agent, site, principal_direction(agent, site)).top(FILTERS)
-    return Filters(top.values, torch.cat([top.activations(eigen.layer_input(agent, site, x)) for x in batches]))
-
-
-def _carriers(
-    agent: Network, batches: Sequence[Tensor], logits: Float[Tensor, "view row"], decisions: Sequence[tuple[int, str]]
-) -> list[Carriers]:
-    inputs = as_float64(torch.cat([eigen.layer_input(agent, "fc", x) for x in batches]))
-    spectra = {
-        action: eigen.decompose(agent, "fc", eigen.as_direction(agent, "fc", action, centred=True))
-        for action in {action for _, action in decisions}
-    }
-    found, biases = [], getattr(agent.get_submodule(part(agent, "logits")), "bias", None)
-    shape = getattr(agent, "fc_input_shape", (1, 1, inputs.shape[1]))  # without a place in the frame, one row
-    for view, action in decisions:
-        spectrum, x, weights = spectra[action], inputs[view], eigen.action_weights(agent, action, centred=True)
-        activations = spectrum.activations(x[None])[0]
-        terms = spectrum.values * activations**2
-        top, rest = terms.abs().argsort(descending=True, stable=True).tensor_split([TERMS])
-        cells = (spectrum.filters[top] * x).unflatten(1, shape).sum(dim=1)
-        logit, bias = float(weights @ logits[view]), 0.0 if biases is None else float(weights @ as_float64(biases))
-        found.append(
-            Carriers(
-                logit=logit,
-                bias=bias,
-                indices=top.tolist(),
-                values=spectrum.values[top].tolist(),
-                contributions=terms[top].tolist(),
-                maps=(spectrum.values * activations)[top, None, None] * cells,
-                rest=float(terms[rest].sum()),
-                others=len(rest),
-                residual=abs(logit - bias - float(terms.sum())),
-            )
-        )
-    return found
+def _circuits(agent: Network, views: Tensor, decisions: Sequence[tuple[int, str]]) -> list[Circuit]:
+    actions = dict.fromkeys(action for _, action in decisions)
+    tracers = {action: make_tracer(agent, views, action, dtype=torch.float32) for action in actions}
+    return [
+        find(tracers[action], views[view, None], places=True, nodes=NODES, seed=None)
+        for view, action in progress(decisions, "circuits", unit="decision")
+    ]

@@ -5,6 +5,7 @@ from bimpala.lazy import exports
 _HOMES = {
     "plot_ablation": "viz.ablation",
     **dict.fromkeys(["plot_attention", "plot_samples", "plot_timeline"], "viz.attribution"),
+    **dict.fromkeys(["plot_circuit", "plot_circuit_filters"], "viz.circuits"),
     **dict.fromkeys(["plot_curves", "plot_matches", "plot_scores"], "viz.comparison"),
     "plot_connections": "viz.connections",
     **dict.fromkeys(["plot_activations", "plot_filters", "plot_spectra", "plot_top_frames"], "viz.eigenfilters"),

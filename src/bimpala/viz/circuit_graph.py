@@ -17,9 +17,12 @@ from bimpala.viz.pixel_maps import lay_over
 from bimpala.viz.style import NEGATIVE, NEUTRAL, POSITIVE
 
 Point = tuple[float, float]
-_ACROSS, _DOWN = 2.1, 1.62  # from one tile to the next, where a tile's side is 1
-_FAINTEST, _WIDEST = 0.03, 9  # an edge's least share of the strongest, and the strongest's width in points
+_ACROSS, _DOWN = 1.85, 1.5  # from one tile to the next, where a tile's side is 1
+_HALF = 0.58  # from a tile's centre to where its lines end
+_LEAST_SHARE, _WIDEST = 0.2, 8  # a line's share of its target's inflow, and the widest one in points
+_LEAST_WINDOW = 20  # pixels
 _PLACE = "#ff2bd6"
+_MARKS = {"mouse": "o", "cheese": "D"}
 _TEXT: dict[str, Any] = {"ha": "center", "parse_math": False, "zorder": 5}
 _BACKING = {"facecolor": "white", "linewidth": 0, "alpha": 0.8, "pad": 0.6}
 
@@ -46,12 +49,14 @@ def draw_graph(axis: Axes, found: Circuit, maze: Maze | None) -> None:
     _edges(axis, found, places)
     maps = found.pixels_of([node.name for node in found.kept])
     for i, (site, nodes) in enumerate(columns.items(), 1):
-        axis.text((i + 0.5) * _ACROSS, 0.12, site.removesuffix(".gate"), size=11, color=NEUTRAL, va="center", **_TEXT)
+        axis.text(
+            (i + 0.5) * _ACROSS, 0.12, site.removesuffix(".gate") + "/", size=11, weight="bold", va="center", **_TEXT
+        )
         for node in nodes:
             _node(axis, found, node, places[node.name], maps[node.name].numpy(), maze)
     others = sum(found.counts.values()) - len(found.kept)
     words = {
-        PIXELS: "the pixels,\nby the skip path" if found.pixels.ndim == 2 else "the inputs",
+        PIXELS: "pixels" if found.pixels.ndim == 2 else "the inputs",
         BIASES: "biases",
         REMAINDER: f"remainder:\nthe other\n{others:,} nodes",
         OUTPUT: f"{textwrap.fill(found.decision.label, 13)}\n{found.output:+.3g}",
@@ -60,15 +65,16 @@ def draw_graph(axis: Axes, found: Circuit, maze: Maze | None) -> None:
         _box(axis, places[name], words[name], bold=name == OUTPUT)
     axis.set(xlim=(0, width), ylim=(height, 0), aspect="equal")
     axis.set_axis_off()
-    axis.set_title(_caption(found), fontsize=11)
+    axis.set_title(_caption(found, maze), fontsize=11)
 
 
-def _caption(found: Circuit) -> str:
-    placed = any(node.place for node in found.kept)
-    node = "one filter at one place (pink box)" if placed else "one filter"
+def _caption(found: Circuit, maze: Maze | None) -> str:
+    placed = " at one place (the pink box)" * any(node.place for node in found.kept)
+    read = "pixels" if found.is_picture else "inputs"
+    marks = " A ring is the mouse, and a diamond the cheese." * (maze is not None)
     return (
-        f"The nodes that carry most. Each is {node}, with what it reads and what it adds.\n"
-        "A wider line carries more: red for, blue against. Faint lines are left out."
+        f"Which filters carried it. A tile is one filter{placed}: its name, what it carries, and the {read} it reads.\n"
+        f"A line joins two dots, and a wider one carries more. Only the strongest are drawn.{marks}"
     )
 
 
@@ -80,55 +86,86 @@ def _columns(found: Circuit) -> dict[str, list[Node]]:
 
 
 def _edges(axis: Axes, found: Circuit, places: dict[str, Point]) -> None:
-    strongest = max(map(abs, found.flows.values()), default=0)
-    for (source, target), flow in sorted(found.flows.items(), key=lambda edge: -abs(edge[1])):
-        share = abs(flow) / (strongest or 1)
-        if share < _FAINTEST:
-            break
-        (x0, y0), (x1, y1) = places[source], places[target]
-        bend = _ACROSS / 2
-        points = [(x0 + 0.5, y0), (x0 + 0.5 + bend, y0), (x1 - 0.5 - bend, y1), (x1 - 0.5, y1)]
+    """The strongest few into each target, and the strongest out of each node. A dot marks each end."""
+    drawn = {}
+    for name in places:
+        inflow = {edge: flow for edge, flow in found.flows.items() if edge[1] == name}
+        outflow = {edge: flow for edge, flow in found.flows.items() if edge[0] == name}
+        total = sum(map(abs, inflow.values()))
+        drawn |= {edge: flow for edge, flow in inflow.items() if abs(flow) > _LEAST_SHARE * total}
+        if outflow:
+            edge = max(outflow, key=lambda edge: abs(outflow[edge]))
+            drawn[edge] = outflow[edge]
+    strongest = max(map(abs, drawn.values()), default=1)
+    for (source, target), flow in drawn.items():
+        start = (places[source][0] + _HALF, places[source][1])
+        end = (places[target][0] - _HALF, places[target][1])
+        bend = min((end[0] - start[0]) / 2, _ACROSS / 2)
+        points = [start, (start[0] + bend, start[1]), (end[0] - bend, end[1]), end]
         curve = Path(points, [Path.MOVETO, Path.CURVE4, Path.CURVE4, Path.CURVE4])
         colour = POSITIVE if flow > 0 else NEGATIVE
-        alpha = 0.18 if source == REMAINDER else 0.6
-        axis.add_patch(PathPatch(curve, fill=False, color=colour, alpha=alpha, linewidth=max(_WIDEST * share, 0.5)))
+        alpha = 0.15 if source in (BIASES, REMAINDER) else 0.6
+        width = max(_WIDEST * abs(flow / strongest) ** 0.5, 0.6)
+        axis.add_patch(PathPatch(curve, fill=False, color=colour, alpha=alpha, linewidth=width))
+        axis.plot(*zip(start, end, strict=True), "o", color=NEUTRAL, markersize=4, zorder=6)
 
 
 def _box(axis: Axes, place: Point, words: str, bold: bool) -> None:
     x, y = place
-    height = 0.19 * (words.count("\n") + 1) + 0.1
+    height = 0.17 * (words.count("\n") + 1) + 0.1
     style = {"boxstyle": "round,pad=0.05", "facecolor": "#f3f4f6", "edgecolor": NEUTRAL, "zorder": 3}
-    axis.add_patch(FancyBboxPatch((x - 0.6, y - height / 2), 1.2, height, **style))
-    axis.text(x, y, words, size=10, va="center", weight="bold" if bold else "normal", **_TEXT)
+    axis.add_patch(FancyBboxPatch((x - 0.53, y - height / 2), 1.06, height, **style))
+    axis.text(x, y, words, size=9.5, va="center", weight="bold" if bold else "normal", **_TEXT)
 
 
 def _node(axis: Axes, found: Circuit, node: Node, place: Point, pixels: np.ndarray, maze: Maze | None) -> None:
     x, y = place
     colour = POSITIVE if node.score > 0 else NEGATIVE
+    axis.add_patch(Rectangle((x - _HALF - 0.04, y - 0.5), 2 * _HALF + 0.08, 1, color="white", alpha=0.9, zorder=2))
     if found.is_picture:
-        _tile(axis, found, node, place, pixels)
+        _tile(axis, found, node, place, pixels, maze)
     else:
         parts = "\n".join(f"{name[:14]} {part:+.2g}" for name, part in found.inputs(3, pixels).items())
         axis.text(x, y, parts, size=8, va="center", **_TEXT)
     face = "none" if found.is_picture else "white"
     axis.add_patch(Rectangle((x - 0.5, y - 0.5), 1, 1, facecolor=face, edgecolor=colour, linewidth=1.5, zorder=4))
-    title = f"{node.filter.name}  {node.score:+.2f}"
-    axis.text(x, y - 0.55, title, size=9.5, va="bottom", color=colour, weight="bold", bbox=_BACKING, **_TEXT)
+    title = f"{node.filter.name.rpartition('/')[2]}:  {node.score:+.2f}"
+    axis.text(x, y - 0.55, title, size=10.5, va="bottom", color=colour, weight="bold", bbox=_BACKING, **_TEXT)
     if maze is not None and node.place is not None:
         where = place_in_words(found.centre(node.site, node.place), maze)
         axis.text(x, y + 0.55, where, size=8.5, va="top", bbox=_BACKING, **_TEXT)
 
 
-def _tile(axis: Axes, found: Circuit, node: Node, place: Point, pixels: np.ndarray) -> None:
-    """The part of the frame that the agent sees, with the node's own pixel map and its place."""
-    margin, crop = found.geometry.margin, found.geometry.crop
+def _tile(axis: Axes, found: Circuit, node: Node, place: Point, pixels: np.ndarray, maze: Maze | None) -> None:
+    """The node's own pixel map, close up, with its place and any landmarks."""
+    row, column, side = _window(found, pixels)
+    picture = lay_over(found.mean_frame, pixels)[row : row + side, column : column + side]
     left, top = place[0] - 0.5, place[1] - 0.5
-    picture = lay_over(found.mean_frame, pixels)[margin : margin + crop, margin : margin + crop]
     axis.imshow(picture, extent=(left, left + 1, top + 1, top), interpolation="nearest", zorder=3)
+
+    def inside(point: Point) -> np.ndarray:
+        return (np.add(point, 0.5) - (column, row)) / side
+
     if node.place is not None:
-        side = found.geometry.centres(found.tracer.shapes[node.site][2])[1] / crop
-        x, y = ((line + 0.5 - margin) / crop for line in found.centre(node.site, node.place))
-        low = np.clip([x - side / 2, y - side / 2], 0, 1)
-        across, down = np.clip([x + side / 2, y + side / 2], 0, 1) - low
-        corner = (left + low[0], top + low[1])
-        axis.add_patch(Rectangle(corner, across, down, fill=False, edgecolor=_PLACE, linewidth=1.2, zorder=5))
+        half = found.spacing(node.site) / side / 2
+        centre = inside(found.centre(node.site, node.place))
+        low, high = np.clip([centre - half, centre + half], 0, 1)
+        box = Rectangle((left + low[0], top + low[1]), *(high - low), fill=False, edgecolor=_PLACE, zorder=5)
+        axis.add_patch(box)
+    for name, point in (maze.landmarks if maze else {}).items():
+        x, y = inside(point)
+        if 0 < x < 1 and 0 < y < 1:
+            size = np.clip(330 / side, 7, 17)
+            axis.plot(left + x, top + y, _MARKS[name], color="black", fillstyle="none", ms=size, mew=0.6, zorder=5)
+
+
+def _window(found: Circuit, pixels: np.ndarray) -> tuple[int, int, int]:
+    """The top, the left and the side of a square of what the agent sees that holds all of a map's pixels."""
+    margin, crop = found.geometry.margin, found.geometry.crop
+    used = np.argwhere(pixels)
+    if crop <= 32 or not len(used):
+        return margin, margin, crop
+    low, high = used.min(axis=0), used.max(axis=0) + 1
+    side = int(np.clip((high - low).max(), _LEAST_WINDOW, crop))
+    top, left = np.clip((low + high - side) // 2, margin, margin + crop - side).tolist()
+    return top, left, side

@@ -16,6 +16,7 @@ from bimpala.envs.maze import Maze
 from bimpala.viz.circuit_graph import draw_graph, graph_size
 from bimpala.viz.eigenfilters import mark_cell
 from bimpala.viz.pixel_maps import lay_over
+from bimpala.viz.png import Picture
 from bimpala.viz.style import CONTROL, MAIN, NEGATIVE, NEUTRAL, POSITIVE, grid, show_frame
 
 SHOWN, IN_A_LAYER, IN_THE_LAST = 10, 4, 3
@@ -31,7 +32,7 @@ def plot_circuit(found: Circuit, *, maze: Maze | None = None) -> Figure:
     sketch = found.pruned(shown_nodes(found))
     width, height = graph_size(sketch)
     height *= min(_WIDTH / width, 1.25)
-    figure = Figure(figsize=(_WIDTH, _TOP + height + 1.1), layout="constrained")
+    figure = Picture(figsize=(_WIDTH, _TOP + height + 1.1), layout="constrained")
     rows = figure.add_gridspec(2, 1, height_ratios=(_TOP - 0.6, height))
     mapped = found.is_picture
     widths = [1.25, 1.25] * mapped + [0.8] * (maze is not None or not mapped) + [0.8, 0.8]
@@ -39,7 +40,7 @@ def plot_circuit(found: Circuit, *, maze: Maze | None = None) -> Figure:
     if mapped:
         _frames(next(panels), next(panels), found, maze)
     if maze is not None or not mapped:
-        _bars(next(panels), _sources(found, maze), "What each part adds")
+        _bars(next(panels), _sources(found, maze), "What each part adds to it")
     _policy(next(panels), found)
     _test(next(panels), found, found.interventions)
     draw_graph(figure.add_subplot(rows[1]), sketch, maze)
@@ -47,7 +48,7 @@ def plot_circuit(found: Circuit, *, maze: Maze | None = None) -> Figure:
     return figure
 
 
-def plot_nodes(found: Circuit, frames: UInt8[np.ndarray, "frame 64 64 3"], *, count: int = 6) -> Figure:
+def plot_circuit_filters(found: Circuit, frames: UInt8[np.ndarray, "frame 64 64 3"], *, count: int = 6) -> Figure:
     """A row for each filter of the figure: where it looks here, and the `frames` that excite it most."""
     nodes = list({node.filter: node for node in reversed(shown_nodes(found))}.values())[::-1]
     names = [node.name for node in nodes]
@@ -87,7 +88,7 @@ def headline(found: Circuit) -> str:
     if len(found.frames) > 1:
         return f"Over {len(found.frames):,} frames, {number} on average"
     chosen = found.policy.likeliest
-    return f"The agent favours “{chosen}” ({found.policy.mean[chosen]:.0%}). Why {number}"
+    return f"The agent favours “{chosen}”. Why {number}"
 
 
 def _frames(plain: Axes, mapped: Axes, found: Circuit, maze: Maze | None) -> None:
@@ -95,7 +96,7 @@ def _frames(plain: Axes, mapped: Axes, found: Circuit, maze: Maze | None) -> Non
     show_frame(plain, frame, geometry=found.geometry)
     show_frame(mapped, lay_over(frame, found.pixels.numpy()), geometry=found.geometry)
     plain.set_title("The frame" if len(found.frames) == 1 else "The mean frame", fontsize=11)
-    mapped.set_title("What it looked at: red for, blue against", fontsize=11)
+    mapped.set_title("Where it looked: red for, blue against", fontsize=11)
     middle = 31.5
     for name, (x, y) in (maze.landmarks if maze else {}).items():
         others = [place[1] for other, place in (maze.landmarks if maze else {}).items() if other != name]
@@ -127,7 +128,7 @@ def _bars(axis: Axes, values: Mapping[str, float], title: str, colours: Sequence
     axis.axvline(0, color="black", linewidth=0.6)
     axis.tick_params(length=0, labelsize=10)
     axis.spines[:].set_visible(False)
-    axis.set_title(title, fontsize=11)
+    axis.set_title(title, fontsize=11, loc="right")
 
 
 def _policy(axis: Axes, found: Circuit) -> None:
@@ -143,10 +144,10 @@ def _test(axis: Axes, found: Circuit, tests: Interventions | None) -> None:
         axis.set_axis_off()
         return
     values = {
-        "intact": found.output,
-        f"only the top {tests.nodes}": tests.only.output,
-        f"only {tests.nodes} random": tests.only_random.output,
-        f"without the top {tests.nodes}": tests.without.output,
-        f"without {tests.nodes} random": tests.without_random.output,
+        "all on": found.output,
+        f"only the top {tests.nodes} on": tests.only.output,
+        f"only {tests.nodes} random on": tests.only_random.output,
+        f"the top {tests.nodes} off": tests.without.output,
+        f"{tests.nodes} random off": tests.without_random.output,
     }
-    _bars(axis, values, "With nodes switched off", [NEUTRAL, MAIN, CONTROL, MAIN, CONTROL])
+    _bars(axis, values, "Test: the output with nodes switched off", [NEUTRAL, MAIN, CONTROL, MAIN, CONTROL])

@@ -80,7 +80,7 @@ def pixel_maps(agent: nn.Module, frames: Any, actions: Sequence[Action]) -> Floa
     maps: dict[int, Tensor] = {}
     for action in dict.fromkeys(actions):
         own = torch.tensor([i for i, each in enumerate(actions) if each == action])
-        tracer = make_tracer(agent, frames[own], action)
+        tracer = make_tracer(agent, frames[own], action, dtype=torch.float32)
         for batch in tracer.batches(own, "mapping"):
             maps.update(zip(batch.tolist(), tracer.account(frames[batch])[1].pixels, strict=True))
     return torch.stack([maps[i] for i in range(len(frames))])
@@ -88,12 +88,18 @@ def pixel_maps(agent: nn.Module, frames: Any, actions: Sequence[Action]) -> Floa
 
 @differentiating()
 def make_tracer(
-    agent: nn.Module, frames: Frames, action: Action | None, versus: Action | None = None, centred: bool = False
+    agent: nn.Module,
+    frames: Frames,
+    action: Action | None,
+    versus: Action | None = None,
+    centred: bool = False,
+    dtype: torch.dtype = torch.float64,
 ) -> Tracer:
+    """Float32 is several times quicker, and is precise enough for pictures."""
     network: Network = agent if isinstance(agent, Network) else wrap(agent, example=torch.cat([frames[:1]] * 2))
     logits = outputs(network, (frames if action is None else frames[:1]).numpy())[0]  # which also checks their shape
     chosen = Policy.of(network, logits).likeliest if action is None else action
-    return Tracer(network, Decision.of(network, chosen, versus, centred), frames[0])
+    return Tracer(network, Decision.of(network, chosen, versus, centred), frames[0], dtype)
 
 
 @differentiating()

@@ -12,6 +12,8 @@ from jaxtyping import Float, Int, Shaped
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+import bimpala
+from bimpala.display import Parts, Shown, Table
 from bimpala.eigen.circuits.decision import Decision, Policy
 from bimpala.eigen.circuits.graph import OUTPUT, REMAINDER, Edge, Node, part_of_output
 from bimpala.eigen.circuits.interventions import KNOCKED_OUT, Interventions, Outcome, knock_out, run_masked
@@ -22,6 +24,7 @@ from bimpala.nn import MLP
 from bimpala.nn.sites import as_tensor
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
     from pandas import DataFrame
 
 NODE_COLUMNS = ("node", "filter", "site", "channel", "index", "eigenvalue", "row", "column", "score")
@@ -44,7 +47,7 @@ class Peaks:
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Circuit:
+class Circuit(Shown):
     """An exact account of one decision, or the mean account over many frames. Every number is in the output's units.
 
     Attributes:
@@ -74,6 +77,23 @@ class Circuit:
             f"Circuit({self.decision.label} = {self.output:+.4g}: pixels {self.pixels.sum():+.4g}, "
             f"biases {self.base:+.4g}; {len(self.kept)} of {sum(self.counts.values()):,} nodes)"
         )
+
+    def summary(self) -> Parts:
+        yield (
+            f"{self.decision.label.replace('the', 'The', 1)} is {self.output:+.4g}: "
+            f"the {'pixels' if self.is_picture else 'inputs'} give {self.pixels.sum():+.4g} "
+            f"and the biases {self.base:+.4g}."
+        )
+        rows = [(node.name, f"{node.score:+.3g}") for node in self.kept[:10]]
+        yield Table(f"The strongest of {sum(self.counts.values()):,} nodes", ("node", "carries"), rows)
+
+    def table(self) -> "DataFrame":
+        """The `nodes`."""
+        return self.nodes
+
+    def plot(self) -> "Figure":
+        """The figure of `viz.plot_circuit`."""
+        return bimpala.viz.plot_circuit(self)
 
     @property
     def residual(self) -> float:
@@ -155,6 +175,10 @@ class Circuit:
         """The column and row of the pixel on which a place of a layer's map is centred."""
         (top, height), (left, width) = map(self.geometry.centres, self.tracer.shapes[site][2:])
         return left + place[1] * width, top + place[0] * height
+
+    def spacing(self, site: str) -> float:
+        """The pixels from one place of a layer's map to the next."""
+        return self.geometry.centres(self.tracer.shapes[site][2])[1]
 
     @differentiating()
     def pixels_of(self, names: Sequence[str]) -> dict[str, Float[Tensor, "..."]]:

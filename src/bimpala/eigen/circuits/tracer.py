@@ -23,7 +23,7 @@ from bimpala.progress import progress
 Frames = Shaped[Tensor, "batch ..."]
 Change = Callable[[str, Nodes], Nodes]
 _NODES_A_BATCH, _LARGEST_BATCH = 2**20, 256
-_TOLERANCE = 1e-9  # of the parts' total size. Float64's rounding is far below it
+_TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4}  # of the parts' total size: far more than rounding
 
 
 @contextmanager
@@ -67,7 +67,7 @@ class Parts:
 class Tracer:
     """A private copy of an agent, on the CPU, with the layers of nodes for one decision."""
 
-    def __init__(self, agent: Network, decision: Decision, frame: Tensor, dtype: torch.dtype = torch.float64) -> None:
+    def __init__(self, agent: Network, decision: Decision, frame: Tensor, dtype: torch.dtype) -> None:
         self.decision = decision
         self.frame_shape = frame.shape
         self.dtype = dtype
@@ -165,7 +165,8 @@ class Tracer:
         parts = self.parts(trace, outputs)
         whole = float(outputs.detach().sum())
         found = parts.biases + float(parts.pixels.sum())
-        if not abs(whole - found) <= _TOLERANCE * (abs(parts.biases) + float(parts.pixels.abs().sum())):
+        size = abs(parts.biases) + float(parts.pixels.abs().sum())
+        if not abs(whole - found) <= _TOLERANCE[self.dtype] * size:
             raise NoCircuit(
                 f"this {type(self.network).__name__} has no exact circuit: its inputs and biases account for "
                 f"{found:.6g} of {whole:.6g}. The frame must enter through one layer, and then pass only through "

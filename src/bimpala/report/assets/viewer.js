@@ -2,9 +2,8 @@
 // The episode viewer. It only shows numbers: all of them are computed in Python. Text goes in as text, never as HTML.
 
 const data = JSON.parse($("data").textContent);
-const RED = [194, 65, 12], BLUE = [29, 78, 216];
-const STEP_MS = 250, ADDRESS_MS = 100;
-let timer = null, addressing = null;
+const STEP_MS = 250, ADDRESS_MS = 100, MOST_BARS = 6;
+let timer = null, addressing = null, chosenNode = "output";
 
 const signed = (x, digits = 3) => (x < 0 ? "−" : "+") + String(Number(Math.abs(x).toPrecision(digits)));
 const fixed = (x) => (x < 0 ? "−" : "+") + Math.abs(x).toFixed(3);
@@ -15,45 +14,35 @@ function tile(picture, headline, className, lines) {
   return element("figure", {}, picture, element("figcaption", {}, element("b", { className }, headline), lines.join("\n")));
 }
 
-// The part of a picture that the agent sees, with a sign on each landmark.
-function seen(picture, landmarks = {}) {
-  const place = (pixel) => percent((pixel + 0.5 - data.margin) / (64 - 2 * data.margin));
-  const signs = Object.entries(landmarks).map(([name, [x, y]]) =>
-    element("i", { className: name, title: name, style: `left: ${place(x)}; top: ${place(y)}` }),
+// From a pixel's number to its centre's place in the part of the frame that the agent sees.
+const placed = (pixel) => percent((pixel + 0.5 - data.margin) / (64 - 2 * data.margin));
+
+// The part of a picture that the agent sees, with anything that is laid over it.
+const seen = (...layers) => element("div", { className: "seen" }, ...layers);
+
+// A node's pixel map over a pale frame, with a box at its place and a sign on each landmark.
+function looks({ map, box }, frame, landmarks = {}) {
+  const sign = (className, x, y, more = "") =>
+    element("i", { className, title: className, style: `left: ${placed(x)}; top: ${placed(y)}; ${more}` });
+  const side = box && percent(box[2] / (64 - 2 * data.margin));
+  return seen(
+    element("img", { className: "pale", src: frame, alt: "" }),
+    element("img", { className: "map", src: map, alt: "What each pixel gives" }),
+    ...(box ? [sign("place", box[0], box[1], `width: ${side}; height: ${side}`)] : []),
+    ...Object.entries(landmarks).map(([name, [x, y]]) => sign(name, x, y)),
   );
-  return element("div", { className: "seen" }, picture, ...signs);
 }
 
-// A map of signed bytes over a pale frame. Cell i is centred on pixel first + stride × i.
-function overlay({ frame, landmarks }, encoded) {
-  const cells = Int8Array.from(atob(encoded), (letter) => letter.charCodeAt(0));
-  const side = Math.sqrt(cells.length), [first, stride] = data.centres[side], zoom = 2;
-  const canvas = element("canvas", { width: 64 * zoom, height: 64 * zoom });
-  const pen = canvas.getContext("2d");
-  pen.scale(zoom, zoom);
-  pen.imageSmoothingEnabled = false;
-  pen.drawImage(frame, 0, 0);
-  for (const [mode, colour] of [["saturation", "black"], ["source-over", "rgba(255, 255, 255, 0.5)"]]) {
-    pen.globalCompositeOperation = mode;
-    pen.fillStyle = colour;
-    pen.fillRect(0, 0, 64, 64);
-  }
-  pen.translate(first + 0.5 - stride / 2, first + 0.5 - stride / 2);
-  cells.forEach((level, i) => {
-    pen.fillStyle = `rgba(${level < 0 ? BLUE : RED}, ${(0.8 * Math.abs(level)) / 127})`;
-    pen.fillRect((i % side) * stride, Math.floor(i / side) * stride, stride, stride);
+// Signed bars for [label, number] pairs, largest first. The smallest are added up.
+function bars(pairs) {
+  const rest = pairs.length > MOST_BARS + 1 ? pairs.slice(MOST_BARS) : [];
+  const rows = pairs.slice(0, pairs.length - rest.length);
+  if (rest.length) rows.push([`${rest.length} more`, rest.reduce((sum, [, x]) => sum + x, 0)]);
+  const largest = Math.max(...rows.map(([, x]) => Math.abs(x))) || 1;
+  return rows.map(([label, x]) => {
+    const style = `--share: ${percent(Math.abs(x) / largest)}; --bar: var(--${tone(x)})`;
+    return element("div", { className: "part" }, element("span", {}, label), element("i", { style }), element("b", {}, fixed(x)));
   });
-  return seen(canvas, landmarks);
-}
-
-// Where a layer's inputs have no place in the frame: a bar for each that has a name.
-function parts(encoded) {
-  const bars = (data.inputs ?? []).slice(0, 16).map((name, i) => {
-    const level = (atob(encoded).charCodeAt(i) << 24) >> 24;
-    const style = `--share: ${percent(Math.abs(level) / 127)}; --bar: var(--${tone(level)})`;
-    return element("div", { className: "part" }, name, element("i", { style }));
-  });
-  return element("div", {}, ...bars);
 }
 
 function showPolicy(episode, step, view) {
@@ -86,26 +75,62 @@ function showPolicy(episode, step, view) {
   );
 }
 
-function showCarriers({ carriers }, scene) {
-  const { indices, values, contributions, maps, rest, others, bias, logit, residual } = carriers;
-  $("terms").replaceChildren(
-    ...contributions.map((term, i) =>
-      tile(data.placed ? overlay(scene, maps[i]) : parts(maps[i]), fixed(term), tone(term), [`eigenvector ${indices[i]}`, `λ = ${signed(values[i])}`]),
-    ),
-  );
-  const shown = contributions.reduce((sum, term) => sum + term);
-  $("sum").textContent =
-    `These give ${fixed(shown)}, ${others ? `the other ${others} give ${fixed(rest)}, ` : ""}and the bias ${fixed(bias)}. ` +
-    `Together that is the network's own ${fixed(logit)}, to within ${residual.toExponential(0).replace("-", "−")}.`;
+// A command about this step of this episode.
+function commandAt(words, episode, step) {
+  return `${words} --level ${episode.level} --step ${step}` + (data.seed === "0" ? "" : ` --seed ${data.seed}`);
 }
 
-function showFilters({ view }, scene) {
-  const { values, limits, maps } = data.filters[$("site").value];
-  $("activations").replaceChildren(
-    ...values.map((value, i) =>
-      tile(overlay(scene, maps[view][i]), `eigenfilter ${i}`, "", [`λ = ${signed(value)}`, `full colour is ±${signed(limits[i]).slice(1)}`]),
+function choose(name) {
+  chosenNode = name;
+  go($("step").valueAsNumber);
+  document.querySelector(".node[aria-pressed=true]").focus({ preventScroll: true });
+}
+
+function showNodes({ nodes }, chosen, frame) {
+  const feeding = new Map(chosen.feeds), total = chosen.feeds.reduce((sum, [, x]) => sum + Math.abs(x), 0);
+  const button = (node) => {
+    const feeds = Math.abs(feeding.get(node.name) ?? 0) > 0.02 * total;
+    const made = element(
+      "button",
+      { className: feeds ? "node feeds" : "node", title: node.name, onclick: () => choose(node.name) },
+      ...(node.map ? [looks(node, frame)] : []),
+      element("span", {}, node.short),
+      element("b", { className: tone(node.score) }, signed(node.score, 2)),
+    );
+    made.setAttribute("aria-pressed", node === chosen);
+    return made;
+  };
+  $("nodes").replaceChildren(
+    ...[...new Set(nodes.map(({ layer }) => layer))].map((layer) =>
+      element("div", { className: "layer" }, element("h4", {}, layer), ...nodes.filter((node) => node.layer === layer).map(button)),
     ),
   );
+}
+
+function showCircuit(episode, step, { circuit, action }, frame) {
+  const { nodes, others, pixels, base } = circuit, output = nodes.at(-1);
+  const chosen = nodes.find(({ name }) => name === chosenNode) ?? output;
+  showNodes(circuit, chosen, frame);
+  const eigenvalue = chosen.eigenvalue == null ? "" : `, with λ = ${signed(chosen.eigenvalue)},`;
+  $("node").textContent =
+    chosen === output
+      ? `The logit is ${fixed(output.score)}: the ${output.map ? "pixels" : "inputs"} give ${fixed(pixels)} and the biases ${fixed(base)}.`
+      : `${chosen.name}${eigenvalue} carries ${fixed(chosen.score)} of the logit's ${fixed(output.score)}.`;
+  $("looks").replaceChildren(...(chosen.map ? [looks(chosen, frame, episode.landmarks[step])] : bars(chosen.inputs)));
+  const words = { pixels: output.map ? "pixels, directly" : "inputs", remainder: `the other ${others.toLocaleString("en")} nodes` };
+  const label = (source) =>
+    nodes.some(({ name }) => name === source)
+      ? element("button", { className: "link", onclick: () => choose(source) }, source)
+      : (words[source] ?? source);
+  $("feeds").replaceChildren(...bars(chosen.feeds.map(([source, flow]) => [label(source), flow])));
+
+  const attribute = `bimpala attribute ${data.source} ${chosen.attribute}`;
+  const [purpose, command] =
+    chosen !== output && data.taped
+      ? ["The training experience that built it:", chosen.eigenvalue == null ? commandAt(attribute, episode, step) : attribute]
+      : ["The whole circuit, with its figure and its test:", `${commandAt(`bimpala circuit ${data.source}`, episode, step)} --action ${action}`];
+  $("purpose").textContent = purpose;
+  $("command").textContent = command;
 }
 
 function showTraining(episode, step, { training, action }) {
@@ -126,8 +151,7 @@ function showTraining(episode, step, { training, action }) {
     `The logit, with no mean taken off, is ${fixed(output)}: it started at ${fixed(base)}, and all the scores add ${fixed(attributed)}, ` +
     `which misses by ${residual.toExponential(0).replace("-", "−")} of the change. The frames shown hold ${percent(shown, 2)} of all the scores' size.`;
   $("attribute").textContent =
-    `bimpala attribute ${data.source} --level ${episode.level} --step ${step} --action ${action}` +
-    (data.seed === "0" ? "" : ` --seed ${data.seed}`) + (data.replay ? " --replay" : "");
+    `${commandAt(`bimpala attribute ${data.source}`, episode, step)} --action ${action}` + (data.replay ? " --replay" : "");
 }
 
 function show(wanted) {
@@ -141,16 +165,14 @@ function show(wanted) {
   showPolicy(episode, step, view);
   const numbers = (view.numbers ?? []).map((x, i) => `${data.inputs?.[i] ?? `input ${i}`}: ${fixed(x)}`);
   $("numbers").textContent = numbers.length ? ["The bars are its inputs, from the top:", ...numbers].join("\n") : "";
-  const scene = { frame: view.image, landmarks: episode.landmarks[step] };
-  if (decision.carriers) showCarriers(decision, scene);
-  if ($("site")) showFilters(decision, scene);
+  if (decision.circuit) showCircuit(episode, step, decision, view.frame);
   if (decision.training) showTraining(episode, step, decision);
 }
 
 // Browsers limit how often the address may change, so it waits for a pause.
 function writeAddress() {
   const { level } = data.episodes[$("episode").selectedIndex];
-  const place = new URLSearchParams({ level, step: $("step").value, ...($("site") && { gate: $("site").value }) });
+  const place = new URLSearchParams({ level, step: $("step").value, ...(chosenNode !== "output" && { node: chosenNode }) });
   clearTimeout(addressing);
   addressing = setTimeout(() => history.replaceState(null, "", `#${place}`), ADDRESS_MS);
 }
@@ -159,7 +181,7 @@ function readAddress() {
   const place = new URLSearchParams(location.hash.slice(1));
   const indexOf = (choices, name) => Math.max(choices.map(String).indexOf(place.get(name)), 0);
   $("episode").selectedIndex = indexOf(data.episodes.map(({ level }) => level), "level");
-  if ($("site")) $("site").selectedIndex = indexOf([...$("site").options].map(({ value }) => value), "gate");
+  chosenNode = place.get("node") ?? "output";
   pause();
   show(Number(place.get("step")) || 0);
 }
@@ -206,16 +228,12 @@ const KEYS = {
   P: toggle,
 };
 
-async function start() {
-  await Promise.all(
-    data.views.map((view) => new Promise((onload) => (view.image = element("img", { onload, src: view.frame })))),
-  );
+function start() {
   $("back").onclick = KEYS.ArrowLeft;
   $("forward").onclick = KEYS.ArrowRight;
   $("toggle").onclick = toggle;
   $("step").oninput = () => move(0);
   $("episode").onchange = () => switchEpisode(0);
-  if ($("site")) $("site").onchange = () => go($("step").valueAsNumber);
   document.addEventListener("keydown", (event) => {
     // The browser keeps its shortcuts. But many keyboards need AltGr or Option for a bracket, which also set these.
     const arrow = event.key.startsWith("Arrow"), typed = "[]".includes(event.key) && event.altKey;
