@@ -41,19 +41,19 @@ def press(firefox, *keys):
 
 def view(firefox):
     find(firefox, ".chance")
-    controls = [find(firefox, f"#{name}").get_property("value") for name in ("episode", "step", "site")]
+    controls = [find(firefox, f"#{name}").get_property("value") for name in ("episode", "step")]
     return [*controls, find(firefox, "#frame").get_attribute("src"), find(firefox, "#attribute").text]
 
 
 def test_keys_work_after_a_click_and_back_keeps_the_view(firefox, report):
     firefox.navigate(report.as_uri())
     first = view(firefox)
-    firefox.find_element("xpath", "//option[.='stage2.block0.gate']").click()
+    find(firefox, ".node").click()
     find(firefox, "#result td").click()
     press(firefox, "]", Keys.ARROW_RIGHT, Keys.ARROW_RIGHT)
-    marionette.Wait(firefox).until(lambda _: firefox.get_url().endswith("#level=7&step=2&gate=stage2.block0.gate"))
+    marionette.Wait(firefox).until(lambda _: "#level=7&step=2&node=" in firefox.get_url())
     chosen = view(firefox)
-    assert chosen[3] != first[3] and "--level 7 --step 2" in chosen[-1]
+    assert chosen[2] != first[2] and "--level 7 --step 2" in chosen[-1]
     firefox.navigate("about:blank")
     for come_back in (firefox.go_back, firefox.refresh):
         come_back()

@@ -5,6 +5,7 @@ import io
 import shlex
 import shutil
 from itertools import pairwise
+from urllib.parse import urlencode
 
 import numpy as np
 import pytest
@@ -14,7 +15,6 @@ from training import DEFAULT_SHAPE
 
 import bimpala
 from bimpala import eigen
-from bimpala.eigen.survey import principal_direction
 from bimpala.envs import ProcGen, evaluate, play
 from bimpala.envs.maze import Maze
 from bimpala.nn import Origin
@@ -64,8 +64,8 @@ def visit(browser):
     assert problems == []
 
 
-def pixels(uri):
-    return np.asarray(Image.open(io.BytesIO(base64.b64decode(uri.partition(",")[2]))))
+def pixels(uri, mode="RGB"):
+    return np.asarray(Image.open(io.BytesIO(base64.b64decode(uri.partition(",")[2]))).convert(mode))
 
 
 def numbers(page, selector):
@@ -112,28 +112,47 @@ def test_the_pages_command_gives_the_pages_training_frames(run, visit, cli):
     assert pixels(page.locator("#opposing img").first.get_attribute("src")).shape == (64, 64, 3)
 
 
-def test_an_eigenfilter_is_drawn_where_it_is_active(run, visit):
-    agent, page, site = bimpala.load(run), visit(run / "report.html"), "stage1.block1.gate"
-    page.select_option("#site", site)
-    x = eigen.layer_input(agent, site, play(agent, LEVELS[:1], max_steps=1)[0].frames)
-    expected = eigen.decompose(agent, site, principal_direction(agent, site)).activations(x)[0, 1]
-    drawn = pixels(page.locator("#activations canvas").nth(1).evaluate("canvas => canvas.toDataURL()")).astype(float)
-    redness = (drawn[..., 0] - drawn[..., 2])[::8, ::8]  # the canvas is twice the frame, and the map a quarter of it
-    assert np.corrcoef(redness.ravel(), expected.ravel())[0, 1] > 0.98
+def test_a_chosen_node_shows_what_feeds_it_where_it_looks_and_the_command_for_its_history(run, visit, cli):
+    agent, page = bimpala.load(run), visit(run / "report.html")
+    whole = cli.json(*shlex.split(page.inner_text("#command"))[1:], "--nodes", 10, "--out", "circuit")
+    assert sum(numbers(page, "#feeds b")) == pytest.approx(whole["output"], abs=4e-3)
+    names = [button.get_attribute("title") for button in page.locator(".node").all()]
+    assert set(names) == {"output", *(row["node"] for row in whole["nodes"])}
+
+    frame = play(agent, LEVELS[:1], max_steps=1)[0].frames[0]
+    found = eigen.circuit(agent, frame, action=whole["action"], nodes=10)
+    node = next(node for node in found.kept if node.place)
+    page.click(f'.node[title="{node.name}"]')
+    assert page.inner_text("#node").startswith(node.name)
+    assert page.locator("#feeds span").count() == min(len(found.inflow(node.name)), 7)
+    drawn = pixels(page.get_attribute("#looks .map", "src"), "RGBA").astype(float)
+    expected = found.pixels_of(node.name)[node.name]
+    assert np.corrcoef(((drawn[..., 0] - drawn[..., 2]) * drawn[..., 3]).ravel(), expected.ravel())[0, 1] > 0.9
+    box, place = (page.locator(f"#looks {part}").bounding_box() for part in (".seen", ".place"))
+    centre = [(place[a] + place[b] / 2 - box[a]) / box[b] * 64 - 0.5 for a, b in (("x", "width"), ("y", "height"))]
+    assert centre == pytest.approx(found.centre(node.site, node.place), abs=0.3)
+    answer = cli.json(*shlex.split(page.inner_text("#command"))[1:], "--out", "answer")
+    assert answer["output"] == pytest.approx(node.filter.eigenvalue, rel=1e-4)
+
+    page.click(".node[title=output]")
+    source = page.locator("#feeds .link").first.inner_text()
+    page.locator("#feeds .link").first.press("Enter")
+    assert page.locator(".node[aria-pressed=true]:focus").get_attribute("title") == source
 
 
 def test_the_address_keeps_the_view_for_back_for_reload_and_for_another_reader(run, visit):
     def view(page):
-        controls = [page.input_value(f"#{name}") for name in ("episode", "step", "site")]
+        controls = [page.input_value(f"#{name}") for name in ("episode", "step")]
         return [*controls, page.get_attribute("#frame", "src"), *page.locator(".panels").all_inner_texts()]
 
     page = visit(run / "report.html")
     first = view(page)
     page.select_option("#episode", index=1)
     page.locator("#step").fill("4")
-    page.select_option("#site", "stage2.block0.gate")
+    page.locator(".node").first.click()
+    place = "#level=7&step=4&" + urlencode({"node": page.locator(".node").first.get_attribute("title")})
     page.click("nav a >> text=Policy")
-    page.wait_for_url("**#level=7&step=4&gate=stage2.block0.gate")
+    page.wait_for_url(f"**{place}")
     chosen = view(page)
     assert chosen != first and "--level 7 --step 4" in chosen[-1]
     page.goto("about:blank")
@@ -141,8 +160,8 @@ def test_the_address_keeps_the_view_for_back_for_reload_and_for_another_reader(r
         come_back()
         page.wait_for_selector(".chance")
         assert view(page) == chosen
-    assert view(visit(run / "report.html", place="#level=7&step=4&gate=stage2.block0.gate")) == chosen
-    assert view(visit(run / "report.html", place="#level=<b>&step=x&gate=")) == first
+    assert view(visit(run / "report.html", place=place)) == chosen
+    assert view(visit(run / "report.html", place="#level=<b>&step=x&node=")) == first
 
 
 def test_keys_work_after_a_click_and_with_altgr_and_tab_reaches_copy(run, visit):
@@ -159,7 +178,7 @@ def test_keys_work_after_a_click_and_with_altgr_and_tab_reaches_copy(run, visit)
         assert f"--level {level} " in page.inner_text("#attribute")
 
     page.context.grant_permissions(["clipboard-read", "clipboard-write"])
-    page.focus("#site")
+    page.focus("#circuit .copy")
     for key in ("Tab", "Enter"):
         page.keyboard.press(key)
     page.wait_for_selector("text=Copied")
@@ -187,7 +206,7 @@ def test_the_mouse_and_the_cheese_are_marked_where_the_frame_has_them_and_stay_h
         ProcGen.of(bimpala.load(run)).make_level(LEVELS[0]),
     )
     for action in episode.actions.tolist():
-        maze, tile = Maze.of(game), page.locator("#terms .seen").first
+        maze, tile = Maze.of(game), page.locator("#looks .seen").first
         box = tile.bounding_box()
         for name, cell in (("mouse", maze.mouse), ("cheese", maze.cheese)):
             mark = tile.locator(f".{name}").bounding_box()
@@ -229,4 +248,4 @@ def test_a_relu_agent_of_another_game_has_only_the_parts_that_apply(visit, tmp_p
     page.click("#forward")
     assert (report.missing, page.locator("nav a").all_inner_texts()) == ((), ["Result", "Play"])
     assert (page.inner_text("#position"), page.locator(".chance").count()) == ("step 1 / 1", 15)
-    assert page.locator("#carriers, #filters, #training").count() == 0
+    assert page.locator("#training").count() == 0 and page.locator("#circuit .node").count() == 13

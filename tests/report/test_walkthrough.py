@@ -28,19 +28,18 @@ def test_every_step_leads_to_its_own_frame_and_action(small_run):
         )
 
 
-@pytest.mark.parametrize("bias", [False, True])
-@torch.no_grad()
-def test_the_eigenvectors_add_up_to_the_centred_logit(bias):
-    agent = bimpala.Agent(channels=4, hidden=8, bias=bias).double()
+def test_each_decision_has_the_circuit_of_the_action_that_was_taken():
+    agent = bimpala.Agent(channels=4, hidden=8, stride=4, bias=True)
     agent.origin = Origin("heist")
     torch.nn.init.normal_(agent.logits.bias)
-    torch.nn.init.normal_(agent.logits.weight, std=30)
     walk = walk_through(agent, [1], 3, 0)
     (episode,) = walk.episodes
-    for step, row, logits in zip(walk.steps[0], episode.actions, agent(episode.frames)[0].numpy(), strict=True):
-        found = walk.carriers[step]
-        assert found.bias + sum(found.contributions) + found.rest == pytest.approx(
-            logits[row] - logits.mean(), abs=1e-10
-        )
-        assert sorted(found.contributions, key=abs, reverse=True) == found.contributions
-        assert (found.maps.sum(dim=(1, 2)).tolist() == pytest.approx(found.contributions)) != bias
+    for step, row, logits in zip(walk.steps[0], episode.actions, agent(episode.frames)[0].tolist(), strict=True):
+        assert sum(walk.circuits[step].inflow("output").values()) == pytest.approx(logits[row], abs=1e-5)
+
+
+def test_a_network_without_a_circuit_is_still_played():
+    agent = bimpala.Agent(channels=4, hidden=8, stride=4, gate="silu")
+    agent.origin = Origin("maze")
+    walk = walk_through(agent, [1], 2, 0)
+    assert walk.decisions and not walk.circuits and "silu gate" in walk.no_circuit

@@ -81,8 +81,8 @@ def _circuit(found: Circuit) -> dict[str, Any]:
     nodes = [
         {
             "name": node.name,
-            "layer": node.filter.name.rpartition("/")[0],
-            "short": node.filter.name.rpartition("/")[2],
+            "layer": node.filter.layer,
+            "short": node.filter.number,
             "score": node.score,
             "eigenvalue": node.filter.eigenvalue,
             "box": node.place and [*found.centre(node.site, node.place), found.spacing(node.site)],

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.bezier import BezierSegment
 from matplotlib.patches import FancyBboxPatch, PathPatch, Rectangle
 from matplotlib.path import Path
 
 from bimpala.eigen import Circuit
-from bimpala.eigen.circuits.graph import BIASES, OUTPUT, PIXELS, REMAINDER, Node
+from bimpala.eigen.circuits.graph import BIASES, OUTPUT, PIXELS, REMAINDER, Edge, Node
 from bimpala.eigen.circuits.regions import place_in_words
 from bimpala.envs.maze import Maze
 from bimpala.viz.pixel_maps import lay_over
@@ -30,13 +31,13 @@ _BACKING = {"facecolor": "white", "linewidth": 0, "alpha": 0.8, "pad": 0.6}
 def graph_size(found: Circuit) -> tuple[float, float]:
     """Its width and height, in tiles' sides."""
     columns = _columns(found)
-    return (len(columns) + 2) * _ACROSS, max([2, *map(len, columns.values())]) * _DOWN + 0.55
+    return (len(columns) + 2) * _ACROSS, max([2, *map(len, columns.values())]) * _DOWN + 0.3
 
 
 def draw_graph(axis: Axes, found: Circuit, maze: Maze | None) -> None:
     columns = _columns(found)
     width, height = graph_size(found)
-    middle = (height + 0.4) / 2
+    middle = (height + 0.3) / 2
     sources = [name for name in (PIXELS, BIASES, REMAINDER) if any(source == name for source, _ in found.flows)]
     names = [sources, *([node.name for node in nodes] for nodes in columns.values()), [OUTPUT]]
     places: dict[str, Point] = {}
@@ -48,10 +49,8 @@ def draw_graph(axis: Axes, found: Circuit, maze: Maze | None) -> None:
 
     _edges(axis, found, places)
     maps = found.pixels_of([node.name for node in found.kept])
-    for i, (site, nodes) in enumerate(columns.items(), 1):
-        axis.text(
-            (i + 0.5) * _ACROSS, 0.12, site.removesuffix(".gate") + "/", size=11, weight="bold", va="center", **_TEXT
-        )
+    for i, nodes in enumerate(columns.values(), 1):
+        axis.text((i + 0.5) * _ACROSS, 0.12, nodes[0].filter.layer, size=11, weight="bold", va="center", **_TEXT)
         for node in nodes:
             _node(axis, found, node, places[node.name], maps[node.name].numpy(), maze)
     others = sum(found.counts.values()) - len(found.kept)
@@ -87,7 +86,7 @@ def _columns(found: Circuit) -> dict[str, list[Node]]:
 
 def _edges(axis: Axes, found: Circuit, places: dict[str, Point]) -> None:
     """The strongest few into each target, and the strongest out of each node. A dot marks each end."""
-    drawn = {}
+    drawn: dict[Edge, float] = {}
     for name in places:
         inflow = {edge: flow for edge, flow in found.flows.items() if edge[1] == name}
         outflow = {edge: flow for edge, flow in found.flows.items() if edge[0] == name}
@@ -100,9 +99,7 @@ def _edges(axis: Axes, found: Circuit, places: dict[str, Point]) -> None:
     for (source, target), flow in drawn.items():
         start = (places[source][0] + _HALF, places[source][1])
         end = (places[target][0] - _HALF, places[target][1])
-        bend = min((end[0] - start[0]) / 2, _ACROSS / 2)
-        points = [start, (start[0] + bend, start[1]), (end[0] - bend, end[1]), end]
-        curve = Path(points, [Path.MOVETO, Path.CURVE4, Path.CURVE4, Path.CURVE4])
+        curve = _curve(start, end, list(places.values()))
         colour = POSITIVE if flow > 0 else NEGATIVE
         alpha = 0.15 if source in (BIASES, REMAINDER) else 0.6
         width = max(_WIDEST * abs(flow / strongest) ** 0.5, 0.6)
@@ -110,10 +107,24 @@ def _edges(axis: Axes, found: Circuit, places: dict[str, Point]) -> None:
         axis.plot(*zip(start, end, strict=True), "o", color=NEUTRAL, markersize=4, zorder=6)
 
 
+def _curve(start: Point, end: Point, tiles: list[Point]) -> Path:
+    """Of several curves, the one that stays furthest from other tiles' dots, which it would seem to join."""
+    bend = min((end[0] - start[0]) / 2, _ACROSS / 2)
+    dots = np.array([(x + side, y) for x, y in tiles if start[0] < x < end[0] for side in (-_HALF, _HALF)])
+    lifts = (0, -0.3, 0.3, -0.6, 0.6, -0.9, 0.9)
+    curves = [[start, (start[0] + bend, start[1] + up), (end[0] - bend, end[1] + up), end] for up in lifts]
+
+    def clearance(points: list[Point]) -> float:
+        along = BezierSegment(points)(np.linspace(0, 1, 200))
+        return min(np.linalg.norm(along[:, None] - dots, axis=2).min(), 0.2) if len(dots) else 0
+
+    return Path(max(curves, key=clearance), [Path.MOVETO, Path.CURVE4, Path.CURVE4, Path.CURVE4])
+
+
 def _box(axis: Axes, place: Point, words: str, bold: bool) -> None:
     x, y = place
     height = 0.17 * (words.count("\n") + 1) + 0.1
-    style = {"boxstyle": "round,pad=0.05", "facecolor": "#f3f4f6", "edgecolor": NEUTRAL, "zorder": 3}
+    style: dict = {"boxstyle": "round,pad=0.05", "facecolor": "#f3f4f6", "edgecolor": NEUTRAL, "zorder": 3}
     axis.add_patch(FancyBboxPatch((x - 0.53, y - height / 2), 1.06, height, **style))
     axis.text(x, y, words, size=9.5, va="center", weight="bold" if bold else "normal", **_TEXT)
 
@@ -129,8 +140,8 @@ def _node(axis: Axes, found: Circuit, node: Node, place: Point, pixels: np.ndarr
         axis.text(x, y, parts, size=8, va="center", **_TEXT)
     face = "none" if found.is_picture else "white"
     axis.add_patch(Rectangle((x - 0.5, y - 0.5), 1, 1, facecolor=face, edgecolor=colour, linewidth=1.5, zorder=4))
-    title = f"{node.filter.name.rpartition('/')[2]}:  {node.score:+.2f}"
-    axis.text(x, y - 0.55, title, size=10.5, va="bottom", color=colour, weight="bold", bbox=_BACKING, **_TEXT)
+    title = f"filter {node.filter.number}:  {node.score:+.2f}"
+    axis.text(x, y - 0.55, title, size=10, va="bottom", color=colour, weight="bold", bbox=_BACKING, **_TEXT)
     if maze is not None and node.place is not None:
         where = place_in_words(found.centre(node.site, node.place), maze)
         axis.text(x, y + 0.55, where, size=8.5, va="top", bbox=_BACKING, **_TEXT)

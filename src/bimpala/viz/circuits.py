@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import product
 
 import numpy as np
 from jaxtyping import UInt8
@@ -11,6 +12,7 @@ from matplotlib.figure import Figure
 from bimpala.eigen import Circuit
 from bimpala.eigen.circuits.graph import Node
 from bimpala.eigen.circuits.interventions import Interventions
+from bimpala.eigen.circuits.layers import Filter
 from bimpala.eigen.circuits.regions import regions
 from bimpala.envs.maze import Maze
 from bimpala.viz.circuit_graph import draw_graph, graph_size
@@ -36,7 +38,7 @@ def plot_circuit(found: Circuit, *, maze: Maze | None = None) -> Figure:
     rows = figure.add_gridspec(2, 1, height_ratios=(_TOP - 0.6, height))
     mapped = found.is_picture
     widths = [1.25, 1.25] * mapped + [0.8] * (maze is not None or not mapped) + [0.8, 0.8]
-    panels = iter([figure.add_subplot(cell) for cell in rows[0].subgridspec(1, len(widths), width_ratios=widths)])
+    panels = iter(rows[0].subgridspec(1, len(widths), width_ratios=widths).subplots())
     if mapped:
         _frames(next(panels), next(panels), found, maze)
     if maze is not None or not mapped:
@@ -50,21 +52,24 @@ def plot_circuit(found: Circuit, *, maze: Maze | None = None) -> Figure:
 
 def plot_circuit_filters(found: Circuit, frames: UInt8[np.ndarray, "frame 64 64 3"], *, count: int = 6) -> Figure:
     """A row for each filter of the figure: where it looks here, and the `frames` that excite it most."""
-    nodes = list({node.filter: node for node in reversed(shown_nodes(found))}.values())[::-1]
+    strongest: dict[Filter, Node] = {}
+    for node in shown_nodes(found):
+        strongest.setdefault(node.filter, node)
+    nodes = list(strongest.values())
     names = [node.name for node in nodes]
     maps = found.pixels_of(names)
     peaks = found.top_frames(names, frames, count=count)
-    figure, axes = grid(max(len(nodes), 1), 1 + min(count, len(frames)), (1.7, 1.85))
+    figure, axes = grid(max(len(nodes), 1), 1 + min(count, len(frames)), (1.8, 1.85))
     for node, (first, *others) in zip(nodes, axes, strict=False):
         cells = found.tracer.shapes[node.site][2], found.tracer.shapes[node.site][3]
-        eigenvalue = "" if node.filter.eigenvalue is None else f", λ = {node.filter.eigenvalue:+.2g}"
-        title = f"{node.filter.name}{eigenvalue}\nadds {node.score:+.3g} here"
+        eigenvalue = "" if node.filter.eigenvalue is None else f"λ = {node.filter.eigenvalue:+.2g}, "
+        title = f"{node.filter.name}\n{eigenvalue}carries {node.score:+.2f}"
         show_frame(first, lay_over(found.mean_frame, maps[node.name].numpy()), title, found.geometry)
         if node.place is not None:
             mark_cell(first, list(node.place), cells, found.geometry)
         own = peaks[node.name]
         for rank, axis in enumerate(others):
-            title = "excites it most\n" * (rank == 0) + f"{own.values[rank]:+.3g}"
+            title = "it is most active on\n" * (rank == 0) + f"{own.values[rank]:+.3g}"
             show_frame(axis, np.asarray(frames[int(own.indices[rank])]), title, found.geometry)
             mark_cell(axis, own.places[rank].tolist(), cells, found.geometry, 32)
     return figure
@@ -97,16 +102,21 @@ def _frames(plain: Axes, mapped: Axes, found: Circuit, maze: Maze | None) -> Non
     show_frame(mapped, lay_over(frame, found.pixels.numpy()), geometry=found.geometry)
     plain.set_title("The frame" if len(found.frames) == 1 else "The mean frame", fontsize=11)
     mapped.set_title("Where it looked: red for, blue against", fontsize=11)
-    middle = 31.5
-    for name, (x, y) in (maze.landmarks if maze else {}).items():
-        others = [place[1] for other, place in (maze.landmarks if maze else {}).items() if other != name]
-        above = y < others[0] or (y == others[0] and name == "mouse") if others else y > middle
-        arrow = {"arrowstyle": "-", "color": "black", "shrinkB": 7, "linewidth": 1}
-        box = {"boxstyle": "round,pad=0.15", "facecolor": "white", "linewidth": 0, "alpha": 0.85}
-        for axis in (plain, mapped):
-            options = {"textcoords": "offset points", "ha": "center", "va": "center", "fontsize": 9}
-            label = axis.annotate(name, (x, y), (0, 24 if above else -24), arrowprops=arrow, bbox=box, **options)
-            label.set_in_layout(False)
+    landmarks = maze.landmarks if maze else {}
+    highest = min(landmarks, key=lambda name: landmarks[name][1], default=None)
+    for axis, name in product((plain, mapped), landmarks):
+        label = axis.annotate(
+            name,
+            landmarks[name],
+            (0, 24 if name == highest else -24),
+            textcoords="offset points",
+            arrowprops={"arrowstyle": "-", "color": "black", "shrinkB": 7, "linewidth": 1},
+            bbox={"boxstyle": "round,pad=0.15", "facecolor": "white", "linewidth": 0, "alpha": 0.85},
+            ha="center",
+            va="center",
+            fontsize=9,
+        )
+        label.set_in_layout(False)
 
 
 def _sources(found: Circuit, maze: Maze | None) -> dict[str, float]:
@@ -150,4 +160,4 @@ def _test(axis: Axes, found: Circuit, tests: Interventions | None) -> None:
         f"the top {tests.nodes} off": tests.without.output,
         f"{tests.nodes} random off": tests.without_random.output,
     }
-    _bars(axis, values, "Test: the output with nodes switched off", [NEUTRAL, MAIN, CONTROL, MAIN, CONTROL])
+    _bars(axis, values, "The test: switching nodes off", [NEUTRAL, MAIN, CONTROL, MAIN, CONTROL])

@@ -39,8 +39,15 @@ class Filter:
         >>> Filter("stage1.block0.gate", 3, 0, 1.5).name, Filter("fc", None, 2, -0.1).name
         ('stage1.block0/3.0', 'fc/2')
         """
-        numbers = [str(number) for number in (self.channel, self.index) if number is not None]
-        return f"{self.site.removesuffix('.gate')}/{'.'.join(numbers)}"
+        return f"{self.layer}/{self.number}"
+
+    @property
+    def layer(self) -> str:
+        return self.site.removesuffix(".gate")
+
+    @property
+    def number(self) -> str:
+        return ".".join(str(number) for number in (self.channel, self.index) if number is not None)
 
 
 class Layer(Protocol):

@@ -12,7 +12,7 @@ from jaxtyping import Float, Int, Shaped
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-import bimpala
+from bimpala import viz
 from bimpala.display import Parts, Shown, Table
 from bimpala.eigen.circuits.decision import Decision, Policy
 from bimpala.eigen.circuits.graph import OUTPUT, REMAINDER, Edge, Node, part_of_output
@@ -93,7 +93,7 @@ class Circuit(Shown):
 
     def plot(self) -> "Figure":
         """The figure of `viz.plot_circuit`."""
-        return bimpala.viz.plot_circuit(self)
+        return viz.plot_circuit(self)
 
     @property
     def residual(self) -> float:
