@@ -38,7 +38,8 @@ def plot_circuit(found: Circuit, *, maze: Maze | None = None) -> Figure:
     rows = figure.add_gridspec(2, 1, height_ratios=(_TOP - 0.6, height))
     mapped = found.is_picture
     widths = [1.25, 1.25] * mapped + [0.8] * (maze is not None or not mapped) + [0.8, 0.8]
-    panels = iter(rows[0].subgridspec(1, len(widths), width_ratios=widths).subplots())
+    cells = rows[0].subgridspec(1, len(widths), width_ratios=widths)
+    panels = (figure.add_subplot(cells[i]) for i in range(len(widths)))
     if mapped:
         _frames(next(panels), next(panels), found, maze)
     if maze is not None or not mapped:
