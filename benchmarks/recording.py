@@ -1,8 +1,9 @@
 """What recording costs Stable-Baselines3, in CPU time, and how closely the answers close.
 
-python benchmarks/recording.py [--steps 4096] [--repeats 5] [--cases ppo a2c cnn]
+python benchmarks/recording.py [--steps 1024] [--repeats 5] [--cases ppo a2c cnn]
 """
 
+import gc
 import tempfile
 import time
 
@@ -32,7 +33,7 @@ class Maze(gym.Env):
 
 
 def make(case, seed, steps):
-    """With the library's defaults. The CNN takes an eighth of the steps."""
+    """With the library's defaults, but for a rollout no longer than the run. The CNN takes an eighth of the steps."""
     if case == "a2c":
         return A2C("MlpPolicy", "CartPole-v1", seed=seed, device="cpu"), steps
     if case == "ppo":
@@ -43,6 +44,7 @@ def make(case, seed, steps):
 def seconds(case, seed, steps, layers):
     model, steps = make(case, seed, steps)
     with tempfile.TemporaryDirectory() as folder:
+        gc.collect()  # or the rare full collection lands in whichever short run comes next
         start = time.process_time()
         model.learn(steps, callback=layers and sb3.Recorder(folder, layers=layers))
         return time.process_time() - start
@@ -62,7 +64,7 @@ def residuals(case, seed, steps):
 
 
 parser = measure.parser(__doc__)
-parser.add_argument("--steps", type=int, default=4096)
+parser.add_argument("--steps", type=int, default=1024)
 parser.add_argument("--repeats", type=int, default=5)
 parser.add_argument("--seeds", type=int, default=3, help="for the residuals")
 parser.add_argument("--cases", nargs="+", default=["ppo", "a2c", "cnn"], choices=["ppo", "a2c", "cnn"])
