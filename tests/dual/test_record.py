@@ -348,6 +348,8 @@ def test_a_step_without_a_batch_and_other_misuses_are_refused(tmp_path):
             update(network, optimizer, [0, 1])
     with pytest.raises(InputError, match="outside the block"):
         history.batch([0])
+    with dual.record(network, optimizer, tmp_path / "busy"), pytest.raises(InputError, match="in use"):
+        train(tmp_path / "busy", Policy())
     with pytest.raises(InputError, match="Adagrad"):
         dual.record(network, torch.optim.Adagrad(network.parameters()), tmp_path)
     with pytest.raises(InputError, match="nothing to record"):

@@ -37,14 +37,14 @@ def claimed(folder: Run, start: Start, *, exact: bool) -> Iterator[tuple[Run, Ac
         placement = place(survey(folder), start, exact=exact)
         if placement.action is not Action.REFUSE and not placement.inside:
             # Another process may have been quicker, so the look that counts comes after taking the lock.
-            placement = place(survey(folder) if _lock(folder, stack) else Holds.RUNNING, start, exact=exact)
+            placement = place(survey(folder) if take_lock(folder, stack) else Holds.RUNNING, start, exact=exact)
         if placement.action is Action.REFUSE:
             raise InputError(placement.reason.format(folder=folder))
         run = folder
         if placement.inside:
             stack.close()
             run = Run.new(folder.path / "runs")
-            _lock(run, stack)
+            take_lock(run, stack)
         try:
             write_bytes(run.path / ".partial-room", bytes(2**20))  # a logger's thread would not say it as well
             (run.path / ".partial-room").unlink()
@@ -71,7 +71,7 @@ def copy_history(source: Run, run: Run) -> None:
     curves.write(run.curves_file, source.curves)
 
 
-def _lock(run: Run, stack: contextlib.ExitStack) -> bool:
+def take_lock(run: Run, stack: contextlib.ExitStack) -> bool:
     """Whether the lock was free. It ends with this process, however that ends."""
     run.path.mkdir(parents=True, exist_ok=True)
     try:

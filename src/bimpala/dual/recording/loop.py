@@ -21,6 +21,7 @@ from bimpala.errors import InputError, integer
 from bimpala.nn import save
 from bimpala.paths import PathLike
 from bimpala.run import Run
+from bimpala.run.claim import take_lock
 
 
 def record(
@@ -84,7 +85,8 @@ class LoopHistory:
         if self.run.path.is_file():
             raise InputError(f"{self.run} is a file, and run_dir must be a folder")
         with ExitStack() as stack:
-            stack.enter_context(self.run.locked())
+            if not take_lock(self.run, stack):
+                raise InputError(f"{self.run} is in use by a run that is still going")
             recording = Recording(
                 self._network,
                 self._sites,
