@@ -107,7 +107,8 @@ def test_a_pages_commands_run_at_small_sizes(page, cli, quickstart_run):
 
 
 def test_no_block_of_code_is_passed_over_for_its_language():
-    languages = {language for page in PAGES for language, _, _ in BLOCK.findall(page.read_text())}
+    pages = [page for page in PAGES if page.name != "architecture.md"]  # its `py` block is a file of the package
+    languages = {language for page in pages for language, _, _ in BLOCK.findall(page.read_text())}
     assert {"python", "sh"} <= languages and not languages & {"py", "python3", "pycon", "shell", "console"}
 
 

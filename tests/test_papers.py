@@ -2,13 +2,11 @@ import runpy
 import shutil
 import subprocess
 
-import pytest
 from training import ROOT
 
 import bimpala.cli
 
 
-@pytest.mark.usefixtures("blank_figures")
 def test_the_script_makes_what_is_asked_and_repeats_only_what_is_out_of_date(small_run, tmp_path, monkeypatch, capsys):
     papers, commands = runpy.run_path(str(ROOT / "scripts" / "papers.py"))["main"], []
     agent, out = shutil.copy(small_run / "agent.safetensors", tmp_path / "mine.safetensors"), tmp_path / "out"

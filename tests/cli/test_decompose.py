@@ -26,7 +26,6 @@ def test_an_action_is_decomposed_drawn_and_saved(cli, maze):
     torch.testing.assert_close(load_file(folder / "spectrum.safetensors")["filters"], expected.filters)
 
 
-@pytest.mark.usefixtures("blank_figures")
 def test_without_a_game_the_weights_are_still_read_and_the_noise_is_named(cli):
     agent = bimpala.Agent(channels=2, hidden=2, bias=True)
     bimpala.save(agent, "own.safetensors")

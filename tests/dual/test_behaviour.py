@@ -177,14 +177,15 @@ def test_verify_drops_what_is_named_and_scores_nothing_again(run, corner, monkey
 
 
 @pytest.mark.usefixtures("few_corner_frames")
-def test_the_commands_lead_from_a_behaviour_to_a_table_and_to_a_run_without_its_levels(cli, run, train):
+def test_the_commands_lead_from_a_behaviour_to_a_table_and_to_a_run_without_its_levels(cli, run, train, blank_figures):
     shutil.copytree(run, "run")
     Path("own.py").write_text("def value(logits, value):\n    return value\n")
     played = cli.json("evaluate", "run", "--behaviour=Corner", "--levels=1")
     assert played["random"]["behaviour"] == 0 != played["behaviour"]
-    asked = cli.json(
-        "attribute", "run", "--behaviour=corner", "--site=logits", "--by=level", "--table=t.csv", "--top=1"
-    )
+    with blank_figures.painted():
+        asked = cli.json(
+            "attribute", "run", "--behaviour=corner", "--site=logits", "--by=level", "--table=t.csv", "--top=1"
+        )
     assert asked["output"] == pytest.approx(played["behaviour"], abs=1e-6)
     early = cli.json("attribute", "run", "--behaviour=corner", "--site=logits", "--replay", "--steps", 0, 9, "--top=1")
     assert "eigenvectors" not in early

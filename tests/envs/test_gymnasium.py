@@ -83,7 +83,7 @@ def test_a_level_is_gymnasiums_own_episode_for_that_seed():
     assert np.array_equal(episode.frames, seen[:-1]) and not episode.solved
 
 
-def test_cartpole_resumes_exactly_and_every_command_works_on_it(cli, train):
+def test_cartpole_resumes_exactly_and_every_command_works_on_it(cli, train, blank_figures):
     run, half = train(base=CARTPOLE), train("--trainer.max_epochs=2", base=CARTPOLE)
     cli.text("fit", "--resume", half, "--trainer.max_epochs=4")
     assert same_weights(run, half)
@@ -93,7 +93,8 @@ def test_cartpole_resumes_exactly_and_every_command_works_on_it(cli, train):
     assert answer.residual < 1e-2 and answer.drift == 0 and answer.supporting[0].frame.shape == (4,)
     assert cli.json("evaluate", run, "--levels=2")["task"] == "CartPole-v1"
     assert cli.json("attribute", run, "--top=1")["residual"] < 1e-2
-    spectrum = cli.json("decompose", run, "--action=1", "--levels=2", "--top=5")
+    with blank_figures.painted():
+        spectrum = cli.json("decompose", run, "--action=1", "--levels=2", "--top=5")
     frame = run.env.make_level(1).frame
     terms = spectrum["values"] @ (np.array(spectrum["eigenvectors"]) @ frame + spectrum["offsets"]) ** 2
     assert terms == pytest.approx((run.agent()(frame[None])[0] - run.agent().logits.bias)[0, 1].item(), abs=1e-5)
