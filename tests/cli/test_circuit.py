@@ -78,7 +78,7 @@ def test_the_figures_name_the_action_the_nodes_and_their_places(quickstart_run, 
     words = "\n".join(text.get_text() for axis in figure.axes for text in axis.texts)
     assert f"favours “{found['action']}”" in figure.get_suptitle() and "remainder" in words
     for node in found.numbers.nodes:
-        assert f"{node.filter.partition('/')[2]}:  {node.score:+.2f}" in words and (node.place or "") in words
+        assert f"{node.filter.partition('/')[2]}:  {node.score:+.3g}" in words and (node.place or "") in words
 
 
 def test_an_mlps_inputs_have_names(tmp_path):

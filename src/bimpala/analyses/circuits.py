@@ -106,10 +106,10 @@ class Traced(Numbers):
             f"{self.base:+.4g}, with a residual of {self.residual:.0e}."
         )
         if self.regions:
-            rows = [(name, f"{r.score:+.3f}", f"{r.share:.1%}", f"{r.area:.1%}") for name, r in self.regions.items()]
+            rows = [(name, f"{r.score:+.4g}", f"{r.share:.1%}", f"{r.area:.1%}") for name, r in self.regions.items()]
             yield Table("Where it looked", ("pixels of", "add", "share of the map", "share of the frame"), rows)
         if self.inputs:
-            yield Table("The inputs", ("input", "adds"), [(name, f"{x:+.3f}") for name, x in self.inputs.items()])
+            yield Table("The inputs", ("input", "adds"), [(name, f"{x:+.4g}") for name, x in self.inputs.items()])
         yield self._strongest()
         yield from self._chosen()
         if self.interventions:
@@ -122,7 +122,7 @@ class Traced(Numbers):
 
     def _strongest(self) -> Table:
         placed = any(row.place for row in self.nodes)
-        rows = [[row.node, f"{row.score:+.3f}", *[row.place or ""] * placed] for row in self.nodes[:_LISTED]]
+        rows = [[row.node, f"{row.score:+.4g}", *[row.place or ""] * placed] for row in self.nodes[:_LISTED]]
         title = f"The strongest of {self.all_nodes:,} nodes"
         return Table(title, ["node", "carries", *["where"] * placed], rows)
 
@@ -130,9 +130,9 @@ class Traced(Numbers):
         if self.chosen is None:
             return
         feeds = sorted((edge for edge in self.edges if edge.target == self.chosen), key=lambda edge: -abs(edge.score))
-        rows = [(edge.source, f"{edge.score:+.3f}") for edge in feeds[:_LISTED]]
+        rows = [(edge.source, f"{edge.score:+.4g}") for edge in feeds[:_LISTED]]
         if rest := feeds[_LISTED:]:
-            rows.append((f"{len(rest)} more", f"{sum(edge.score for edge in rest):+.3f}"))
+            rows.append((f"{len(rest)} more", f"{sum(edge.score for edge in rest):+.4g}"))
         yield Table(f"What feeds {self.chosen} (--node lists another)", ("source", "gives"), rows)
         command = next(row.attribute for row in self.nodes if row.node == self.chosen)
         if command:
@@ -150,7 +150,7 @@ class Traced(Numbers):
         }
         if self.knocked_out:
             outcomes[f"all but {KNOCKED_OUT}, knocked out in turn"] = self.knocked_out
-        rows = [(name, f"{each.output:+.3f}", f"{each.unchanged:.0%}") for name, each in outcomes.items()]
+        rows = [(name, f"{each.output:+.4g}", f"{each.unchanged:.0%}") for name, each in outcomes.items()]
         return Table("The network with nodes switched off", ("nodes left on", "output", "same action"), rows)
 
 

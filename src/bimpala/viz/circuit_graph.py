@@ -140,7 +140,7 @@ def _node(axis: Axes, found: Circuit, node: Node, place: Point, pixels: np.ndarr
         axis.text(x, y, parts, size=8, va="center", **_TEXT)
     face = "none" if found.is_picture else "white"
     axis.add_patch(Rectangle((x - 0.5, y - 0.5), 1, 1, facecolor=face, edgecolor=colour, linewidth=1.5, zorder=4))
-    title = f"filter {node.filter.number}:  {node.score:+.2f}"
+    title = f"filter {node.filter.number}:  {node.score:+.3g}"
     axis.text(x, y - 0.55, title, size=10, va="bottom", color=colour, weight="bold", bbox=_BACKING, **_TEXT)
     if maze is not None and node.place is not None:
         where = place_in_words(found.centre(node.site, node.place), maze)

@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from bimpala.eigen import Circuit
+from bimpala.eigen.circuits.decision import VALUE, Decision
 from bimpala.eigen.circuits.graph import Node
 from bimpala.eigen.circuits.interventions import Interventions
 from bimpala.eigen.circuits.layers import Filter
@@ -22,7 +23,7 @@ from bimpala.viz.png import Picture
 from bimpala.viz.style import CONTROL, MAIN, NEGATIVE, NEUTRAL, POSITIVE, grid, show_frame
 
 SHOWN, IN_A_LAYER, IN_THE_LAST = 10, 4, 3
-_MOST_BARS, _WIDTH, _TOP = 10, 14.0, 3.3
+_MOST_BARS, _WIDTH, _TOP = 10, 14.0, 3.45
 
 
 def plot_circuit(found: Circuit, *, maze: Maze | None = None) -> Figure:
@@ -43,7 +44,7 @@ def plot_circuit(found: Circuit, *, maze: Maze | None = None) -> Figure:
     if mapped:
         _frames(next(panels), next(panels), found, maze)
     if maze is not None or not mapped:
-        _bars(next(panels), _sources(found, maze), "What each part adds to it")
+        _bars(next(panels), _sources(found, maze), "What each part\nadds to the output")
     _policy(next(panels), found)
     _test(next(panels), found, found.interventions)
     draw_graph(figure.add_subplot(rows[1]), sketch, maze)
@@ -64,7 +65,7 @@ def plot_circuit_filters(found: Circuit, frames: UInt8[np.ndarray, "frame 64 64 
     for node, (first, *others) in zip(nodes, axes, strict=False):
         cells = found.tracer.shapes[node.site][2], found.tracer.shapes[node.site][3]
         eigenvalue = "" if node.filter.eigenvalue is None else f"λ = {node.filter.eigenvalue:+.2g}, "
-        title = f"{node.filter.name}\n{eigenvalue}carries {node.score:+.2f}"
+        title = f"{node.filter.name}\n{eigenvalue}carries {node.score:+.3g}"
         show_frame(first, lay_over(found.mean_frame, maps[node.name].numpy()), title, found.geometry)
         if node.place is not None:
             mark_cell(first, list(node.place), cells, found.geometry)
@@ -97,12 +98,18 @@ def headline(found: Circuit) -> str:
     return f"The agent favours “{chosen}”. Why {number}"
 
 
+def _colours(decision: Decision) -> str:
+    if decision.action == VALUE:
+        return "red raises the value, blue lowers it"
+    return f"red is for “{decision.action}”, blue " + (f"for “{decision.versus}”" if decision.versus else "against")
+
+
 def _frames(plain: Axes, mapped: Axes, found: Circuit, maze: Maze | None) -> None:
     frame = found.mean_frame
     show_frame(plain, frame, geometry=found.geometry)
     show_frame(mapped, lay_over(frame, found.pixels.numpy()), geometry=found.geometry)
     plain.set_title("The frame" if len(found.frames) == 1 else "The mean frame", fontsize=11)
-    mapped.set_title("Where it looked: red for, blue against", fontsize=11)
+    mapped.set_title(f"Where it looked\n{_colours(found.decision)}", fontsize=11)
     landmarks = maze.landmarks if maze else {}
     highest = min(landmarks, key=lambda name: landmarks[name][1], default=None)
     for axis, name in product((plain, mapped), landmarks):
@@ -128,7 +135,7 @@ def _sources(found: Circuit, maze: Maze | None) -> dict[str, float]:
     return parts | {"biases": found.base}
 
 
-def _bars(axis: Axes, values: Mapping[str, float], title: str, colours: Sequence[str] = (), form: str = "+.2f") -> None:
+def _bars(axis: Axes, values: Mapping[str, float], title: str, colours: Sequence[str] = (), form: str = "+.3g") -> None:
     colours = colours or [POSITIVE if value > 0 else NEGATIVE for value in values.values()]
     axis.barh(range(len(values)), list(values.values()), color=colours)
     for y, value in enumerate(values.values()):
@@ -139,7 +146,7 @@ def _bars(axis: Axes, values: Mapping[str, float], title: str, colours: Sequence
     axis.axvline(0, color="black", linewidth=0.6)
     axis.tick_params(length=0, labelsize=10)
     axis.spines[:].set_visible(False)
-    axis.set_title(title, fontsize=11, loc="right")
+    axis.set_title(title, fontsize=11, loc="center")
 
 
 def _policy(axis: Axes, found: Circuit) -> None:
@@ -147,7 +154,7 @@ def _policy(axis: Axes, found: Circuit) -> None:
     likeliest = sorted(chances, key=lambda name: -chances[name])[:_MOST_BARS]
     shown = {name: chance for name, chance in chances.items() if name in likeliest}
     colours = [MAIN if name == found.policy.likeliest else NEUTRAL for name in shown]
-    _bars(axis, shown, "Action probabilities", colours, ".0%")
+    _bars(axis, shown, "Action\nprobabilities", colours, ".0%")
 
 
 def _test(axis: Axes, found: Circuit, tests: Interventions | None) -> None:
@@ -161,4 +168,4 @@ def _test(axis: Axes, found: Circuit, tests: Interventions | None) -> None:
         f"the top {tests.nodes} off": tests.without.output,
         f"{tests.nodes} random off": tests.without_random.output,
     }
-    _bars(axis, values, "The test: switching nodes off", [NEUTRAL, MAIN, CONTROL, MAIN, CONTROL])
+    _bars(axis, values, "The test: the output when\nnodes are switched off", [NEUTRAL, MAIN, CONTROL, MAIN, CONTROL])
