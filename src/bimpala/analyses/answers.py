@@ -3,11 +3,14 @@
 import shlex
 from collections import defaultdict
 from dataclasses import asdict, dataclass, field
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
+from bimpala.analyses.behaviours import Reach
+from bimpala.analyses.cure import Cure
 from bimpala.analyses.numbers import OPTIONAL, Finding, Numbers
-from bimpala.display import Parts, Table, number
-from bimpala.dual import Attribution, Sample, Verification
+from bimpala.display import Parts, Table, estimate, number
+from bimpala.dual import Attribution, Kinds, Sample, Verification
 from bimpala.dual.results import Coverage, Timeline, account, listing
 from bimpala.geometry import WHOLE_FRAME, Geometry
 from bimpala.words import CLOSE, span
@@ -18,10 +21,15 @@ if TYPE_CHECKING:
 DRAWN_QUERIES = 4
 _NUMBERED = ["", *(f"-{i}" for i in range(DRAWN_QUERIES))]
 _ASKING = ("site", "level", "step", "seed", "image", "action", "versus", "channel", "direction", "at", "behaviour")
+_TESTING = ("levels", "kind", "failed", "visited", "max_steps")
 _BEHAVIOURS = {
+    "return": "“return” is the policy gradient's estimate of the mean return, from episodes that the final agent "
+    "played. For that agent it is the return itself. For earlier weights it is an extrapolation.",
+    "shortest_path": "“shortest_path” is the probability of the right move, in the cells on the way from the mouse's "
+    "start to the cheese.",
     "corner": "In cells of unseen mazes where the way to the top-right corner and the way to the cheese part, “corner” "
     "is the probability of the move towards the corner, less that of the move towards the cheese. It is +1 for a mouse "
-    "that always runs to the corner, −1 for one that always seeks the cheese, and 0 for random moves."
+    "that always runs to the corner, −1 for one that always seeks the cheese, and 0 for random moves.",
 }
 
 
@@ -41,6 +49,12 @@ class Settings:
     image: list[str] | None
     eigenvalue: list[int] | None
     behaviour: str | None = field(default=None, metadata=OPTIONAL)
+    levels: int | None = field(default=None, metadata=OPTIONAL)
+    kind: str | None = field(default=None, metadata=OPTIONAL)
+    failed: bool | None = field(default=None, metadata=OPTIONAL)
+    visited: bool | None = field(default=None, metadata=OPTIONAL)
+    max_steps: int | None = field(default=None, metadata=OPTIONAL)
+    facts: str | None = field(default=None, metadata=OPTIONAL)
     replay: bool
     steps: tuple[int, int] | None
     top: int
@@ -83,6 +97,7 @@ class Query:
     query: str
     verification: Verification | None = None
     eigenvectors: list[Carrier] | None = field(default=None, metadata=OPTIONAL)
+    kinds: Kinds | None = field(default=None, metadata=OPTIONAL)
 
     @staticmethod
     def of(answer: Attribution, place: str) -> "Query":
@@ -124,7 +139,7 @@ class Attributed(Query, Numbers):
     """Every query's answer. The first one's fields are also this one's."""
 
     COMMAND = "attribute"
-    PICTURES = ("levels", *(f"{name}{suffix}" for suffix in _NUMBERED for name in ("frames", "timeline")))
+    PICTURES = ("levels", *(f"{name}{suffix}" for suffix in _NUMBERED for name in ("frames", "kinds", "timeline")))
 
     queries: list[Query]
     settings: Settings
@@ -133,10 +148,15 @@ class Attributed(Query, Numbers):
     by: str = "level"
     table_file: str | None = field(default=None, metadata={"key": "table"})
     environment: str | None = None
+    tested: str | None = field(default=None, metadata=OPTIONAL)
+    reach: list[Reach] | None = field(default=None, metadata=OPTIONAL)
+    cures: list[Cure] | None = field(default=None, metadata=OPTIONAL)
 
     def summary(self) -> Parts:
         if self.table_file:
             yield f"All the scores, by {self.by}, are in {self.table_file}\n"
+        if self.tested:
+            yield f"Asked of {self.tested}.\n"
         for query in self.queries:
             yield account(query.title, query.output, query.base, query.attributed, query.unattributed, query.residual)
             yield from self._ends(query)
@@ -149,7 +169,12 @@ class Attributed(Query, Numbers):
             yield self._coverage(query)
             if query.verification:
                 yield _verified(query.verification)
+            yield from self._reach()
             yield ""
+            if query.kinds:
+                yield from query.kinds.summary()
+                yield from (f"{cure.in_words()}:\n  {cure.command}" for cure in self.cures or ())
+                yield ""
 
     def table(self) -> "DataFrame":
         """The samples at both ends of each query. All the scores are in `result[i].table()`, or in --table."""
@@ -176,12 +201,17 @@ class Attributed(Query, Numbers):
         """The report shows only behaviours."""
         if (name := self.settings.behaviour) is None:
             return None
-        sentence = f"Training moved “{name}” from {round(self.base, 2) + 0.0:+.2f} to {self.output:+.2f}"
-        if self.levels and self.levels[0][1] > 0 > self.levels[-1][1]:
+        what = f"the estimate of “{name}”" if self.reach is not None else f"“{name}”"
+        sentence = f"{self._part()} moved {what} from {round(self.base, 2) + 0.0:+.2f} to {self.output:+.2f}"
+        if self.tested:
+            sentence += f", on {self.tested}"
+        if self.kinds and (self.kinds.opposing or self.kinds.supporting):
+            sentence += f". {self.kinds.sentence().removesuffix('.')}"
+        elif self.levels and self.levels[0][1] > 0 > self.levels[-1][1]:
             first, most = self.levels[0]
             last, least = self.levels[-1]
             sentence += f": level {first} raised it most ({most:+.2f}), and level {last} lowered it most ({least:+.2f})"
-        if name.lower() == "corner" and abs(self.output) > CLOSE:
+        if name.lower() == "corner" and abs(self.output) > CLOSE and self._is_of_the_last_agent():
             ways = ["the top-right corner", "the cheese"][:: 1 if self.output > 0 else -1]
             sentence = (
                 f"Where the two ways part, the mouse heads for {ways[0]} more often than for {ways[1]}. {sentence}"
@@ -192,6 +222,10 @@ class Attributed(Query, Numbers):
             f"within {self.residual:.2%}. Many cancel, so one level's can be larger than the change itself."
         )
         details = {"": [_BEHAVIOURS.get(name.lower(), meaning), scores]}
+        if self.reach:
+            details["How far the estimate holds"] = [self._reach_in_words()]
+        if self.cures:
+            details["What to train on"] = [f"{cure.in_words()}: {cure.command}" for cure in self.cures]
         if self.eigenvectors:
             each = "; ".join(f"eigenvector {c.index} of “{c.action}”, {c.without:+.2f}" for c in self.eigenvectors)
             details["The eigenvectors that carry it"] = [
@@ -204,6 +238,35 @@ class Attributed(Query, Numbers):
                 f"many random ones, it changes by {span(check.random, '+.3f')}."
             ]
         return Finding(f"The training levels behind “{name}”", f"{sentence}.", details)
+
+    def _is_of_the_last_agent(self) -> bool:
+        return self.coverage.last >= self.coverage.total
+
+    def _part(self) -> str:
+        """The training that the scores cover, as the subject of a sentence."""
+        covered = self.coverage
+        words = "Training"
+        if covered.first or covered.first_update or not self._is_of_the_last_agent():
+            words += f" over {covered.unit} {covered.first:,} to {covered.last:,} of {covered.total:,}"
+        if self.settings.site.strip().lower() != "network":
+            words += f", through the layer {self.settings.site} alone,"
+        return words
+
+    def _reach(self) -> Parts:
+        if self.reach:
+            rows = [(f"{each.step:,}", f"{each.estimate:.3f}", estimate(each.played, ".3f")) for each in self.reach]
+            yield Table("The return of earlier agents", ("environment step", "estimate", "played [95% interval]"), rows)
+            yield self._reach_in_words()
+
+    def _reach_in_words(self) -> str:
+        held = list(takewhile(lambda each: each.played.low <= each.estimate <= each.played.high, self.reach or ()))
+        words = "The estimate is the final agent's return, and has its gradient. "
+        if not held:
+            return (
+                words + "It misses the return of the latest earlier agent tried, so only late scores are in its units."
+            )
+        words += f"It is within the interval of the played return back to step {held[-1].step:,}"
+        return words + ("." if held == self.reach else "; scores of earlier steps are an extrapolation.")
 
     def _ends(self, query: Query) -> Parts:
         if self.settings.behaviour and query.levels:
@@ -229,8 +292,10 @@ class Attributed(Query, Numbers):
     def _replay_command(self) -> str:
         words = ["bimpala", "attribute", self.run]
         settings = asdict(self.settings)
-        for name in _ASKING:
-            if (value := settings[name]) is not None and (name, value) != ("seed", 0):
+        for name in (*_ASKING, *_TESTING, "facts"):
+            if (value := settings[name]) is True:
+                words += [f"--{name}"]
+            elif value is not None and (name, value) != ("seed", 0):
                 words += [f"--{name}", *(value if isinstance(value, list) else [value])]
         return shlex.join([*map(str, words), "--replay"])
 

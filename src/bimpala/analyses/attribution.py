@@ -15,8 +15,9 @@ from torch import nn
 
 from bimpala import dual
 from bimpala.analyses.answers import DRAWN_QUERIES, Attributed, Carrier, Query, Settings
-from bimpala.analyses.behaviours import find_behaviour
+from bimpala.analyses.behaviours import ask_behaviour, reach_of
 from bimpala.analyses.commands import Command
+from bimpala.analyses.cure import LEVEL_FILES, cures, read_facts
 from bimpala.analyses.frames import played_frames, read_image
 from bimpala.analyses.numbers import to_data
 from bimpala.analyses.options import Option, whole
@@ -25,6 +26,7 @@ from bimpala.analyses.results import Analysis, reserve, save
 from bimpala.analyses.subject import Device, Subject
 from bimpala.dual.core.layers import find
 from bimpala.dual.core.questions import MAX_QUERIES
+from bimpala.dual.kinds import Facts, with_facts
 from bimpala.dual.tables import ROWS, check_table_path, write_table
 from bimpala.eigen.directions import read_direction
 from bimpala.eigen.layers import last_gate
@@ -37,6 +39,7 @@ from bimpala.paths import PathLike, as_path
 from bimpala.ppo import PPO
 from bimpala.run import Run
 from bimpala.viz.attribution import plot_samples, plot_timeline
+from bimpala.viz.kinds import plot_kinds
 from bimpala.viz.levels import plot_levels
 
 _CARRIERS = 4
@@ -57,6 +60,12 @@ def attribute(
     eigenvalue: int | Sequence[int] | None = None,
     centred: bool = False,
     behaviour: Any = None,
+    levels: int | None = None,
+    kind: str | None = None,
+    failed: bool = False,
+    visited: bool = False,
+    max_steps: int | None = None,
+    facts: "Facts | PathLike | None" = None,
     by: str = "level",
     table: PathLike | None = None,
     replay: bool | None = None,
@@ -102,18 +111,29 @@ def attribute(
     asked |= {"direction": direction and as_path(direction)}
     several: dict[str, Any] = {"level": level, "step": step, "image": image, "eigenvalue": eigenvalue}
     asked |= {name: None if given is None else np.atleast_1d(given).tolist() for name, given in several.items()}
+    testing = {"levels": levels, "kind": kind, "failed": failed or None, "visited": visited or None}
+    testing |= {"max_steps": max_steps}
+    own_facts = read_facts(facts)
+    tested = None
     if behaviour is not None:
-        if given := [name for name in asked if name not in ("site", "seed", "centred") and asked[name] is not None]:
+        shared = ("site", "seed", "centred", "level")
+        if given := [name for name in asked if name not in shared and asked[name] is not None]:
             raise InputError(f"a behaviour has its own frames and measure, so it does not go with --{given[0]}")
-        name, found = find_behaviour(behaviour, subject.env)
+        name, found, tested = ask_behaviour(behaviour, subject, level=level, seed=seed, **testing)  # type: ignore[arg-type]
+        asked |= testing
         asked["behaviour"], places, frames = behaviour if isinstance(behaviour, str) else name, [""], None
         question = dual.behaviour(subject.agent, found.frames, found.measure, site=site, label=f"the behaviour {name}")
     else:
+        if given := [name for name, value in testing.items() if value is not None]:
+            raise InputError(f"--{given[0]} goes only with --behaviour")
         places, frames = ([""] * len(asked["eigenvalue"]), None) if asked["eigenvalue"] else _frames(subject, asked)
         question = _question(subject.agent, frames, asked)
     inputs = [as_path(file) for file in [*(asked["image"] or ()), direction] if file is not None]
+    if isinstance(facts, str | os.PathLike):
+        asked["facts"] = as_path(facts)
+        inputs.append(as_path(facts))
     suffixes = [""] if len(places) == 1 else [f"-{i}" for i in range(len(places))]
-    pictures = [f"{name}{suffix}" for suffix in suffixes[:DRAWN_QUERIES] for name in ("frames", "timeline")]
+    pictures = [f"{name}{suffix}" for suffix in suffixes[:DRAWN_QUERIES] for name in ("frames", "timeline", "kinds")]
     pictures += ["levels"] if behaviour is not None else []
 
     def settings_if(replayed: bool) -> Settings:
@@ -128,20 +148,21 @@ def attribute(
         return run.analyses / f"{name}-{hashlib.sha256(json.dumps(asking).encode()).hexdigest()[:6]}"
 
     for replayed in (False, True) if replay is None else (replay,):  # the history may decide which it is
-        reserve(Attributed, folder_if(replayed), pictures=pictures, inputs=inputs)
+        reserve(Attributed, folder_if(replayed), pictures=pictures, files=LEVEL_FILES.values(), inputs=inputs)
     if table is not None:
         beside = Outputs(as_path(table).parent, "attribute --table", "--table", inputs)
         beside.check([as_path(table).name])
     keep = run.analyses if out is None else as_path(out)
     keep.mkdir(parents=True, exist_ok=True)
     options: dict = {"steps": steps and tuple(steps), "device": device, "env": env, "module": module}
-    answers = dual.attribute(
-        run, question, top=top, replay=replay, progress_in=keep, tables=bool(table or verify or behaviour), **options
-    )
+    tables = bool(table or verify or facts is not None or len(places) <= DRAWN_QUERIES)
+    answers = dual.attribute(run, question, top=top, replay=replay, progress_in=keep, tables=tables, **options)
     if table is not None:
-        beside.write(as_path(table).name, partial(write_table, _stacked(answers, places, by)))
+        beside.write(as_path(table).name, partial(write_table, _stacked(answers, places, by, own_facts)))
 
     queries = [Query.of(answer, place) for answer, place in zip(answers, places, strict=True)]
+    for i, answer in enumerate(answers[:DRAWN_QUERIES] if tables else ()):
+        queries[i] = replace(queries[i], kinds=answer.found_kinds(own_facts))
     to_the_end = answers[0].coverage.last >= answers[0].coverage.total  # or `output` is an earlier agent's
     if behaviour is not None and to_the_end and last_gate(subject.agent):
         terms = LogitTerms(subject.agent, found)
@@ -151,8 +172,18 @@ def attribute(
     for i, answer in enumerate(answers[:DRAWN_QUERIES]):
         figures[f"frames{suffixes[i]}"] = partial(plot_samples, answer, None if frames is None else frames[i])
         figures[f"timeline{suffixes[i]}"] = partial(plot_timeline, answer)
+        if kinds := queries[i].kinds:
+            figures[f"kinds{suffixes[i]}"] = partial(plot_kinds, kinds, queries[i].title)
     if behaviour is not None and "level" in answers[0].totals:
         figures["levels"] = partial(plot_levels, answers[0], subject.env)
+
+    replayed = answers[0].drift is not None
+    commands = reach = None
+    files: dict = {}
+    if behaviour is not None:
+        reach = reach_of(found, run, subject, into)
+        if kinds := queries[0].kinds:
+            commands, files = cures(found, kinds, run, subject.env, folder_if(replayed))
 
     def numbers() -> Attributed:
         return Attributed(
@@ -164,16 +195,18 @@ def attribute(
             by=by,
             table_file=None if table is None else os.fspath(table),
             environment=subject.task,
+            tested=tested,
+            reach=reach,
+            cures=commands,
         )
 
-    replayed = answers[0].drift is not None
     reserving = subject.reserve if behaviour is not None else reserve  # the report looks only for behaviours
     outputs = reserving(Attributed, folder_if(replayed), pictures=pictures, inputs=inputs)
     if verify is not None:
-        save(numbers(), outputs, answers)  # training again takes long
+        save(numbers(), outputs, answers, files=files)  # training again takes long
         checks = dual.verify(run, question, share=verify, seed=seed, answers=answers, **options)
         queries = [replace(query, verification=check) for query, check in zip(queries, checks, strict=True)]
-    return save(numbers(), outputs, answers, figures)
+    return save(numbers(), outputs, answers, figures, files)
 
 
 def _frames(subject: Subject, asked: dict[str, Any]) -> tuple[list[str], UInt8[np.ndarray, "query 64 64 3"]]:
@@ -210,11 +243,11 @@ def _question(agent: Any, frames: np.ndarray | None, asked: dict[str, Any]) -> d
     return dual.layer_output(agent, find(agent, part(agent, site)).layer.name, frames, along)
 
 
-def _stacked(answers: list[dual.Attribution], places: list[str], by: str) -> Any:
+def _stacked(answers: list[dual.Attribution], places: list[str], by: str, facts: "Facts | None") -> Any:
     """One table. For several queries, it has a column that names them."""
     import pandas as pd
 
-    tables = [answer.table(by) for answer in answers]
+    tables = [with_facts(answer.table(by), facts) for answer in answers]
     names = [f"{answer.label} {place}".strip() for answer, place in zip(answers, places, strict=True)]
     return tables[0] if len(tables) == 1 else pd.concat(tables, keys=names, names=["query"]).reset_index("query")
 
@@ -226,7 +259,11 @@ COMMAND = Command(
         "--site": Option(
             "a layer with weights, or network for all of them (default: logits; for a behaviour, network)"
         ),
-        "--level": Option("levels to play (default: 1000000)", whole, nargs="+"),
+        "--level": Option("levels to play (default: 1000000), or to ask a behaviour of", whole, nargs="+"),
+        "--levels": Option("how many held-out levels a behaviour is asked of (default: 256)", whole),
+        "--failed": Option("ask a behaviour of just those of the levels that the agent fails", const=True),
+        "--max_steps": Option("steps allowed where a behaviour plays (default: as in the run's own tests)", whole),
+        "--facts": Option("facts of your own for kinds: a table with a `level` column", metavar="FILE"),
         "--step": Option("episode steps to play each for (default: 0)", whole, nargs="+"),
         "--image": Option("saved frames, instead of levels", nargs="+"),
         "--eigenvalue": Option("of that action, channel or direction; 0 is the top", whole, nargs="+", metavar="I"),

@@ -70,7 +70,11 @@ SHARED = {
     ),
     "--cell": Option("with y upward (default: 8 14, or 8 10 in mazes up to 7×7)", whole, nargs=2, metavar=("X", "Y")),
     "--pairs": Option("levels for the probe, with two frames from each (default: 2000)", whole),
-    "--behaviour": Option("corner; or your own, as package.Class or package.function"),
+    "--behaviour": Option(
+        "return; in the maze, shortest_path or corner; or your own package.Class or package.function"
+    ),
+    "--visited": Option("take your measure over the frames that the agent visits, not first frames", const=True),
+    "--kind": Option('test on held-out levels of a kind, such as "cheese_in_corner == False and size >= 5"'),
     "--replay": Option("train again from the tape, to reach any layer and every step", const=True),
     "--game": Option("the ProcGen game, if the agent names none or another"),
     "--env": Option("an Environment of your own, made without arguments", instance, metavar=_CLASS),

@@ -2,6 +2,7 @@
 
 from bimpala.dual.attribution import attribute
 from bimpala.dual.core.questions import Question
+from bimpala.dual.kinds import Kinds, find_kinds
 from bimpala.dual.queries import behaviour, decision, eigenvalue, layer_output
 from bimpala.dual.recording.loop import record
 from bimpala.dual.recording.recorder import Recorder
@@ -12,6 +13,7 @@ from bimpala.dual.tables import average, write_table
 
 __all__ = [
     "Attribution",
+    "Kinds",
     "Question",
     "Recorder",
     "Sample",
@@ -22,6 +24,7 @@ __all__ = [
     "behaviour",
     "decision",
     "eigenvalue",
+    "find_kinds",
     "layer_output",
     "record",
     "verify",

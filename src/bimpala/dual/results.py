@@ -10,6 +10,7 @@ from jaxtyping import Float, Int, UInt8
 
 from bimpala import viz
 from bimpala.display import Parts, Shown, Table, number
+from bimpala.dual.kinds import NO_FACTS, Facts, Kinds, fact_names, find_kinds, with_facts
 from bimpala.errors import InputError
 from bimpala.geometry import WHOLE_FRAME, Geometry
 
@@ -166,9 +167,31 @@ class Attribution(Shown):
         A level's `return` is the mean of its episodes', counting only covered steps. With `facts`, the environment
         adds columns about each row's level.
         """
+        return self._kept.table(by, facts)
+
+    def kinds(self, facts: "Facts | None" = None) -> "pandas.DataFrame":
+        """The kinds of level that stand out, the most opposing first. It has no rows if none does.
+
+        Args:
+            facts: Your own, beside the environment's: a table with a `level` column, or a function from a list of
+                levels to a dict of columns.
+        """
+        if (found := self.found_kinds(facts)) is None:
+            raise InputError(NO_FACTS)
+        return found.table()
+
+    def found_kinds(self, facts: "Facts | None" = None) -> Kinds | None:
+        """The same as two lists, which print as tables and a sentence. None if the levels have no facts."""
+        if (table := self._kept.with_facts()) is None:
+            return None
+        table = with_facts(table, facts)
+        return find_kinds(table) if fact_names(table) else None
+
+    @property
+    def _kept(self) -> "Scores":
         if self._scores is None:
             raise InputError("this answer has no table: it was pickled, or made with tables=False")
-        return self._scores.table(by, facts)
+        return self._scores
 
     def summary(self) -> Parts:
         yield account(self.label, self.output, self.base, self.attributed, self.unattributed, self.residual)
@@ -177,6 +200,8 @@ class Attribution(Shown):
         times = number(self.cancellation, ",.0f")
         yield f"Scores cancel: over {self.samples:,} samples Σ|score| is {times}× their sum."
         yield from (f"Unattributed: {cause}." for cause in self.causes)
+        if self._scores is not None and (kinds := self.found_kinds()):
+            yield kinds.sentence()
         yield self.coverage.in_words()
 
     def plot(self) -> "Figure":

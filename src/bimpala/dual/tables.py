@@ -1,14 +1,17 @@
 """All of an answer's scores as a table, read from the database in which attribution left them."""
 
 import sqlite3
+import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from bimpala.dual.described import grouped
+from bimpala.dual.kinds import NOT_FACTS
 from bimpala.dual.replay.experience import Experience
+from bimpala.envs import Environment
 from bimpala.errors import InputError, choice
 from bimpala.files import atomic
 from bimpala.paths import PathLike, as_path
@@ -17,6 +20,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 ROWS = ("level", "episode", "sample")
+_OWN_COLUMNS = (*NOT_FACTS, *ROWS, "query", "attention", "episode_step", "action", "advantage", "reward")
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class Scores:
     has_samples: bool
     question: str  # its fingerprint
     columns: "pd.DataFrame | None" = None  # the user's, by sample
+    _facts: dict[str, np.ndarray] = field(default_factory=dict)  # a question's queries share them
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a temporary file cannot go with a pickled answer
@@ -41,9 +46,19 @@ class Scores:
         table = self._samples() if by == "sample" else self._groups(by)
         if facts and self.experience and self.experience.env:
             levels, places = np.unique(table["level"], return_inverse=True)
-            for name, column in self.experience.env.facts(levels.tolist()).items():
-                table[name] = np.asarray(column)[places]
+            if not self._facts:
+                self._facts.update(_facts_of(self.experience.env, levels.tolist()))
+            table = table.assign(**{name: column[places] for name, column in self._facts.items()})
         return table
+
+    def with_facts(self) -> "pd.DataFrame | None":
+        """The table by level, less the means of what varies within a level. None if samples have no level."""
+        if self.experience is not None:
+            return self.table("level", facts=True)
+        if self.columns is None or "level" not in self.columns:
+            return None
+        table = self.table("level", facts=True).dropna(subset="level")
+        return table[[name for name in table if name in NOT_FACTS or name in self.columns]]
 
     def _samples(self) -> "pd.DataFrame":
         import pandas as pd
@@ -81,6 +96,18 @@ class Scores:
         return tables[0].merge(tables[1], on=by).astype({"return": float}).sort_values(by, ignore_index=True)
 
 
+def _facts_of(env: Environment, levels: list[int]) -> dict[str, np.ndarray]:
+    """A fact that is named like a column of ours, such as `score`, becomes `level_score`."""
+    facts = {}
+    for name, column in env.facts(levels).items():
+        if np.shape(column) != (len(levels),):
+            raise InputError(f"the fact `{name}` of {env.title} must have one value for each of {len(levels):,} levels")
+        while name in _OWN_COLUMNS or name in facts:
+            name = f"level_{name}"
+        facts[name] = np.asarray(column)
+    return facts
+
+
 def average(tables: Iterable["pd.DataFrame"]) -> "pd.DataFrame":
     """The mean of several runs' tables by level. In a run that never met a level, its score is zero.
 
@@ -91,6 +118,7 @@ def average(tables: Iterable["pd.DataFrame"]) -> "pd.DataFrame":
     tables = list(tables)
     if not tables or not all(_is_by_level(table) for table in tables):
         raise InputError("only tables by level can be averaged, since runs share no episodes or samples")
+    _warn_if_unlike(tables)
     stacked = pd.concat(tables, keys=range(len(tables)), names=["run"]).reset_index("run")
     met = stacked.groupby("level")
     result, reals = met.first().drop(columns="run"), stacked.select_dtypes(float).columns.drop("level", errors="ignore")
@@ -102,6 +130,16 @@ def average(tables: Iterable["pd.DataFrame"]) -> "pd.DataFrame":
         each = stacked.pivot(index="level", columns="run", values=name).fillna(0)
         result[name] = each.mean(axis=1)
     return result.assign(spread=each.std(axis=1), runs=met.size()).reset_index()
+
+
+def _warn_if_unlike(tables: list["pd.DataFrame"]) -> None:
+    columns = [set(table) for table in tables]
+    levels = np.concatenate([table["level"] for table in tables])
+    if differing := sorted(set.union(*columns) - set.intersection(*columns), key=str):
+        words = f"only some of the tables have the column `{differing[0]}`, so their levels may be of different games"
+        warnings.warn(words, stacklevel=3)
+    elif len(tables) > 1 and len(np.unique(levels)) == len(levels):
+        warnings.warn("no level is in two of the tables, so each level's score rests on one run", stacklevel=3)
 
 
 def _is_by_level(table: "pd.DataFrame") -> bool:

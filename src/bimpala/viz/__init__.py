@@ -11,6 +11,7 @@ _HOMES = {
     **dict.fromkeys(["plot_activations", "plot_filters", "plot_spectra", "plot_top_frames"], "viz.eigenfilters"),
     "plot_evaluation": "viz.evaluation",
     "plot_image": "viz.png",
+    "plot_kinds": "viz.kinds",
     "plot_levels": "viz.levels",
     "plot_policy": "viz.mazes",
     **dict.fromkeys(["plot_interventions", "plot_probes"], "viz.probes"),
