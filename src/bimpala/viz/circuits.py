@@ -168,4 +168,4 @@ def _test(axis: Axes, found: Circuit, tests: Interventions | None) -> None:
         f"the top {tests.nodes} off": tests.without.output,
         f"{tests.nodes} random off": tests.without_random.output,
     }
-    _bars(axis, values, "The test: the output when\nnodes are switched off", [NEUTRAL, MAIN, CONTROL, MAIN, CONTROL])
+    _bars(axis, values, "Test: the output with\nnodes switched off", [NEUTRAL, MAIN, CONTROL, MAIN, CONTROL])
