@@ -1,7 +1,11 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
+
+from bimpala import Run, analyses
 
 
 @pytest.mark.slow
@@ -12,7 +16,7 @@ def test_the_bundled_agent_solves_nearly_every_level(cli):
     assert result["intervals"]["solved"][0] < result["solved"] < result["intervals"]["solved"][1]
     assert len(json.loads(Path("here/result.json").read_text())["episodes"]) == 200
     random = result.pop("random")
-    assert random.keys() == result.keys() - {"episodes", "command"} and random["solved"] == pytest.approx(
+    assert random.keys() == result.keys() - {"episodes", "command", "failed"} and random["solved"] == pytest.approx(
         0.31, abs=0.07
     )
 
@@ -20,6 +24,31 @@ def test_the_bundled_agent_solves_nearly_every_level(cli):
 def test_one_level_has_no_interval(cli, small_run):
     result = cli.json("evaluate", small_run, "--at=100", "--levels=1", "--max_steps=3")
     assert (result["intervals"]["mean_steps"], result["trained_steps"]) == ([None, None], 64)
+
+
+def test_the_failed_levels_are_named_and_fail_again_when_listed(cli, quickstart_run):
+    played = analyses.evaluate(quickstart_run, levels=12, max_steps=40)
+    failed = [episode.level for episode in played.result.episodes if not episode.solved]
+    assert played["failed"] == failed and 0 < len(failed) < 12 and " ".join(map(str, failed)) in str(played)
+    again = cli.json("evaluate", quickstart_run, "--max_steps=40", "--level", *failed[::-1])
+    assert (again["failed"], again["solved"], again["levels"]) == (failed[::-1], 0, len(failed))
+
+
+def test_a_kind_takes_the_first_held_out_levels_of_it(quickstart_run):
+    played = analyses.evaluate(quickstart_run, levels=3, kind="size == 7", max_steps=1)
+    sizes = Run(quickstart_run).env.facts(range(1_000_000, 1_000_040))["size"]
+    assert played.result.table()["level"].tolist() == (1_000_000 + np.flatnonzero(np.equal(sizes, 7))[:3]).tolist()
+
+
+def test_the_video_shows_each_step_and_spares_a_file_that_it_did_not_make(cli, quickstart_run):
+    played = analyses.evaluate(quickstart_run, level=[5, 9], max_steps=3, video="films/two.gif")
+    with Image.open("films/two.gif") as video:
+        assert video.n_frames == 1 + max(len(episode.actions) for episode in played.result.episodes)
+        shown = np.asarray(video.convert("RGB"), float)[42 : 42 + 196 : 7, 6 : 6 + 196 : 7]
+    assert np.abs(shown - Run(quickstart_run).env.make_level(5).frame[18:46, 18:46]).mean() < 6
+    cli.text("evaluate", quickstart_run, "--level=5", "--max_steps=1", "--video=films/two.gif")
+    Path("mine.gif").write_text("mine")
+    assert "no record of making it" in cli.refusal("evaluate", quickstart_run, "--video=mine.gif")
 
 
 @pytest.mark.parametrize(
@@ -30,6 +59,10 @@ def test_one_level_has_no_interval(cli, small_run):
         (["maze", "--levels=0"], "levels must be between"),
         (["maze", "--levels=many"], "not a whole number"),
         (["maze", "--start_level=3e9"], "start_level"),
+        (["maze", "--level=5", "--levels=3"], "either --level"),
+        (["maze", "--level=-1"], "level must be between"),
+        (["maze", "--kind=size"], "no kind of level"),
+        (["maze", "--video=a.mp4"], "ends in .gif"),
         (["maze", "--game=pong"], "unknown game"),
     ],
 )

@@ -159,6 +159,24 @@ def test_text_stays_text_in_a_csv_and_unchanged_in_parquet(tmp_path):
     assert (tmp_path / "indexed.csv").read_text() == (tmp_path / "t.csv").read_text()
 
 
+def test_the_controls_of_whole_levels_are_whole_levels(run, corner, monkeypatch):
+    question = dual.behaviour(run.agent(), corner.frames, corner.measure, site="logits")
+    (found,) = dual.attribute(run, question)
+    dropped = []
+
+    def without(history, question, sets, first):
+        dropped.extend(sets[1:])
+        return [torch.zeros(1)] * len(sets)
+
+    monkeypatch.setattr("bimpala.dual.retraining.without", without)
+    dual.verify(run, question, answers=found, levels=[3, 4])
+    level_of = found.table("sample")["level"]
+    assert len(dropped) > 2
+    for samples in dropped:
+        levels = set(level_of[list(samples)])
+        assert len(levels) == 2 and level_of.isin(levels).sum() == len(samples)
+
+
 def test_verify_drops_what_is_named_and_scores_nothing_again(run, corner, monkeypatch):
     question = dual.behaviour(run.agent(), corner.frames, corner.measure, site="logits")
     (found,) = dual.attribute(run, question)

@@ -1,5 +1,6 @@
 """The command `evaluate`."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -7,20 +8,27 @@ from torch import nn
 
 from bimpala import envs, viz
 from bimpala.analyses.behaviours import find_behaviour
+from bimpala.analyses.chosen_levels import listed_levels, unseen_levels
 from bimpala.analyses.commands import Command
 from bimpala.analyses.numbers import OPTIONAL, Numbers
-from bimpala.analyses.options import Option
+from bimpala.analyses.options import Option, whole
 from bimpala.analyses.results import Analysis, reserve, save
 from bimpala.analyses.subject import Device, Source, Subject
+from bimpala.analyses.video import Video
 from bimpala.display import Parts, Table, estimate
 from bimpala.envs.base import HELD_OUT
+from bimpala.envs.play import MAX_LEVELS, level_range
 from bimpala.errors import InputError
+from bimpala.geometry import geometry_of
 from bimpala.intervals import Estimate
 from bimpala.paths import PathLike
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
+
+_USUAL_LEVELS = 200
+_NAMED = 12  # levels in a sentence
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,17 +67,30 @@ class Played:
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluated(Played, Numbers):
-    """The agent's play, and that of random actions. Only a saved result lists its `episodes`."""
+    """The agent's play, and that of random actions. Only a saved result lists its `episodes`.
+
+    Attributes:
+        failed: The levels that it did not solve.
+        level, kind: The levels that were listed, or the kind that was asked for.
+    """
 
     COMMAND = "evaluate"
 
     random: Played | None = None
     episodes: list[dict[str, Any]] | None = field(default=None, metadata=OPTIONAL)
+    failed: list[int] | None = field(default=None, metadata=OPTIONAL)
+    level: list[int] | None = field(default=None, metadata=OPTIONAL)
+    kind: str | None = field(default=None, metadata=OPTIONAL)
+    video: str | None = field(default=None, metadata=OPTIONAL)
 
     def summary(self) -> Parts:
         players = self._players()
         rows = [(name, *(estimate(each[name], ".3f") for each in players.values())) for name in players["agent"]]
         yield Table(self._title(), ("mean [95% interval]", *players), rows)
+        if self.failed:
+            yield f"It did not solve {len(self.failed):,} of {self.levels:,}: {_named(self.failed)}"
+        if self.video:
+            yield f"Wrote {self.video}"
 
     def table(self) -> "DataFrame":
         from pandas import DataFrame
@@ -88,18 +109,31 @@ class Evaluated(Played, Numbers):
 
     def _title(self) -> str:
         limit = "" if self.max_steps is None else f", at most {self.max_steps:,} steps"
-        return f"{self.task or self.game}, {self.levels:,} levels from {self.start_level:,}{limit}"
+        levels = f"{self.levels:,} levels from {self.start_level:,}" + (f" where {self.kind}" if self.kind else "")
+        if self.level:
+            levels = f"level{'s' * (len(self.level) > 1)} {_named(self.level)}"
+        return f"{self.task or self.game}, {levels}{limit}"
+
+
+def _named(levels: Sequence[int]) -> str:
+    """As --level takes them."""
+    more = f" and {len(levels) - _NAMED:,} more" if len(levels) > _NAMED else ""
+    return " ".join(map(str, levels[:_NAMED])) + more
 
 
 def evaluate(
     agent: Source,
     *,
-    levels: int = 200,
+    levels: int = _USUAL_LEVELS,
     start_level: int = HELD_OUT,
+    level: int | Sequence[int] | None = None,
+    kind: str | None = None,
     max_steps: int | None = None,
     seed: int = 0,
     greedy: bool = False,
     behaviour: Any = None,
+    visited: bool = False,
+    video: PathLike | None = None,
     game: str | None = None,
     mode: str | None = None,
     at: int | None = None,
@@ -116,15 +150,31 @@ def evaluate(
         raise InputError("give either `env` or `mode`")
     subject = Subject.open(agent, device, into, game, env, at)
     env = subject.env if mode is None else envs.ProcGen.of(subject.agent, mode=mode)
-    settings: dict = {"levels": levels, "start_level": start_level, "max_steps": max_steps, "seed": seed}
-    tendency = behaviour and find_behaviour(behaviour, env, start_level=start_level)
     outputs = None if out is None else reserve(Evaluated, out)
-    played = envs.evaluate(subject.agent, env=env, greedy=greedy, **settings)
+    film = None if video is None else Video(video)
+    chosen = _chosen(subject, env, levels, start_level, level, kind)
+    settings: dict = {"max_steps": max_steps, "seed": seed}
+    tendency = None
+    if behaviour:
+        own = None if level is None and kind is None else chosen
+        asking = {"agent": subject.agent, "levels": own, "start_level": start_level, **settings}
+        tendency = find_behaviour(behaviour, env, visited=visited, **asking)
+    elif visited:
+        raise InputError("--visited goes only with --behaviour")
+
+    def evaluation(policy: Any, greedy: bool) -> envs.Evaluation:
+        episodes = envs.play(policy, chosen, max_steps=max_steps, seed=seed, greedy=greedy, env=env, keep_frames=False)
+        return envs.Evaluation.of(episodes, max_steps, env)
+
+    played = evaluation(subject.agent, greedy)
     subject.warn_if_trained_on([episode.level for episode in played.episodes])
-    random = envs.evaluate(envs.random_policy(env), env=env, **settings)
+    random = evaluation(envs.random_policy(env), greedy=False)
+    if film:
+        failures_first = sorted(played.episodes, key=lambda episode: episode.solved)
+        film.write(failures_first if level is None else played.episodes, env, geometry_of(subject.agent))
 
     task = {name: getattr(env, name, None) for name in ("game", "mode", "four_moves", "max_size", "random_start")}
-    settings |= task | {"task": env.title}
+    settings |= task | {"task": env.title, "levels": len(chosen), "start_level": chosen[0]}
 
     def means(policy: Any, evaluation: envs.Evaluation) -> dict[str, Any]:
         estimates = evaluation.estimates()
@@ -143,14 +193,37 @@ def evaluate(
         greedy=greedy,
         random=Played(**means(envs.random_policy(env), random), **settings, trained_steps=0, greedy=False),
         episodes=None if out is None else played.rows(),
+        failed=[episode.level for episode in played.episodes if not episode.solved],
+        level=None if level is None else chosen,
+        kind=kind,
+        video=None if film is None else str(film.path),
     )
     return save(numbers, outputs, played)
+
+
+def _chosen(
+    subject: Subject,
+    env: envs.Environment,
+    levels: int,
+    start_level: int,
+    level: int | Sequence[int] | None,
+    kind: str | None,
+) -> list[int]:
+    if level is not None:
+        if kind is not None or (levels, start_level) != (_USUAL_LEVELS, HELD_OUT):
+            raise InputError("give either --level, or --levels, --start_level and --kind")
+        return listed_levels(level)
+    if kind is not None:
+        return unseen_levels(subject, levels, kind, start_level, env)
+    return list(level_range(start_level, levels, MAX_LEVELS))
 
 
 COMMAND = Command(
     evaluate,
     Evaluated,
     {
+        "--level": Option("play just these levels", whole, nargs="+"),
+        "--video": Option("write a GIF of up to 8 levels: those of --level, or failures first", metavar="FILE.gif"),
         "--greedy": Option("take the likeliest action instead of sampling", const=True),
         "--mode": Option("easy or hard (default: the agent's own)"),
         "--out": Option("folder for the result (default: nothing is saved)"),

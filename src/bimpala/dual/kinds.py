@@ -37,7 +37,7 @@ _ALLOWED = 4  # a ratio must beat the 4th largest of the shuffles', which 4 in 2
 _AT_ONCE = 2**21  # shuffled scores
 _PRIOR = 10  # a few levels can agree by chance, so a kind's variance counts that of all levels as this many more
 # A kind is joined by another if the levels that this adds have an effect of their own, of this many standard errors,
-# and of this share of the first kind's.
+# and lie beyond the mean of all levels by this share of what the first kind does.
 _ADDED_ERRORS = 2.0
 _ADDED_SHARE = 0.25
 _MOST_JOINED = 3
@@ -297,7 +297,8 @@ class _End:
     def _joined(self, held: Sequence[_Group]) -> _Group:
         """The strongest kind is often only a part of the cause, so it grows by the kinds that add more of it."""
         parts = [held[0]]
-        floor = _ADDED_SHARE * _Effect.of(held[0].levels, self._scores).size
+        usual = self._scores.mean()
+        floor = usual + _ADDED_SHARE * (self._scores[held[0].levels].mean() - usual)
         while len(parts) < _MOST_JOINED:
             additions = list(self._additions(_union(parts), held, floor))
             if not additions:
@@ -317,7 +318,7 @@ class _End:
             added = group.levels[~taken]
             if added.sum() >= _FEWEST and np.ptp(rest) > 0 and self._holds_up(taken | group.levels):
                 effect = _Effect.of(added, rest)
-                if effect.size > max(floor, _ADDED_ERRORS * effect.error):
+                if rest[added].mean() > floor and effect.size > _ADDED_ERRORS * effect.error:
                     yield effect.size / effect.error, group
 
     def _scored(self, group: _Group, numbers: Int[np.ndarray, " level"]) -> ScoredKind:

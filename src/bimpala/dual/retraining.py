@@ -10,7 +10,7 @@ agent to the original policy, and no set of samples could move it by much more t
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise, product
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -29,13 +29,17 @@ from bimpala.ppo import PPO
 from bimpala.progress import progress
 from bimpala.run import Run
 
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
 
 @dataclass(frozen=True)
 class Verification:
     """How the quantity changed when samples were dropped, against a replay that dropped none.
 
     Attributes:
-        dropped: How many samples each trial left out.
+        dropped: How many samples `top` left out. Where levels or episodes were named, each control leaves out as many
+            whole ones, which have other numbers of samples.
         predicted: Minus the scores of the top samples: the change if nothing else had adapted.
         top: The change without the samples of highest score, or without those that were named.
         attention: The change without those of highest raw attention, where the question has any.
@@ -72,7 +76,8 @@ def verify(
     Args:
         trials: How many random sets to drop, for comparison. All queries share them.
         answers: What `attribute` gave for this question, so that nothing is scored again.
-        samples, episodes, levels: Drop these, by their ids in a table, in place of the top samples.
+        samples, episodes, levels: Drop these, by their ids in a table, in place of the top samples. The controls then
+            drop as many whole levels or episodes.
         replay, steps, env, module, device: How to score the samples, as for `attribute`.
     """
     check_range("share", share, 1e-9, 0.5)
@@ -91,14 +96,15 @@ def verify(
     for answer in answers:
         table = answer.table("sample", facts=False)
         top = _named_rows(table, own) if own else table.nlargest(max(1, round(share * len(table))), "score")
-        attended = table.nlargest(len(top), "attention") if "attention" in table else table[:0]
-        chosen.append([tuple(rows["sample"].tolist()) for rows in (top, attended)])
+        counts = {by: len(set(ids)) for by, ids in own.items()} or {"sample": len(top)}
+        attended = _most_attended(table, counts) if "attention" in table else table[:0]
+        chosen.append([_ids(top), _ids(attended)])
         predicted.append(-float(top["score"].sum()))
 
-    random, ids = np.random.default_rng(seed), table["sample"].to_numpy()
-    drawn = [tuple(random.choice(ids, len(top), replace=False).tolist()) for _ in range(trials)]
+    random = np.random.default_rng(seed)
+    drawn = [_ids(_drawn(table, counts, random)) for _ in range(trials)]
     sets = list(dict.fromkeys([(), *drawn, *(each for pair in chosen for each in pair)]))
-    values = dict(zip(sets, without(whole, question, sets, int(ids[0])), strict=True))
+    values = dict(zip(sets, without(whole, question, sets, int(table["sample"].min())), strict=True))
     change = {each: (value - values[()]).tolist() for each, value in values.items()}
     return [
         Verification(
@@ -113,11 +119,26 @@ def verify(
     ]
 
 
-def _named_rows(table: Any, named: dict[str, np.ndarray]) -> Any:
+def _ids(rows: "DataFrame") -> tuple[int, ...]:
+    return tuple(sorted(rows["sample"].tolist()))
+
+
+def _most_attended(table: "DataFrame", counts: dict[str, int]) -> "DataFrame":
+    """The rows of so many samples, episodes and levels, of the highest mean attention."""
+    means = {by: table.groupby(by)["attention"].mean() for by in counts}
+    return _named_rows(table, {by: means[by].nlargest(count).index.to_numpy() for by, count in counts.items()})
+
+
+def _drawn(table: "DataFrame", counts: dict[str, int], random: np.random.Generator) -> "DataFrame":
+    """The rows of so many random samples, episodes and levels."""
+    return _named_rows(table, {by: random.choice(table[by].unique(), n, replace=False) for by, n in counts.items()})
+
+
+def _named_rows(table: "DataFrame", named: dict[str, np.ndarray]) -> "DataFrame":
     rows = np.zeros(len(table), bool)
     for by, ids in named.items():
-        for stranger in np.setdiff1d(ids, table[by])[:1]:
-            raise InputError(f"the {by} {stranger} is not among those that the answer covers")
+        if len(strangers := np.setdiff1d(ids, table[by])):
+            raise InputError(f"the {by} {strangers[0]} is not among those that the answer covers")
         rows |= table[by].isin(ids)
     if not rows.any():
         raise InputError("there is nothing to drop")

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Float, Int, Shaped
 
 from bimpala.envs.base import Environment, Frame, Game
+from bimpala.envs.maze import Maze, landmarks_along, render
 from bimpala.envs.play import Episode
 from bimpala.progress import progress
 
@@ -34,6 +35,16 @@ def steps_of(env: Environment, episode: Episode) -> Iterator[Game]:
     for action in episode.actions.tolist():
         yield game
         game.step(action)
+
+
+def last_frame(env: Environment, episode: Episode) -> Frame | None:
+    """A game that ends begins anew at once, and shows no last frame. A solved maze's can be drawn."""
+    game = env.make_level(episode.level)
+    if episode.solved and landmarks_along(game, [])[0]:
+        maze = Maze.of(game)
+        return render([maze.with_cheese(None).with_mouse(maze.cheese or maze.mouse)])[0]
+    ended = [game.step(int(action))[1] for action in episode.actions]
+    return game.cut if ended[-1] else game.frame.copy()
 
 
 def some_steps(env: Environment, episodes: Sequence[Episode], most: int, seed: int) -> Visits:

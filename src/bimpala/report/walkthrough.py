@@ -18,8 +18,9 @@ from bimpala.eigen.layers import as_float64
 from bimpala.envs import Environment, Episode, play
 from bimpala.envs.actions import action_groups, action_names
 from bimpala.envs.base import Frame
-from bimpala.envs.maze import Maze, landmarks_along, render
+from bimpala.envs.maze import landmarks_along
 from bimpala.envs.origins import environment_of
+from bimpala.envs.visits import last_frame
 from bimpala.errors import InputError
 from bimpala.geometry import Landmarks
 from bimpala.nn.sites import Network
@@ -79,7 +80,7 @@ def walk_through(
     except InputError as error:
         circuits, no_circuit = [], str(error)
     marks = [landmarks_along(env.make_level(episode.level), episode.actions) for episode in episodes]
-    ends = [_end(env, episode) for episode in episodes]
+    ends = [last_frame(env, episode) for episode in episodes]
     return Walkthrough(
         episodes, steps, decisions, views, actions, probabilities, values, circuits, no_circuit, marks, ends
     )
@@ -94,16 +95,6 @@ def training_frames(run: Run, agent: Network, walk: Walkthrough, **options: Any)
     questions = [dual.decision(agent, walk.views[[walk.decisions[i][0] for i in own]], action=a) for a, own in chunks]
     answers = dual.attribute(run, questions, top=SAMPLES, tables=False, **options)
     return [answers[i] for i in np.argsort([i for _, own in chunks for i in own])]
-
-
-def _end(env: Environment, episode: Episode) -> Frame | None:
-    """A game that ends begins anew at once, and shows no last frame. A solved maze's can be drawn."""
-    game = env.make_level(episode.level)
-    if episode.solved and landmarks_along(game, [])[0]:
-        maze = Maze.of(game)
-        return render([maze.with_cheese(None).with_mouse(maze.cheese or maze.mouse)])[0]
-    ended = [game.step(int(action))[1] for action in episode.actions]
-    return game.cut if ended[-1] else game.frame.copy()
 
 
 def _circuits(agent: Network, views: Tensor, decisions: Sequence[tuple[int, str]]) -> list[Circuit]:
