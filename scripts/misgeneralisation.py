@@ -3,17 +3,13 @@
     python scripts/misgeneralisation.py            # about 200 short runs; run it again to continue where it stopped
     python scripts/misgeneralisation.py --quick    # tiny sizes, to check that every step works
 
-Tables and pictures go to `--out`. docs/misgeneralisation.md explains them.
+Tables and pictures go to `--out`. docs/benchmarks.md explains them.
 """
 
 import argparse
-import contextlib
-import io
 import json
-import multiprocessing
 import sys
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor, as_completed
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -23,11 +19,11 @@ import pandas as pd
 import torch
 import yaml
 from scipy.stats import mannwhitneyu, spearmanr
+from studies import Study
 from torch.func import functional_call, jvp
 
 import bimpala
 from bimpala import Run, dual, intervals
-from bimpala.cli.allocator import keep_freed_memory
 from bimpala.cores import usable_cores
 from bimpala.dual.replay.experience import Experience
 from bimpala.dual.replay.learner import Snapshot
@@ -39,7 +35,6 @@ from bimpala.envs.behaviours import Corner
 from bimpala.files import atomic, write_bytes
 from bimpala.paths import as_path
 from bimpala.ppo.loss import ppo_loss
-from bimpala.progress import progress
 from bimpala.viz.misgeneralisation import plot_over_training, plot_story
 
 CONFIG = Path(__file__).parent.parent / "configs" / "corner.yaml"
@@ -132,40 +127,14 @@ def tracin(run: Run, asked: Corner) -> pd.Series:
     return pd.concat(totals).groupby(level=0).sum()
 
 
-def work(job: Any, args: argparse.Namespace, name: str, *more: Any) -> None:
-    keep_freed_memory()
-    torch.set_num_threads(1)
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        result = job(args, name, *more)
-    write_bytes(args.out / "results" / f"{job.__name__}-{name}.json", json.dumps(result).encode())
-
-
-class Study:
-    def __init__(self, args: argparse.Namespace, pool: ProcessPoolExecutor) -> None:
-        self.args, self.pool = args, pool
-        recipe = {"quick": args.quick, "config": yaml.safe_load(CONFIG.read_bytes()), "drops": DROPS}
-        if (file := args.out / "recipe.json").exists() and json.loads(file.read_bytes()) != recipe:
-            raise bimpala.InputError(f"{args.out} holds a study with other settings: choose another --out")
-        write_bytes(file, json.dumps(recipe).encode())
-
-    def do(self, what: str, job: Any, jobs: dict[str, tuple[Any, ...]]) -> dict[str, Any]:
-        """Each named job's result. Those that are saved are not done again."""
-        files = {name: self.args.out / "results" / f"{job.__name__}-{name}.json" for name in jobs}
-        coming = [
-            self.pool.submit(work, job, self.args, name, *jobs[name]) for name in jobs if not files[name].exists()
-        ]
-        for done in progress(as_completed(coming), what, total=len(coming)):
-            done.result()
-        return {name: json.loads(file.read_bytes()) for name, file in files.items()}
-
-    def anew(self, what: str, jobs: dict[str, tuple[int, Any]]) -> dict[str, float]:
-        """The behaviour after training from scratch, with each seed and without each list of levels."""
-        unrecorded = {"recorder": None, "tape": None}
-        settings = {
-            name: (seed, unrecorded | {"data.env.without_levels": sorted(map(int, levels))})
-            for name, (seed, levels) in jobs.items()
-        }
-        return {name: result["corner"][-1] for name, result in self.do(what, train, settings).items()}
+def anew(study: Study, what: str, jobs: dict[str, tuple[int, Any]]) -> dict[str, float]:
+    """The behaviour after training from scratch, with each seed and without each list of levels."""
+    unrecorded = {"recorder": None, "tape": None}
+    settings = {
+        name: (seed, unrecorded | {"data.env.without_levels": sorted(map(int, levels))})
+        for name, (seed, levels) in jobs.items()
+    }
+    return {name: result["corner"][-1] for name, result in study.do(what, train, settings).items()}
 
 
 def auc(table: pd.DataFrame, column: str) -> float:
@@ -177,7 +146,7 @@ def auc(table: pd.DataFrame, column: str) -> float:
 
 def run_study(study: Study) -> Iterator[list[str]]:
     """Yields the tables so far, after each part that takes long."""
-    args, seeds = study.args, study.args.seeds
+    args, seeds = study.options, study.options.seeds
     bases = study.do("training", train, {f"share-base-{seed}": (seed, {}) for seed in seeds})
     explained = study.do("attributing", explain, dict.fromkeys(bases, ()))
     tables = [pd.read_csv(args.out / f"levels-{name}.csv").set_index("level") for name in bases]
@@ -207,7 +176,7 @@ def run_study(study: Study) -> Iterator[list[str]]:
             for seed, table in zip(seeds, tables, strict=True)
             for repeat in range(repeats)
         }
-        found = list(study.anew(f"training without the {side} levels", jobs).values())
+        found = list(anew(study, f"training without the {side} levels", jobs).values())
         after[side] = dict(zip(columns, np.reshape(found, (len(columns), len(seeds), -1)).mean(axis=2), strict=True))
         lines += ["", f"| Without the most {side} {share:.0%} | corner | Over random's |", "| --- | --- | --- |"]
         for column, values in after[side].items():
@@ -240,7 +209,7 @@ def run_study(study: Study) -> Iterator[list[str]]:
 
     subsets = [np.random.default_rng([2, i]).permutation(mean.index)[: len(mean) // 2] for i in range(args.subsets)]
     jobs = {f"subset-{i}-{copy}": (2000 + 2 * i + copy, out) for copy in (0, 1) for i, out in enumerate(subsets)}
-    outcomes = np.reshape(list(study.anew("training on random halves", jobs).values()), (2, -1))
+    outcomes = np.reshape(list(anew(study, "training on random halves", jobs).values()), (2, -1))
 
     def lds(scores: list[pd.Series]) -> Callable[[Any], float]:
         predicted = np.array([[-each.reindex(out).sum() for out in subsets] for each in scores])
@@ -279,15 +248,14 @@ def main(argv: list[str] | None = None) -> int:
         args.seeds or ([1] if args.quick else [1, 2, 3, 4, 5]),
         args.subsets or (3 if args.quick else 30),
     )
-    pool = ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn"))
+    recipe = {"quick": args.quick, "config": yaml.safe_load(CONFIG.read_bytes()), "drops": DROPS}
     try:
-        for lines in run_study(Study(args, pool)):
-            write_bytes(args.out / "results.md", "\n".join([*lines, ""]).encode())
+        with Study(args, recipe) as study:
+            for lines in run_study(study):
+                write_bytes(args.out / "results.md", "\n".join([*lines, ""]).encode())
     except bimpala.InputError as error:
         print(f"misgeneralisation.py: {error}", file=sys.stderr)
         return 2
-    finally:
-        pool.shutdown(cancel_futures=True)
     print(*lines, f"\nSaved in {args.out}", sep="\n")
     return 0
 

@@ -280,6 +280,7 @@ def test_frames_of_one_level_count_once_in_an_interval():
 @pytest.mark.slow
 def test_the_study_runs_and_a_second_call_trains_nothing(cli, monkeypatch, blank_figures):
     monkeypatch.setattr("concurrent.futures.ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
+    monkeypatch.syspath_prepend(ROOT / "scripts")
     study = runpy.run_path(str(ROOT / "scripts" / "misgeneralisation.py"))["main"]
     monkeypatch.setitem(study.__globals__, "METHODS", {"score": "dual form"})
     with blank_figures.painted():
