@@ -1,0 +1,43 @@
+"""Play with one eigenvector for each action: quickstart runs over their training, and the bundled agent by size of maze.
+
+python benchmarks/one_eigenvector.py RUN [RUN …]
+"""
+
+import measure
+import numpy as np
+import torch
+
+import bimpala
+from bimpala import eigen, envs, intervals
+
+parser = measure.parser(__doc__)
+parser.add_argument("runs", nargs="*", type=bimpala.Run, help="finished runs of the quickstart, with different seeds")
+args = parser.parse_args()
+torch.set_num_threads(1)
+
+
+def study(agent, env, levels, max_steps):
+    """The shares solved intact, with the top term and with a random one, and how the top term's logits follow the true."""
+    levels, max_steps = (2, 2) if args.tiny else (levels, max_steps)
+    found = eigen.ablate(agent, basis="actions", keep=[1], levels=levels, max_steps=max_steps, env=env)
+    episodes = envs.play(agent, range(2_000_000, 2_000_000 + min(levels, 100)), max_steps=min(max_steps, 8), env=env)
+    frames = np.concatenate([episode.frames for episode in episodes])
+    with torch.no_grad():
+        whole, cut = (each(frames)[0] for each in (agent, eigen.truncate(agent, 1, basis="actions")))
+    whole, cut = (logits - logits.mean(dim=1, keepdim=True) for logits in (whole, cut))
+    correlation = float(torch.corrcoef(torch.stack([whole.flatten(), cut.flatten()]))[0, 1])
+    rank = float(np.mean([eigen.decompose(agent, "fc", move).effective_rank for move in envs.MOVES]))
+    solved = [each.solved.mean for each in (found.intact, found.top[0], found.control[0])]
+    return [*solved, correlation, float(cut.std() / whole.std()), rank]
+
+
+print("| Agent | Intact | One eigenvector | One at random | Logits: r | Logits: spread kept | Effective rank |")
+print("| --- | --- | --- | --- | --- | --- | --- |")
+for step in list(args.runs[0].saved_agents())[-3:] if args.runs else ():
+    seeds = np.array([study(run.agent(step), None, 500, 40) for run in args.runs])
+    shares = [f"{intervals.mean(column, (0, 1)):.3f}" for column in seeds.T[:3]]
+    others = [f"{column.mean():.2f}" for column in seeds.T[3:]]
+    print(f"| Quickstart, step {step:,} | {' | '.join(shares + others)} |", flush=True)
+for name, sizes in {"up to 7×7": {"max_size": 7}, "from 9×9": {"min_size": 9}}.items():
+    numbers = study(bimpala.load("maze"), envs.ProcGen("maze", **sizes), 100, 60)
+    print(f"| `maze`, {name} | {' | '.join(f'{number:.2f}' for number in numbers)} |", flush=True)

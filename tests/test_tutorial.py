@@ -1,0 +1,43 @@
+"""The notebook and the study of the cure, at tiny sizes."""
+
+import json
+import runpy
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from training import ROOT, same_weights
+
+CELLS = [cell for cell in json.loads((ROOT / "docs/cure.ipynb").read_bytes())["cells"] if cell["cell_type"] == "code"]
+
+
+def test_the_notebook_is_kept_without_its_outputs():
+    assert CELLS and not any(cell["outputs"] for cell in CELLS)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("cli", "blank_figures")
+def test_the_notebook_runs():
+    names = {}
+    for i, cell in enumerate(CELLS):
+        exec("".join(cell["source"]), names)
+        if i == 0:
+            tiny = {
+                "total_steps": 256,
+                "data.num_envs": 64,
+                "data.env.num_levels": 300,
+                "held_out": None,
+                "spectra": None,
+            }
+            names |= {"SETTINGS": tiny, "LEVELS": 8}
+    assert same_weights(names["cured"].saved_agents()[0], names["run"]) and names["answer"].samples == 256
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("cli")
+def test_the_study_compares_every_cure(monkeypatch):
+    monkeypatch.setattr("concurrent.futures.ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    script = runpy.run_path(str(ROOT / "scripts" / "cure.py"))
+    assert script["main"](["--quick", "--out=o"]) == 0
+    assert all(f"| {arm} | 0." in Path("o/results.md").read_text() for arm in script["ARMS"].values())
