@@ -1,4 +1,4 @@
-"""Play with one eigenvector for each action: quickstart runs over their training, and the bundled agent by size of maze.
+"""Play with one eigenvector for each action: quickstart runs over training, and the bundled agent by size of maze.
 
 python benchmarks/one_eigenvector.py RUN [RUN …]
 """
@@ -17,7 +17,7 @@ torch.set_num_threads(1)
 
 
 def study(agent, env, levels, max_steps):
-    """The shares solved intact, with the top term and with a random one, and how the top term's logits follow the true."""
+    """Shares solved intact, with the top term and with a random one, and how well the top one keeps the logits."""
     levels, max_steps = (2, 2) if args.tiny else (levels, max_steps)
     found = eigen.ablate(agent, basis="actions", keep=[1], levels=levels, max_steps=max_steps, env=env)
     episodes = envs.play(agent, range(2_000_000, 2_000_000 + min(levels, 100)), max_steps=min(max_steps, 8), env=env)
