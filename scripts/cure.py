@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import torch
-from bimpala.dual.kinds import ScoredKind, fact_names, find_kinds
 from studies import Study
 from torch.func import functional_call, jvp
 
@@ -25,9 +24,11 @@ from bimpala import Run, dual, envs, intervals
 from bimpala.analyses.behaviours import ask_behaviour
 from bimpala.analyses.subject import Subject
 from bimpala.cores import usable_cores
+from bimpala.dual.kinds import ScoredKind, fact_names, find_kinds
 from bimpala.dual.replay.experience import Experience
 from bimpala.dual.replay.learner import Snapshot
 from bimpala.dual.replay.updates import Updates
+from bimpala.envs.behaviours import Behaviour
 from bimpala.envs.kinds import Comparison
 from bimpala.envs.policy_map import policy_map
 from bimpala.files import atomic, write_bytes
@@ -37,7 +38,6 @@ from bimpala.viz.cure import plot_cure
 
 TEST_LEVELS = 3_000_000  # where the mazes begin that no question uses
 MAX_STEPS = 40
-SITE = "network"
 CHECKPOINTS = 10
 LEVEL_REPLAY = {"share": 0.5, "temperature": 1.0}
 UNWATCHED = {"held_out": None, "spectra": None, "attention_maps": None, "trainer.enable_progress_bar": False}
@@ -53,10 +53,11 @@ ARMS = {
 
 
 class Failure(NamedTuple):
-    """An agent, the kind of level that it fails, options that make such mazes and the others, and the cures to try."""
+    """An agent, the kind of level that it fails, what to attribute, how to make test mazes, and the cures to try."""
 
     config: str
     kind: str
+    question: dict[str, Any]
     mazes: dict[str, dict[str, Any]]
     arms: tuple[str, ...]
     tuning_steps: int
@@ -65,12 +66,18 @@ class Failure(NamedTuple):
 PLANTED = Failure(
     "corner_rare",
     "cheese_in_corner == False",
+    {"given": "corner"},
     {"cheese elsewhere": {"corner_share": 0.0}, "cheese in the corner": {"corner_share": 1.0}},
     tuple(ARMS),
     200_000,
 )
 UNPLANTED = Failure(
-    "quickstart", "size == 7", {"7×7": {"min_size": 7}, "smaller": {"max_size": 5}}, ("uniform", "found"), 100_000
+    "quickstart",
+    "size == 7",
+    {"given": "shortest_path", "kind": "size == 7"},
+    {"7×7": {"min_size": 7}, "smaller": {"max_size": 5}},
+    ("uniform", "found"),
+    100_000,
 )
 
 
@@ -104,29 +111,41 @@ def tune(options: argparse.Namespace, name: str, base: str, seed: int, cure: dic
     return solved(options, run)
 
 
+def asked(options: argparse.Namespace, run: Run) -> Behaviour:
+    return ask_behaviour(subject=Subject.open(run), **options.failure.question, levels=16 if options.quick else None)[1]
+
+
+def helpful_kind(behaviour: Behaviour, table: pd.DataFrame) -> ScoredKind | None:
+    """The kind of which `bimpala attribute` would advise more."""
+    kinds = find_kinds(table)
+    return next(iter(kinds.supporting if behaviour.desirable else kinds.opposing), None)
+
+
 def explain(options: argparse.Namespace, name: str, seed: int) -> dict[str, Any]:
-    """The kind that most supports the right moves in the mazes that a run's agent fails, by each method."""
     run = Run(folder(options, name))
-    subject = Subject.open(run)
-    asking = {"kind": options.failure.kind, "failed": True, "max_steps": MAX_STEPS}
-    behaviour = ask_behaviour("shortest_path", subject, levels=16 if options.quick else None, **asking)[1]
-    question = dual.behaviour(subject.agent, behaviour.frames, behaviour.measure, site=SITE)
-    (answer,) = dual.attribute(run, question, frames=False)
+    behaviour = asked(options, run)
+    (answer,) = dual.attribute(run, dual.behaviour(run.agent(), behaviour.frames, behaviour.measure), frames=False)
     table = answer.table("level")
-    tables = {"found": table}
-    if "tracin" in options.failure.arms:
-        tables["tracin"] = table.assign(score=table["level"].map(tracin(run, behaviour)))
-    best = {method: next(iter(find_kinds(each).supporting), None) for method, each in tables.items()}
-    kinds = {method: kind and kind.kind for method, kind in best.items()}
+    dual.write_table(table, options.out / f"levels-{name}.parquet")
+    found = helpful_kind(behaviour, table)
     return {
-        "kinds": kinds | {"random": random_kind(table[fact_names(table)], seed)},
-        "found": best["found"] and vars(best["found"]) | {"members": ()},
+        "kinds": {"found": found and found.kind, "random": random_kind(table[fact_names(table)], seed)},
+        "found": found and vars(found) | {"members": ()},
         "levels": len(table),
+        "behaviour": answer.output,
         "residual": answer.residual,
     }
 
 
-def tracin(run: Run, behaviour: Any) -> pd.Series:
+def explain_by_tracin(options: argparse.Namespace, name: str) -> str | None:
+    run = Run(folder(options, name))
+    behaviour = asked(options, run)
+    table = pd.read_parquet(options.out / f"levels-{name}.parquet")
+    found = helpful_kind(behaviour, table.assign(score=table["level"].map(tracin(run, behaviour))))
+    return found.kind if found else None
+
+
+def tracin(run: Run, behaviour: Behaviour) -> pd.Series:
     """Σ rate · ⟨∇ behaviour, −∇ a sample's loss⟩ through all layers, by level, at each sample's nearest checkpoint."""
     experience = Experience(run)
     agent = run.agent()
@@ -192,6 +211,9 @@ def run_study(study: Study) -> list[str]:
         return {arm: [results[name] | {"run": name} for name in own] for arm, own in names.items()}
 
     kinds = study.do("attributing", explain, {name: (seed,) for name, seed in seeds.items()})
+    if "tracin" in options.failure.arms:
+        for name, kind in study.do("scoring by TracIn", explain_by_tracin, dict.fromkeys(seeds, ())).items():
+            kinds[name]["kinds"]["tracin"] = kind
     after = tuned({name: each["kinds"] for name, each in kinds.items()})
     draw(options, list(before.values()), after, kinds)
     return report(options, list(before.values()), after, kinds)

@@ -16,7 +16,7 @@ def test_the_notebook_is_kept_without_its_outputs():
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("cli", "blank_figures")
+@pytest.mark.usefixtures("cli", "blank_figures", "few_corner_frames")
 def test_the_notebook_runs():
     names = {}
     for i, cell in enumerate(CELLS):

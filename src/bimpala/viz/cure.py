@@ -10,7 +10,7 @@ from bimpala import intervals
 from bimpala.dual.kinds import ScoredKind
 from bimpala.envs.policy_map import PolicyMap
 from bimpala.viz.mazes import draw_policy
-from bimpala.viz.style import MAIN, NEUTRAL, POSITIVE, grid
+from bimpala.viz.style import MAIN, NEGATIVE, NEUTRAL, grid
 
 
 def plot_cure(
@@ -33,15 +33,15 @@ def plot_cure(
 
 
 def _draw_kind(axis: Axes, kind: ScoredKind, levels: int) -> None:
-    axis.bar([0, 1], [kind.score / kind.levels, kind.others / kind.levels], 0.6, color=[POSITIVE, NEUTRAL])
+    axis.bar([0, 1], [kind.score / kind.levels, kind.others / kind.levels], 0.6, color=[NEGATIVE, NEUTRAL])
     axis.vlines(0, kind.low / kind.levels, kind.high / kind.levels, "black")
     axis.axhline(0, color=NEUTRAL, lw=0.6)
     names = [f"{kind.kind}\n{kind.levels:,} levels", f"the others\n{levels - kind.levels:,} levels"]
     axis.set_xticks([0, 1], names, fontsize=8, parse_math=False)
-    axis.set(xlim=(-0.6, 1.5), ylabel="what one training level did for\nthe right moves in such mazes")
+    axis.set(xlim=(-0.6, 1.5), ylabel="what one training level added to\nits lean towards the corner")
     axis.ticklabel_format(axis="y", style="plain")
     axis.tick_params(axis="y", labelsize=8)
-    axis.set_title("2. Why: the kind that helped was rare", fontsize=10)
+    axis.set_title("2. Why: what opposed the habit was rare", fontsize=10)
 
 
 def _draw_shares(axis: Axes, solved: Mapping[str, Sequence[float]], ours: str) -> None:
