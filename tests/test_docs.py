@@ -101,7 +101,7 @@ def test_a_pages_commands_run_at_small_sizes(page, cli, quickstart_run):
         else:
             expanded = [each for word in words for each in (sorted(Path().glob(word)) if "*" in word else [word])]
             assert cli.text(*expanded, *small_sizes(*words))
-    made = {"README.md": "report.html", "misgeneralisation.md": "logs/no-supporting/agent.safetensors"}
+    made = {"README.md": "report.html", "misgeneralisation.md": "logs/cured/agent.safetensors"}
     if page.name in made:
         assert Path(made[page.name]).exists()
 

@@ -94,3 +94,12 @@ def test_the_picture_has_a_bar_for_each_kind_as_long_as_its_mean_score():
     found = find_kinds(planted(0))
     bars = [bar.get_width() for bar in viz.plot_kinds(found).axes[0].patches]
     assert sorted(bars) == pytest.approx(sorted(found.table().eval("score / levels")))
+
+
+def test_a_join_does_not_grow_to_nearly_all_levels():
+    random = np.random.default_rng(0)
+    table = pd.DataFrame(
+        {"level": range(8000), "rare": random.random(8000) < 0.01, "way": random.integers(20, size=8000)}
+    )
+    table["score"] = random.normal(size=8000) + 0.5 * (table.way < 4) - 12 * table.rare + 0.1
+    assert all(kind.levels < 4000 for kind in find_kinds(table).supporting if " or " in kind.kind)

@@ -41,6 +41,7 @@ _PRIOR = 10  # a few levels can agree by chance, so a kind's variance counts tha
 _ADDED_ERRORS = 2.0
 _ADDED_SHARE = 0.25
 _MOST_JOINED = 3
+_MOST_LEVELS_JOINED = 0.5  # past this share, a join would only say which levels it lacks
 _ALIKE = 0.9  # two kinds say the same if they share this much of their levels
 
 
@@ -316,7 +317,10 @@ class _End:
         rest = self._scores[~taken]
         for group in held:
             added = group.levels[~taken]
-            if added.sum() >= _FEWEST and np.ptp(rest) > 0 and self._holds_up(taken | group.levels):
+            joined = taken | group.levels
+            if joined.mean() > _MOST_LEVELS_JOINED:
+                continue
+            if added.sum() >= _FEWEST and np.ptp(rest) > 0 and self._holds_up(joined):
                 effect = _Effect.of(added, rest)
                 if rest[added].mean() > floor and effect.size > _ADDED_ERRORS * effect.error:
                     yield effect.size / effect.error, group
