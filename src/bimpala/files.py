@@ -7,9 +7,6 @@ import json
 import math
 import numbers
 import os
-import pickle
-import re
-import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -102,6 +99,12 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[s
     write_bytes(path, safetensors.torch.save(dense, {_KEY: json.dumps(header, default=plain)}))
 
 
+def is_safetensors(path: Path) -> bool:
+    """Whether it begins like one: with a length, and then JSON."""
+    with path.open("rb") as file:
+        return file.read(9)[8:] == b"{"
+
+
 def foreign_tensors(path: Path) -> dict[str, Tensor] | None:
     """The tensors of a safetensors file that another program wrote. None for any other file."""
     try:
@@ -110,27 +113,6 @@ def foreign_tensors(path: Path) -> dict[str, Tensor] | None:
             return None if _KEY in (file.metadata() or {}) else {name: file.get_tensor(name) for name in names}
     except (SafetensorError, OSError):
         return None
-
-
-def read_torch(path: Path) -> Any:
-    """Read what torch.save wrote, as plain data and tensors. Torch itself skips the archive's checksums."""
-    try:
-        if zipfile.is_zipfile(path):
-            with zipfile.ZipFile(path) as archive:
-                if sum(item.file_size for item in archive.filelist) > 100 * path.stat().st_size + 2**26:
-                    raise ValueError("it unpacks to over a hundred times its size")
-                if (broken := archive.testzip()) is not None:
-                    raise ValueError(f"{broken} fails its checksum")
-        return torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # unpickling damaged bytes can raise nearly anything
-        # Torch's own words advise loading it with the checks off.
-        if found := re.search(r"GLOBAL (\S+) was not", str(error)):
-            raise InputError(
-                f"{path} holds more than plain data and tensors (a {found[1]}), and opening that could run code. "
-                "If you trust it, save its weights alone: torch.save(network.state_dict(), file)"
-            ) from error
-        cause = "" if isinstance(error, pickle.UnpicklingError) else f": {first_line(error)}"
-        raise InputError(f"{path} is damaged, or holds more than plain data and tensors{cause}") from error
 
 
 def check_format(path: Path, kind: str, found: object, newest: int) -> None:

@@ -67,7 +67,6 @@ def test_the_last_observations_value_counts_only_where_time_ran_out(dies):
     [
         ("Clock-v0", {"drift": True}, "not deterministic"),
         ("Pendulum-v1", {}, "needs a Discrete"),
-        ("FrozenLake-v1", {}, "must be a Box"),
         ("Cartpole-v1", {}, "Did you mean"),
     ],
 )

@@ -1,5 +1,8 @@
 """Networks and weights from other programs. Each layout is set against a plain forward pass on its own names."""
 
+import inspect
+import warnings
+
 import pytest
 import safetensors.torch
 import torch
@@ -8,7 +11,10 @@ from torch import nn
 
 import bimpala
 from bimpala import InputError, dual, eigen, probes
+from bimpala.analyses.commands import ANALYSES
 from bimpala.nn import GatedLinear, Impala
+from bimpala.nn.bilinear_impala import BilinearImpala
+from bimpala.nn.layouts import HardMode
 
 pytestmark = pytest.mark.usefixtures("blank_figures")
 
@@ -151,6 +157,19 @@ class Plain(dict):
         a, b = (self.layer(f"hidden_fc{k}", x.flatten(1), 9, bias=False) for k in (1, 2))
         return self.layer("logits_fc", a * b, 15), self.layer("value_fc", a * b, 1)
 
+    def authors_first(self, x):
+        def biased(name, y):
+            self[name] = torch.randn(y.shape[1]) / 5
+            return y + self[name].view(-1, *[1] * (y.ndim - 2))
+
+        for i, width in enumerate((3, 5, 4)):
+            x = F.max_pool2d(self.layer(f"conv_seqs.{i}.conv", x, width, 5), 5, 2, 2)
+            for block in (f"conv_seqs.{i}.res_block{j}" for j in range(2)):
+                a, b = (biased(f"{block}.b_{k}", self.layer(f"{block}.conv{k}", x, width, 5)) for k in range(2))
+                x = x + self.layer(f"{block}.conv2", a * b, width, 5)
+        a, b = (biased(f"bfc{k}", self.layer(f"hidden_fc{k}", x.flatten(1), 9)) for k in (1, 2))
+        return self.layer("logits_fc", a * b, 15), self.layer("value_fc", a * b, 1)
+
     def impala(self, x, stage, block, first, fc, heads):
         for i, width in enumerate((3, 5, 4), first):
             x = F.max_pool2d(self.layer(f"{stage}{i}.conv", x, width, 3), 3, 2, 1)
@@ -168,16 +187,44 @@ class Plain(dict):
         return self.impala(x, "network.", "res_block", 0, "network.5", ("actor", "critic"))
 
 
-@pytest.mark.parametrize(("layout", "kind"), [("authors", bimpala.Agent), ("tools", Impala), ("cleanrl", Impala)])
+@pytest.mark.parametrize(
+    ("layout", "kind"),
+    [("authors", bimpala.Agent), ("authors_first", BilinearImpala), ("tools", Impala), ("cleanrl", Impala)],
+)
 def test_a_known_layout_needs_no_class_and_saves_as_ours(tmp_path, frames, layout, kind):
     weights = Plain()
     logits, value = getattr(weights, layout)(frames.permute(0, 3, 1, 2) / 255)
-    torch.save(dict(weights), tmp_path / "m.pt")
+    torch.save({"agent": {f"net.{name}": x for name, x in weights.items()}}, tmp_path / "m.pt")
     bimpala.save(bimpala.load(tmp_path / "m.pt"), tmp_path / "ours.safetensors")
     agent = bimpala.load(tmp_path / "ours.safetensors")
     outputs, cache = agent.run_with_cache(frames)
     torch.testing.assert_close(outputs, (logits, value[:, 0]), rtol=1e-4, atol=1e-4)
     assert type(agent) is kind and set(cache) == set(agent.sites)
+
+
+def test_a_layout_that_suggests_hard_mode_says_so_until_a_mode_is_chosen(cli):
+    (weights := Plain()).tools(torch.zeros(1, 3, 64, 64))
+    torch.save(dict(weights), "m.pt")
+    options = {"game": "maze", "levels": 1, "max_steps": 1}
+    with pytest.warns(UserWarning, match="hard mode.*--mode"):
+        assert bimpala.analyses.evaluate("m.pt", **options)["mode"] == "easy"
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", HardMode)
+        assert bimpala.analyses.evaluate("m.pt", mode="hard", **options)["mode"] == "hard"
+
+
+def test_every_analysis_takes_a_mode_and_the_authors_first_layout_has_eigenfilters(cli):
+    for name, entry in ANALYSES.items():
+        arguments = inspect.signature(entry.load().function).parameters
+        assert ("mode" in arguments) == ("game" in arguments), name
+    (weights := Plain()).authors_first(torch.zeros(1, 3, 64, 64))
+    torch.save(dict(weights), "m.pt")
+    where = ["m.pt", "--game=maze", "--mode=hard"]
+    found = cli.json("decompose", *where, "--site=stage2.block1.gate", "--channel=0", "--levels=1", "--top=1")
+    assert found["environment"] == "maze (hard)" and found["residual"] < 1e-4
+    assert cli.json("circuit", *where)["residual"] < 1e-4
+    report = cli.json("report", *where, "--level=1", "--max_steps=1")
+    assert len(report["analyses"]) == 2 and all("--mode hard" in command for command in report["missing"])
 
 
 def test_the_commands_work_on_a_foreign_file(cli):

@@ -143,6 +143,7 @@ def ablate(
     max_steps: int | None = None,
     seed: int = 0,
     game: str | None = None,
+    mode: str | None = None,
     env: Environment | None = None,
     into: nn.Module | None = None,
     device: Device = None,
@@ -153,7 +154,7 @@ def ablate(
     By default the basis is channels if there are convolutions, and an episode of ProcGen has 200 steps.
     The `result` is an `eigen.Ablation`.
     """
-    subject = Subject.open(agent, device, into, game, env)
+    subject = Subject.open(agent, device, into, game, env, mode=mode)
     gates = eigen.bilinear_sites(subject.agent)
     convolutions = [site for site in gates if isinstance(subject.agent.get_submodule(site), GatedConv2d)]
     basis = basis or ("channels" if convolutions or sites or not gates else "actions")

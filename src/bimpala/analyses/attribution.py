@@ -74,6 +74,7 @@ def attribute(
     top: int = 10,
     at: int | None = None,
     game: str | None = None,
+    mode: str | None = None,
     env: Environment | None = None,
     into: nn.Module | None = None,
     module: PPO | None = None,
@@ -91,7 +92,7 @@ def attribute(
         check_range("the share to drop", verify, 1e-9, 0.5)
     if not run.agent_file.exists():
         raise InputError(f"{run} holds no agent; for another model, use bimpala.dual.layer_output in Python")
-    subject = Subject.open(run, None, into, game, env, at)
+    subject = Subject.open(run, None, into, game, env, at, mode=mode)
     by = choice("kind of row", by, ROWS)
     if table is not None:
         check_table_path(table)

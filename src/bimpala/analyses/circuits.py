@@ -182,6 +182,7 @@ def circuit(
     seed: int = 0,
     at: int | None = None,
     game: str | None = None,
+    mode: str | None = None,
     env: Environment | None = None,
     into: nn.Module | None = None,
     out: PathLike | None = None,
@@ -197,7 +198,7 @@ def circuit(
         raise InputError(f"give either {given[0]}, or {given[1]}")
     frames = integer("frames", frames, 1, MAX_FRAMES)
     seed = integer("seed", seed, 0, 2**63)
-    subject = Subject.open(agent, None, into, game, env, at)
+    subject = Subject.open(agent, None, into, game, env, at, mode=mode)
     if behaviour is not None:
         name, tendency = find_behaviour(behaviour, subject.env, start_level=start_level, frames=frames)
         chosen = _some(tendency.frames, frames, seed)

@@ -21,7 +21,7 @@ from bimpala.eigen.layers import find_gate
 from bimpala.eigen.spectrum import effective_rank, eigenvalue_table, eigenvalues, largest_values
 from bimpala.envs.base import HELD_OUT, Environment
 from bimpala.envs.maze import landmarks_along
-from bimpala.envs.play import level_range, play
+from bimpala.envs.play import Episode, level_range, play
 from bimpala.errors import InputError, RunError, integer
 from bimpala.files import write_tensors
 from bimpala.geometry import Landmarks, geometry_of
@@ -140,6 +140,7 @@ def decompose(
     step: int = 0,
     seed: int = 0,
     game: str | None = None,
+    mode: str | None = None,
     env: Environment | None = None,
     into: nn.Module | None = None,
     device: Device = None,
@@ -151,7 +152,7 @@ def decompose(
     """
     top, seed = integer("top", top, 1, MAX_PANELS), integer("seed", seed, 0, 2**63)
     chosen, level = level_range(start_level, levels, MAX_LEVELS), start_level if level is None else level
-    subject = Subject.open(agent, device, into, game, env)
+    subject = Subject.open(agent, device, into, game, env, mode=mode)
     model, site = subject.agent, find_gate(subject.agent, site)[0]
     name, given = _named(action, channel, direction, centred)
     vector = eigen.as_direction(model, site, given, centred=centred)
@@ -176,13 +177,12 @@ def decompose(
     if names := getattr(model, "input_names", None):
         figures["filters"] = lambda: plot_inputs(spectrum, names, model.scale, count=top)
 
-    frames, no_game, splits = *_frames(subject, chosen, seed, random), []
+    frames, moments, no_game = _frames(subject, chosen, seed, random)
+    splits = []
     if not no_game:
         (frame,) = played_frames(model, [level], [step], seed, subject.env)
         x = eigen.layer_input(model, site, frame[None])[0]
-        figures["top_frames"] = lambda: plot_top_frames(
-            eigen.top_frames(model, site, spectrum.top(top), frames), frames
-        )
+        figures["top_frames"] = lambda: _top_frames(subject, site, spectrum.top(top), frames, moments)
         if frame.shape == (64, 64, 3) and (shape or x.ndim == 3):
             (episode,) = play(model, [level], max_steps=step + 1, seed=seed, env=subject.env)
             marks = landmarks_along(subject.env.make_level(level), episode.actions[:step])[-1]
@@ -242,18 +242,30 @@ def _named(action: str | int | None, channel: int | None, file: PathLike | None,
     return spelled if spelled == "value" else f"action {spelled}{' centred' * centred}", str(action)
 
 
+def _top_frames(
+    subject: Subject, site: str, top: eigen.Spectrum, frames: np.ndarray, moments: list[tuple[Episode, int]]
+) -> Figure:
+    found = eigen.top_frames(subject.agent, site, top, frames)
+    if found.grid != (1, 1):  # a box marks a place in the frame itself
+        return plot_top_frames(found, frames)
+    env = subject.env
+    drawn: Any = {i: moments[i][0].shown(env, [moments[i][1]])[0] for i in found.indices.unique().tolist()}
+    return plot_top_frames(found, drawn)
+
+
 def _frames(
     subject: Subject, levels: range, seed: int, random: np.random.Generator
-) -> tuple[UInt8[np.ndarray, "level 64 64 3"], str]:
-    """One early frame of play from each level. Where there is no game: noise, and the reason."""
+) -> tuple[UInt8[np.ndarray, "level 64 64 3"], list[tuple[Episode, int]], str]:
+    """One early frame of play from each level, with its episode and step. Without a game: noise, and the reason."""
     reason = "this agent has no ProcGen game"
     if subject.has_env:
         try:
             episodes = play(subject.agent, levels, max_steps=_EARLY_STEPS, seed=seed, env=subject.env)
-            return np.stack([random.choice(episode.frames) for episode in episodes if episode.frames is not None]), ""
+            moments = [(episode, int(random.choice(len(episode.actions)))) for episode in episodes]
+            return np.stack([each.frames[step] for each, step in moments if each.frames is not None]), moments, ""
         except RunError as error:
             reason = str(error)
-    return random.integers(256, size=(len(levels), 64, 64, 3), dtype=np.uint8), reason
+    return random.integers(256, size=(len(levels), 64, 64, 3), dtype=np.uint8), [], reason
 
 
 def _connection(split: eigen.Split, count: int) -> Connection:

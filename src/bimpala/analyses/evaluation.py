@@ -17,7 +17,7 @@ from bimpala.analyses.subject import Device, Source, Subject
 from bimpala.analyses.video import Video
 from bimpala.display import Parts, Table, estimate
 from bimpala.envs.base import HELD_OUT
-from bimpala.envs.play import MAX_LEVELS, level_range
+from bimpala.envs.play import MAX_LEVELS, level_range, step_limit, stopped_early
 from bimpala.errors import InputError
 from bimpala.geometry import geometry_of
 from bimpala.intervals import Estimate
@@ -33,7 +33,10 @@ _NAMED = 12  # levels in a sentence
 
 @dataclass(frozen=True, kw_only=True)
 class Played:
-    """One player's means, their 95% intervals by name, and how it played."""
+    """One player's means, their 95% intervals by name, and how it played.
+
+    `stopped` counts the episodes that reached `max_steps` before their end.
+    """
 
     mean_return: float
     solved: float
@@ -51,6 +54,7 @@ class Played:
     task: str | None = None
     trained_steps: int | None
     greedy: bool
+    stopped: int = 0
     behaviour: float | None = field(default=None, metadata=OPTIONAL)
     behaviour_name: str | None = field(default=None, metadata=OPTIONAL)
 
@@ -87,6 +91,8 @@ class Evaluated(Played, Numbers):
         players = self._players()
         rows = [(name, *(estimate(each[name], ".3f") for each in players.values())) for name in players["agent"]]
         yield Table(self._title(), ("mean [95% interval]", *players), rows)
+        if self.stopped and self.max_steps:
+            yield stopped_early(self.stopped, self.levels, self.max_steps)
         if self.failed:
             yield f"It did not solve {len(self.failed):,} of {self.levels:,}: {_named(self.failed)}"
         if self.video:
@@ -146,10 +152,8 @@ def evaluate(
 
     Nothing is saved without `out`. The `result` is the agent's `Evaluation`.
     """
-    if env is not None and mode is not None:
-        raise InputError("give either `env` or `mode`")
-    subject = Subject.open(agent, device, into, game, env, at)
-    env = subject.env if mode is None else envs.ProcGen.of(subject.agent, mode=mode)
+    subject = Subject.open(agent, device, into, game, env, at, mode=mode)
+    env = subject.env
     outputs = None if out is None else reserve(Evaluated, out)
     film = None if video is None else Video(video)
     chosen = _chosen(subject, env, levels, start_level, level, kind)
@@ -164,7 +168,7 @@ def evaluate(
 
     def evaluation(policy: Any, greedy: bool) -> envs.Evaluation:
         episodes = envs.play(policy, chosen, max_steps=max_steps, seed=seed, greedy=greedy, env=env, keep_frames=False)
-        return envs.Evaluation.of(episodes, max_steps, env)
+        return envs.Evaluation.of(episodes, step_limit(env, max_steps), env)
 
     played = evaluation(subject.agent, greedy)
     subject.warn_if_trained_on([episode.level for episode in played.episodes])
@@ -175,6 +179,7 @@ def evaluate(
 
     task = {name: getattr(env, name, None) for name in ("game", "mode", "four_moves", "max_size", "random_start")}
     settings |= task | {"task": env.title, "levels": len(chosen), "start_level": chosen[0]}
+    settings["max_steps"] = step_limit(env, max_steps)
 
     def means(policy: Any, evaluation: envs.Evaluation) -> dict[str, Any]:
         estimates = evaluation.estimates()
@@ -183,6 +188,7 @@ def evaluate(
         return {
             **{name: each.mean for name, each in estimates.items()},
             "intervals": {name: (each.low, each.high) for name, each in estimates.items()},
+            "stopped": evaluation.stopped,
             "behaviour_name": tendency[0] if tendency else None,
         }
 
@@ -225,7 +231,6 @@ COMMAND = Command(
         "--level": Option("play just these levels", whole, nargs="+"),
         "--video": Option("write a GIF of up to 8 levels: those of --level, or failures first", metavar="FILE.gif"),
         "--greedy": Option("take the likeliest action instead of sampling", const=True),
-        "--mode": Option("easy or hard (default: the agent's own)"),
         "--out": Option("folder for the result (default: nothing is saved)"),
     },
 )

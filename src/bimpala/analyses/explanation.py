@@ -158,6 +158,7 @@ def explain(
     max_steps: int = 200,
     seed: int = 0,
     game: str | None = None,
+    mode: str | None = None,
     env: Environment | None = None,
     into: nn.Module | None = None,
     device: Device = None,
@@ -167,7 +168,8 @@ def explain(
 
     The `result` is a `probes.Explanation`.
     """
-    subject, by = Subject.open(agent, device, into, game, env), choice("ranking", rank_by, RANKINGS)
+    subject = Subject.open(agent, device, into, game, env, mode=mode)
+    by = choice("ranking", rank_by, RANKINGS)
     model, levels = subject.agent, integer("levels", levels, MIN_PAIRS, MAX_LEVELS)
     options: dict = {"k": remove, "by": by, "patch_sites": patch, "strength": strength, "max_steps": max_steps}
     check_settings(model, **options)

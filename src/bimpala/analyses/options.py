@@ -1,5 +1,6 @@
 """The options that commands share, with their help. Names and defaults are those of each command's function."""
 
+import re
 from argparse import ArgumentTypeError
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -47,6 +48,11 @@ def instance(name: str) -> object:
         raise ArgumentTypeError(f"cannot make {name}(): {first_line(error)}") from error
 
 
+def environment(name: str) -> object:
+    """A Gymnasium id stays as it is. Anything else names a class or a function that makes an environment."""
+    return instance(name) if re.fullmatch(r"[\w.]+[.:]\w+", name) else name
+
+
 _CLASS = "package.Class"
 #: Any command whose function has an argument of this name takes the option.
 SHARED = {
@@ -56,7 +62,7 @@ SHARED = {
     "--start_level": Option("the first level", whole),
     "--level": Option("the level to look at", whole),
     "--step": Option("episode steps to play that level for first", whole),
-    "--max_steps": Option("steps allowed a level; without one, the game's own timeout", whole),
+    "--max_steps": Option("steps allowed a level; without one, the game's own timeout, or else 10,000", whole),
     "--seed": Option("seed for every random choice", whole),
     "--at": Option("for a run folder, its last agent at or before this environment step", whole),
     "--action": Option("left, right, up, down, stay, another ProcGen name, a row's number, or value"),
@@ -77,7 +83,12 @@ SHARED = {
     "--kind": Option('test on held-out levels of a kind, such as "cheese_in_corner == False and size >= 5"'),
     "--replay": Option("train again from the tape, to reach any layer and every step", const=True),
     "--game": Option("the ProcGen game, if the agent names none or another"),
-    "--env": Option("an Environment of your own, made without arguments", instance, metavar=_CLASS),
+    "--mode": Option("ProcGen's easy or hard (default: the agent's own, or easy)"),
+    "--env": Option(
+        "a Gymnasium id; or a class or function that makes an environment without arguments",
+        environment,
+        metavar=f"ID|{_CLASS}",
+    ),
     "--into": Option("a network of your own, made without arguments", instance, metavar=_CLASS),
     "--module": Option("the subclass of PPO that trained the run, made without arguments", instance, metavar=_CLASS),
     "--device": Option("cpu, cuda or cuda:N (default: cpu, and for a replay the kind that trained the run)"),

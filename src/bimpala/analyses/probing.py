@@ -101,6 +101,7 @@ def probe(
     sites: Sequence[str] | None = None,
     seed: int = 0,
     game: str | None = None,
+    mode: str | None = None,
     env: Environment | None = None,
     into: nn.Module | None = None,
     device: Device = None,
@@ -115,7 +116,8 @@ def probe(
         refuse_beside("examples", concept=concept, cell=cell, pairs=pairs)
         name = "examples" if isinstance(examples, Examples) else as_path(examples).stem
         examples = examples if isinstance(examples, Examples) else Examples.load(examples)
-    subject = Subject.open(agent, device, into, game, env, example=None if examples is None else examples.frames[:2])
+    example = None if examples is None else examples.frames[:4]
+    subject = Subject.open(agent, device, into, game, env, example=example, mode=mode)
     known = subject.agent.sites
     asked = {choice("site", site, known) for site in ([sites] if isinstance(sites, str) else sites or known)}
     sites = [site for site in known if site in asked]

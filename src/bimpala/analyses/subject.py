@@ -1,7 +1,6 @@
 """The agent that an analysis is about: loading it, its environment, and where its analyses are kept."""
 
 import contextlib
-import copy
 import hashlib
 import math
 import os
@@ -21,18 +20,22 @@ from bimpala.analyses.numbers import Numbers
 from bimpala.analyses.outputs import Outputs
 from bimpala.devices import find_device
 from bimpala.envs import GAMES, Environment, Gymnasium, ProcGen
-from bimpala.envs.base import HELD_OUT
+from bimpala.envs.gymnasium_env import as_environment
 from bimpala.envs.origins import environment_of, make_again
 from bimpala.envs.task import Task, task_of
 from bimpala.errors import InputError, choice
 from bimpala.files import fingerprint, write_bytes
 from bimpala.nn import Origin, wrap
+from bimpala.nn.layouts import HardMode
+from bimpala.nn.sites import admit
 from bimpala.paths import PathLike, as_path
+from bimpala.policies import copy_network
 from bimpala.run import Run, load
 from bimpala.run.agents import locate
 
 Source = PathLike | nn.Module
 Device = str | torch.device | None
+_PLAYED = 32  # steps of random play, from which the frames come on which a network is examined
 
 
 @dataclass(frozen=True)
@@ -66,31 +69,42 @@ class Subject:
         env: Environment | None = None,
         at: int | None = None,
         example: np.ndarray | None = None,
+        mode: str | None = None,
     ) -> "Subject":
+        """`env` may be one of ours, a `gymnasium.Env` or an id. `example` has frames for an agent that has no task."""
+        if env is not None and mode is not None:
+            raise InputError("give either `env` or `mode`")
+        named = {"--game": game, "--mode": mode, "--into": _class_path(into), "--env": _env_name(env)}
+        flags = tuple(word for pair in named.items() if pair[1] for word in pair if word)
+        env = None if env is None else as_environment(env)
+
         agent: Any
-        run, parent = None, Path("analyses")
+        run = None
+        parent = Path("analyses")
         if isinstance(source, nn.Module):
-            agent, name, stem = copy.deepcopy(source).eval(), type(source).__name__, type(source).__name__.lower()
+            agent = copy_network(source).eval()
+            name = type(source).__name__
+            stem = name.lower()
         else:
             file = locate(source, at)
-            agent, name, stem = load(file, into=into), os.fspath(source), file.stem  # type: ignore[type-var]
+            with warnings.catch_warnings():
+                if mode or env:
+                    warnings.simplefilter("ignore", HardMode)
+                agent = load(file, into=into)  # type: ignore[type-var]
+            name = os.fspath(source)
+            stem = file.stem
             if holder := Run.holding(file):
-                run, parent = holder if file.name == holder.agent_file.name else None, holder.analyses
-        origin = getattr(agent, "origin", None) or Origin()
-        own_task, played = (
-            _task_of(agent),
-            env or (None if game or origin.game else make_again(task_of(agent))),
-        )
-        if played is not None:
-            example = np.stack([played.make_level(HELD_OUT).frame] * 2)
-        agent = wrap(agent, example=example)
-        agent.origin = replace(origin, game=choice("game", game, GAMES), subclass=None) if game else origin
-        if example is not None or agent.origin.game:
-            _ = agent.sites  # which says now if a network of the user's does not run on these inputs
+                run = holder if file.name == holder.agent_file.name else None
+                parent = holder.analyses
+
+        own_task = _task_of(agent)
+        origin = _moved(getattr(agent, "origin", None) or Origin(), game, mode)
+        if played := env or (None if origin.game else make_again(task_of(agent))):
+            example = played.random_frames(_PLAYED)[:: _PLAYED // 4]
+        agent = admit(agent, example) if example is not None or origin.game else wrap(agent)
+        agent.origin = origin
         weights = fingerprint(agent.state_dict())
         home = run.analyses if run else _own_folder(parent, stem, weights)
-        named = {"--game": game, "--into": _class_path(into), "--env": _class_path(env)}
-        flags = tuple(word for pair in named.items() if pair[1] for word in pair if word)
         return cls(agent.to(find_device(device or "cpu")), name, weights, run, home, env, own_task, flags)
 
     @property
@@ -100,7 +114,9 @@ class Subject:
     @property
     def env(self) -> Any:
         if not self.has_env:
-            raise InputError(f"{self.name} was not trained on a ProcGen game: name one with --game, or pass `env`")
+            raise InputError(
+                f"{self.name} was not trained on a ProcGen game: name one with --game, or a Gymnasium task with --env"
+            )
         return self.given_env or environment_of(self.agent)
 
     @property
@@ -165,9 +181,26 @@ def _task_of(agent: nn.Module) -> str | None:
         return None
 
 
+def _moved(origin: Origin, game: str | None, mode: str | None) -> Origin:
+    """As if the agent were at home in this game and mode."""
+    if game:
+        origin = replace(origin, game=choice("game", game, GAMES), subclass=None)
+    if mode and not origin.game:
+        raise InputError("--mode is ProcGen's, and this agent names no game of it: add --game")
+    return replace(origin, mode=ProcGen(origin.game, mode=mode).mode) if mode and origin.game else origin
+
+
+def _env_name(env: object) -> str | None:
+    """What `--env` needs to make it again, where one word can say that."""
+    if isinstance(env, str):
+        return env
+    if type(env) is Gymnasium:
+        return env.id if isinstance(env.id, str) and not (env.kwargs or env.wrappers) else None
+    return None if type(env) is ProcGen or type(env).__module__.startswith("gymnasium.") else _class_path(env)
+
+
 def _class_path(given: object) -> str | None:
-    kind = type(given)
-    return None if given is None or kind in (ProcGen, Gymnasium) else f"{kind.__module__}.{kind.__qualname__}"
+    return None if given is None else f"{type(given).__module__}.{type(given).__qualname__}"
 
 
 def _own_folder(parent: Path, stem: str, weights: str) -> Path:

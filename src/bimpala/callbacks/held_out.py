@@ -1,6 +1,7 @@
 """A callback that plays held-out levels during training, for TensorBoard."""
 
 import io
+import math
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -14,7 +15,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from torch import nn
 
 from bimpala.callbacks.watcher import Watcher, due, writers
-from bimpala.envs import Episode, Evaluation, evaluate, play, random_policy
+from bimpala.envs import Environment, Episode, Evaluation, evaluate, play, random_policy
 from bimpala.envs.base import HELD_OUT
 from bimpala.envs.play import level_range
 from bimpala.envs.task import UnseenLevels
@@ -22,7 +23,9 @@ from bimpala.errors import InputError, integer
 from bimpala.ppo import PPO
 from bimpala.viz.observations import picture
 
-_SHOWN, _GIF_STEPS, _ZOOM = 4, 120, 2
+_SHOWN = 4
+_GIF_STEPS = 120
+_SIDE = 128
 
 
 class HeldOut(Watcher):
@@ -32,7 +35,8 @@ class HeldOut(Watcher):
         levels: How many levels to play, once each.
         times: How often in the run.
         start_level: The first level. If these levels meet the training range, they move to its end.
-        max_steps: Steps allowed a level. By default, the game's own timeout.
+        max_steps: Steps allowed a level. By default, the game's own timeout; without one, the episode limit of
+            training, or else 10,000.
     """
 
     config_key = "held_out"
@@ -51,21 +55,20 @@ class HeldOut(Watcher):
         if not isinstance(pl_module, PPO):
             raise InputError("HeldOut needs a PPO model")
         self.random = None
+        data = pl_module.rollouts
+        self.limit = self.max_steps or (data.max_episode_steps if math.isinf(data.env.timeout) else None)
         self.unseen = UnseenLevels.of(pl_module.rollouts.env.task, len(self.levels), self.options["start_level"])
         self.levels = self.unseen.levels
 
     def watch(self, trainer: Trainer, module: PPO) -> None:
         if due(module, self.times):
-            try:
-                self._play(trainer, module, module.policy.eval())
-            finally:
-                module.policy.train()
+            self._play(trainer, module, module.policy)
 
     def _play(self, trainer: Trainer, module: PPO, network: nn.Module) -> None:
         env = module.rollouts.env
         # Every rank plays the same levels, so that each has the metric without waiting for another.
         played = partial(
-            evaluate, levels=len(self.levels), start_level=self.levels.start, max_steps=self.max_steps, env=env
+            evaluate, levels=len(self.levels), start_level=self.levels.start, max_steps=self.limit, env=env
         )
         self.result, self.random = played(network), self.random or played(random_policy(env))
         for prefix, result in (("held_out", self.result), ("held_out_random", self.random)):
@@ -73,20 +76,19 @@ class HeldOut(Watcher):
                 {f"charts/{prefix}_return": result.mean_return.mean, f"charts/{prefix}_solved": result.solved.mean}
             )
         for writer in writers(trainer):
-            frames = _side_by_side(play(network, self.levels[:_SHOWN], env=env, max_steps=_GIF_STEPS))
+            frames = _side_by_side(env, play(network, self.levels[:_SHOWN], env=env, max_steps=_GIF_STEPS))
             image = Summary.Image(height=frames.shape[1], width=frames.shape[2], encoded_image_string=_gif(frames))
             summary = Summary(value=[Summary.Value(tag="play/held_out", image=image)])
             writer.file_writer.add_summary(summary, module.env_steps, time.time())
 
 
-def _side_by_side(episodes: Sequence[Episode]) -> UInt8[np.ndarray, "step height width 3"]:
+def _side_by_side(env: Environment, episodes: Sequence[Episode]) -> UInt8[np.ndarray, "step height width 3"]:
     """An episode that has ended stays on its last frame, dimmed."""
-    clips = [
-        np.stack([picture(frame) for frame in episode.frames]) for episode in episodes if episode.frames is not None
-    ]
+    clips = [np.stack([picture(frame) for frame in episode.shown(env, side=_SIDE)]) for episode in episodes]
     steps = max(len(clip) for clip in clips) + 1
     padded = np.stack([np.concatenate([clip, np.repeat(clip[-1:] // 2, steps - len(clip), 0)]) for clip in clips])
-    return rearrange(padded, "episode step h w c -> step h (episode w) c").repeat(_ZOOM, 1).repeat(_ZOOM, 2)
+    zoom = max(1, _SIDE // max(padded.shape[2:4]))
+    return rearrange(padded, "episode step h w c -> step h (episode w) c").repeat(zoom, 1).repeat(zoom, 2)
 
 
 def _gif(frames: UInt8[np.ndarray, "step height width 3"]) -> bytes:

@@ -1,6 +1,5 @@
 """What a PPO run shows in the terminal."""
 
-import copy
 import sys
 import time
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 
+from bimpala.policies import copy_network
 from bimpala.ppo import PPO
 from bimpala.progress import duration, progress
 
@@ -70,7 +70,7 @@ class StepsBar(ProgressBar):
 
 def _seconds_per_step(module: PPO) -> float:
     """Time a few frames through a copy of the network: once to act, and forward and back in each pass."""
-    network, env = copy.deepcopy(module.network), module.rollouts.env
+    network, env = copy_network(module.network), module.rollouts.env
     frames = torch.zeros(32, *env.shape, dtype=getattr(torch, env.dtype))
     timings = []
     for _ in range(3):

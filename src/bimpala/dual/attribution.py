@@ -120,7 +120,7 @@ def attribute(
         return _with_frames(answers, columns.observations(shown_ids(answers)))
     if frames and experience and experience.env:
         ids = progress(sorted(shown_ids(answers)), "regenerating", unit="frame")
-        return _with_frames(answers, {sample: experience.frame(sample) for sample in ids})
+        return _with_frames(answers, {sample: experience.frame(sample) for sample in ids}, experience)
     return answers
 
 
@@ -346,5 +346,11 @@ def _samples(ranked: list[tuple[Any, ...]], experience: Experience | None) -> tu
     return tuple(Sample(*row, *detail) for row, detail in zip(ranked, details, strict=True))
 
 
-def _with_frames(answers: list[Attribution], frames: dict[int, np.ndarray]) -> list[Attribution]:
-    return [with_samples(answer, lambda sample: replace(sample, frame=frames.get(sample.id))) for answer in answers]
+def _with_frames(
+    answers: list[Attribution], frames: dict[int, np.ndarray], experience: Experience | None = None
+) -> list[Attribution]:
+    shown = {sample: experience.shown(sample, frame) for sample, frame in frames.items()} if experience else frames
+    return [
+        with_samples(answer, lambda sample: replace(sample, frame=frames.get(sample.id), shown=shown.get(sample.id)))
+        for answer in answers
+    ]

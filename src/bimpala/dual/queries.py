@@ -22,7 +22,7 @@ from bimpala.envs.behaviours import MAX_FRAMES, Measure, measured
 from bimpala.errors import InputError, check_range, integer
 from bimpala.nn import MLP
 from bimpala.nn.agent import Frames
-from bimpala.nn.sites import Network, Wrapped, lacks, part, wrap
+from bimpala.nn.sites import Wrapped, admit, lacks, part
 
 Action = str | int
 
@@ -78,7 +78,7 @@ def decision(
     """
     pixels = _pixels(frames, agent)
     check_range("the number of queries", len(pixels), 1, MAX_QUERIES)
-    agent = _with_heads(private_copy(agent), pixels)
+    agent = admit(private_copy(agent), pixels[:4])
     site = site.lower() if site.lower() in ("network", "value") else site
     logits = logits_and_value(agent, pixels)[0]
     if action is None and site == "value":
@@ -149,18 +149,12 @@ def behaviour(
     for term in terms:
         check_range("the number of frames", len(term.frames), 1, MAX_FRAMES)
     whole = site.strip().lower() == "network"
-    if not whole and site not in sites(agent):
-        agent = _with_heads(private_copy(agent), terms[0].frames)
+    agent = admit(private_copy(agent), terms[0].frames[:4])
     names = list(sites(agent)) if whole else [find(agent, part(agent, site)).layer.name]
     question = BehaviourMean(agent, terms, names, whole, label if whole else f"{label}, through {names[0]}")
     if versus is not None and not isinstance(versus, tuple) and question.tied_to_frames():
         raise InputError("this measure holds something for each of its frames: give versus=(frames, their measure)")
     return question
-
-
-def _with_heads(agent: nn.Module, pixels: Tensor) -> nn.Module:
-    """The heads of any network then answer to `logits` and `value`."""
-    return agent if isinstance(agent, Network) else wrap(agent, example=pixels[:2])
 
 
 def _rows(agent: nn.Module, action: Action, count: int) -> Float[Tensor, " actions"]:

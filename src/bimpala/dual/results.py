@@ -36,6 +36,7 @@ class Sample:
             for `fc`.
         step: Under PPO, its step within the episode; `level`, `action`, `advantage` and `frame` go with it. From
             `record`, they are the columns of those names, `episode_step` and `observation`.
+        shown: What to draw for `frame`: the environment's rendering of that moment, where it has one.
     """
 
     id: int
@@ -47,6 +48,7 @@ class Sample:
     action: int | None = None
     advantage: float | None = None
     frame: UInt8[np.ndarray, "64 64 3"] | None = field(default=None, repr=False, metadata={"unsaved": True})
+    shown: np.ndarray | None = field(default=None, repr=False, metadata={"unsaved": True})
 
 
 @dataclass(frozen=True)

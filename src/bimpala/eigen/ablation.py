@@ -11,6 +11,7 @@ from bimpala.display import Parts, Shown, Table, estimate
 from bimpala.eigen.edits import Truncator
 from bimpala.envs import Environment, Episode, Evaluation, evaluate, play
 from bimpala.envs.base import HELD_OUT
+from bimpala.envs.gymnasium_env import as_environment
 from bimpala.envs.origins import environment_of
 from bimpala.errors import check_range, choice
 from bimpala.intervals import Estimate
@@ -106,6 +107,7 @@ def ablate(
     By default k is 0, 1, 2 for channels and 1, 2, 4, 8, 32 for actions. `seed` also draws the control's terms.
     """
     rank_by = choice("ranking", rank_by, ("size", "signed"))
+    env = environment_of(agent) if env is None else as_environment(env)
     truncate = Truncator(agent, basis, sites, centred)
     counts = tuple(sorted(set(DEFAULT_KEEP[truncate.basis] if keep is None else keep)))
     check_range("the number of values of k", len(counts), 1, MAX_ROWS)
@@ -122,7 +124,7 @@ def ablate(
                 episodes += play(edited, its_levels, max_steps=max_steps, seed=seed, env=env, keep_frames=False)
             except OverflowError:
                 return None
-        return Evaluation.of(episodes, max_steps, env or environment_of(agent))
+        return Evaluation.of(episodes, max_steps, env)
 
     top, random = [], []
     for k in progress(counts, "ablating", unit="k"):

@@ -13,6 +13,7 @@ from bimpala.eigen.layers import as_float64, find_gate
 from bimpala.eigen.spectrum import Spectrum, decompose
 from bimpala.errors import InputError, check_range
 from bimpala.geometry import WHOLE_FRAME, Geometry, geometry_of
+from bimpala.policies import evaluating
 from bimpala.progress import progress
 
 _BATCH = 32
@@ -41,7 +42,8 @@ def layer_input(model: nn.Module, site: str, frames: Any) -> Float[Tensor, "batc
     """What a bilinear layer receives when the model runs on `frames`. Eigenfilters read this."""
     site, gate = find_gate(model, site)
     seen: list[Tensor] = []
-    with torch.no_grad(), gate.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].clone())):
+    keeping = gate.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].clone()))
+    with keeping, torch.no_grad(), evaluating(model):
         model(frames)
     if len(seen) != 1:
         raise InputError(f"the model runs {site} {len(seen)} times a call, so that layer has no one input")

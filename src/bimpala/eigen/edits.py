@@ -5,7 +5,6 @@ which gives each direction exactly its own remaining terms, and it leaves what i
 """
 
 from collections.abc import Sequence
-from copy import deepcopy
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -19,6 +18,7 @@ from bimpala.eigen.spectrum import Spectrum, decompose
 from bimpala.errors import InputError, check_range, choice
 from bimpala.nn import Gate, GatedConv2d
 from bimpala.nn.gates import Edit
+from bimpala.policies import copy_network
 
 Model = TypeVar("Model", bound=nn.Module)
 Chosen = Sequence[int] | Tensor | np.ndarray
@@ -86,7 +86,7 @@ class Truncator(Generic[Model]):
         self.most_terms = max(spectra.values.shape[1] for _, _, spectra in self.layers.values())
 
     def __call__(self, k: int, rank_by: str, seed: int) -> Model:
-        edited, random = deepcopy(self.model), np.random.default_rng(seed)
+        edited, random = copy_network(self.model), np.random.default_rng(seed)
         for site, (directions, writes, spectra) in self.layers.items():
             gate, kept = find_gate(edited, site)[1], _top(spectra.values, k, rank_by, random)
             if self.basis == "channels" and gate.edit is None:
@@ -113,7 +113,7 @@ def _edited(model: Model, site: str, direction: Direction, chosen: Chosen, keepi
     directions = torch.atleast_2d(as_direction(model, site, direction))
     writes, spectra = _writes(directions), decompose(model, site, directions)
     mask = _mask(chosen, spectra.values.shape)
-    edited = deepcopy(model)
+    edited = copy_network(model)
     _attach(find_gate(edited, site)[1], directions, writes, spectra, mask if keeping else ~mask)
     return edited
 

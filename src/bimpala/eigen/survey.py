@@ -8,7 +8,7 @@ from bimpala.eigen.directions import action_weights, as_direction
 from bimpala.eigen.layers import bilinear_sites, factors, find_gate, last_gate
 from bimpala.eigen.spectrum import eigenvalues
 from bimpala.envs.actions import MOVES, action_names
-from bimpala.nn.sites import Network
+from bimpala.nn.sites import Network, lacks
 
 _MOST_ACTIONS = 8
 
@@ -26,7 +26,8 @@ def moves_and_value(agent: nn.Module) -> dict[str, Float[Tensor, " out"]]:
     """The directions in `fc` of each move, centred, and of the value. Outside ProcGen: of the first actions."""
     names = action_names(len(action_weights(agent, 0)), getattr(agent, "origin", None))
     moves = [move for move in MOVES if move in names] or names[:_MOST_ACTIONS]
-    return {name: as_direction(agent, "fc", name, centred=name != "value") for name in [*moves, "value"]}
+    asked = moves if lacks(agent, "value") else [*moves, "value"]
+    return {name: as_direction(agent, "fc", name, centred=name != "value") for name in asked}
 
 
 def survey(model: nn.Module) -> dict[str, Float[Tensor, " term"]]:

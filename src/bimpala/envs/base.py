@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from jaxtyping import Shaped
+from jaxtyping import Shaped, UInt8
 
 from bimpala.envs.gym_view import view_class
 from bimpala.envs.levels import HELD_OUT as HELD_OUT
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     import gymnasium
 
 Frame = Shaped[np.ndarray, "..."]  # one observation; in ProcGen, uint8 [64, 64, 3]
+Picture = UInt8[np.ndarray, "height width 3"]
 
 
 class Game(ABC):
@@ -113,6 +114,24 @@ class Environment(ABC):
                 frame[:] = game.frame
 
         return paint
+
+    def rendered(self, level: int, actions: Sequence[int], steps: Sequence[int]) -> list[Picture] | None:
+        """Pictures of an episode after these numbers of its actions. None if its frames are all that it can show."""
+        return None
+
+    def random_frames(self, count: int = 1000) -> Shaped[np.ndarray, "step ..."]:
+        """What random play sees, the same at every call. There are fewer if they would hold over 2²⁴ numbers."""
+        game = self.fastest().make(0)
+        frames = []
+        for action in np.random.default_rng(0).integers(self.actions, size=min(count, 2**24 // math.prod(self.shape))):
+            frames.append(game.frame.copy())
+            game.step(int(action))
+        return np.stack(frames)
+
+    def input_sizes(self) -> Frame:
+        """About how large each number of a frame gets, or 0 where that is not known."""
+        met = np.abs(self.random_frames().astype(float)).max(axis=0)
+        return np.full(self.shape, met.max()) if self.dtype == "uint8" else met
 
     def facts(self, levels: Sequence[int]) -> dict[str, list[Any]]:
         """Columns that describe these levels, for tables of scores."""

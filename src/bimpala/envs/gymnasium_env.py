@@ -1,37 +1,47 @@
-"""Any Gymnasium environment with discrete actions and `Box` observations. A level is the seed given to `reset`."""
+"""Any Gymnasium environment with discrete actions. A level is the seed given to `reset`."""
 
 import itertools
 import json
+import math
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, SupportsIndex
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from bimpala.envs.base import Environment, Game
+from bimpala.envs.base import Environment, Frame, Game, Picture
+from bimpala.envs.gymnasium_making import Wrapper, copy_env, is_harmless, make_env
 from bimpala.envs.levels import EVEN, HELD_OUT, Mix
 from bimpala.envs.mixing import Mixing
+from bimpala.envs.repeatability import check_repeatable
+from bimpala.envs.spaces import Observations
 from bimpala.envs.task import GYMNASIUM, Task
-from bimpala.errors import InputError, check_range, first_line, integer
-from bimpala.lazy import imported
+from bimpala.errors import InputError, check_range, integer
 
-MAX_NUMBERS = 2**22  # in one observation
-_CHECKED_EPISODES = 3
-_CHECKED_STEPS = 100
+_MISSIONS = 8  # levels in which MiniGrid's mission is compared
+_LOOSE = 20  # a bound this many times beyond what random play meets says nothing of an input's size
 _MOST_FACTS = 16
 _OPTIONS = ("id", "kwargs", "wrappers", "num_levels", "without_levels", "more_of", "more_share")
+#: Kept beside each environment, since what Pygame holds can be neither copied nor sent to a worker.
+_drawing: "WeakKeyDictionary[Gymnasium, Any]" = WeakKeyDictionary()
 
 
 class Gymnasium(Mixing, Environment):
-    """A registered Gymnasium environment. A seed and the actions must give an episode back, which is checked here.
+    """A Gymnasium environment. A seed and the actions must give an episode back, which is checked here.
+
+    A `Box` observation stays as it is, and MiniGrid's gives its `image`. Any other is flattened, with each `Discrete`
+    part one-hot.
 
     An episode counts as solved if its `info` says `is_success`. Without that key, it must reach the registered
     `reward_threshold`; and without one, it must terminate with a reward above zero.
 
     Args:
-        id: As for `gymnasium.make`, such as CartPole-v1 or minigrid:MiniGrid-Empty-5x5-v0.
+        id: As for `gymnasium.make`, such as CartPole-v1 or MiniGrid-Empty-5x5-v0. In Python it may also be a
+            `gymnasium.Env`, which is copied for each game, and which a stored run cannot make again.
         kwargs: Further arguments of `gymnasium.make`.
-        wrappers: Class paths of wrappers to apply, in order.
+        wrappers: To apply in order. Each is a class path, or a dict of `class_path` and `init_args`.
         num_levels: Training draws its seeds from 0 up to this.
         without_levels, more_of, more_share: As in `ProcGen`.
     """
@@ -41,40 +51,44 @@ class Gymnasium(Mixing, Environment):
         id: str = "CartPole-v1",
         *,
         kwargs: dict[str, Any] | None = None,
-        wrappers: list[str] | None = None,
+        wrappers: list[Wrapper] | None = None,
         num_levels: int = HELD_OUT,
         without_levels: str | list[int] | None = None,
         more_of: str | list[int] | None = None,
         more_share: float = 0.5,
     ) -> None:
-        from gymnasium.spaces import Box, Discrete
+        from gymnasium.spaces import Discrete
 
-        self.id, self.kwargs, self.wrappers = id, kwargs, wrappers
+        self.id: Any = id if isinstance(id, str) else copy_env(_gymnasiums(id))
+        self.kwargs = kwargs
+        self.wrappers = wrappers
         self.num_levels = integer("num_levels", num_levels, 1, HELD_OUT)
+        if kwargs and not isinstance(id, str):
+            raise InputError("`kwargs` are for making an environment from its id, and this one is already made")
         with self.raw() as raw:
-            actions, seen = raw.action_space, raw.observation_space
-            self.timeout = getattr(raw.spec, "max_episode_steps", None) or np.inf
-        if not isinstance(actions, Discrete):
-            raise InputError(f"{id} has the action space {actions}, but PPO here needs a Discrete one")
-        if not isinstance(seen, Box):
-            raise InputError(
-                f"{id} has observations of the kind {type(seen).__name__}, but they must be a Box: "
-                "add a wrapper, such as gymnasium.wrappers.FlattenObservation, to `wrappers`"
-            )
-        self.actions = integer("the number of actions", actions.n, 1, 256)
-        self.shape, self.dtype = tuple(seen.shape) or (1,), "uint8" if seen.dtype == np.uint8 else "float32"
-        check_range("the size of an observation", int(np.prod(self.shape)), 1, MAX_NUMBERS)
-        self._check_deterministic()
+            if not isinstance(raw.action_space, Discrete):
+                raise InputError(
+                    f"{self.title} has the action space {raw.action_space}, but PPO here needs a Discrete one"
+                )
+            self.actions = integer("the number of actions", raw.action_space.n, 1, 256)
+            self.observations = Observations(raw.observation_space, self.title)
+            self.timeout = _timeout(raw)
+            if self.observations.has_mission:
+                _warn_of_missions(raw, self.title)
+        self.shape = self.observations.shape
+        self.dtype = self.observations.dtype
+        check_repeatable(self.raw, self.title)
+        self.make_level(0)  # which refuses a first observation that does not fit
         self.read_mixing(without_levels, more_of, more_share, Gymnasium)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         """A worker process does not know an id that the user's script registered, so its entry goes along."""
         from gymnasium.envs.registration import load_env_creator, registry
 
-        spec = registry.get(self.id)
+        spec = registry.get(self.id) if isinstance(self.id, str) else None
         if spec is not None and isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
             spec = replace(spec, entry_point=load_env_creator(spec.entry_point))  # type: ignore[arg-type]
-        return _registered, (type(self), self.id, spec), vars(self)
+        return _registered, (type(self), spec), vars(self)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -91,8 +105,8 @@ class Gymnasium(Mixing, Environment):
 
     @staticmethod
     def needs_no_import(options: Mapping[str, Any]) -> bool:
-        """Whether these options make an environment without importing a module, which no file may ask for."""
-        return ":" not in options.get("id", ":") and not options.get("wrappers")
+        """Whether these options make an environment from Gymnasium and MiniGrid alone. No file may ask for more."""
+        return is_harmless(options)
 
     def facts(self, levels: Sequence[int]) -> dict[str, list[Any]]:
         """Where an observation is a short vector, the numbers with which a level begins: start_0, start_1 and so on."""
@@ -108,19 +122,60 @@ class Gymnasium(Mixing, Environment):
     @property
     def title(self) -> str:
         """The task in words."""
-        return self.id.rpartition(":")[2]
+        if isinstance(self.id, str):
+            return self.id.rpartition(":")[2]
+        inner = self.id.unwrapped
+        return inner.spec.id if inner.spec else type(inner).__name__
 
     def raw(self) -> Any:
         """A new `gymnasium.Env`. Override this for one that is not registered."""
+        return make_env(self.id, self.kwargs, self.wrappers)
+
+    def input_sizes(self) -> Frame:
+        """The bounds of the observation space, where they are near what random play meets."""
+        frames = self.random_frames()
+        low = self.observations.low.astype(float)
+        high = self.observations.high.astype(float)
+        far = (frames < low - (high - low)) | (frames > high + (high - low))
+        if (far & (high > low)).any():
+            raise self.observations.misfit(f"it holds {frames[far & (high > low)][0]:g}, far outside those bounds")
+        met = np.abs(frames.astype(float)).max(axis=0)
+        bound = np.maximum(np.abs(low), np.abs(high))
+        if self.dtype == "uint8":  # colours, or codes such as MiniGrid's, which claim all 256 values
+            return np.full(self.shape, met.max() or bound.max())
+        return np.where((bound <= _LOOSE * met) | ((met == 0) & (bound <= _LOOSE)), bound, met)
+
+    def rendered(self, level: int, actions: Sequence[int], steps: Sequence[int]) -> list[Picture] | None:
         import gymnasium
 
-        try:
-            env = gymnasium.make(self.id, **self.kwargs or {})
-            for wrapper in self.wrappers or ():
-                env = imported(wrapper)(env)
-        except (gymnasium.error.Error, ImportError, TypeError) as error:
-            raise InputError(f"Gymnasium cannot make {self.id}: {first_line(error)}") from error
-        return env
+        if self not in _drawing:
+            _drawing[self] = self._for_drawing()
+        if (raw := _drawing[self]) is None:
+            return None
+        wanted = set(steps)
+        pictures = {}
+        raw.reset(seed=int(level))
+        for step in range(max(steps) + 1):
+            if step:
+                raw.step(int(actions[step - 1] + raw.action_space.start))
+            if step in wanted:
+                try:
+                    pictures[step] = np.array(raw.render(), np.uint8)
+                except (gymnasium.error.DependencyNotInstalled, ImportError, NotImplementedError):
+                    return None
+        return [pictures[step] for step in steps]
+
+    def _for_drawing(self) -> Any:
+        """A new `gymnasium.Env` whose `render` gives an array, if there can be one."""
+        raw = self.raw()
+        if raw.render_mode == "rgb_array":
+            return raw
+        if "rgb_array" not in raw.metadata.get("render_modes", ()) or type(self).raw is not Gymnasium.raw:
+            return None
+        if isinstance(self.id, str):
+            return make_env(self.id, (self.kwargs or {}) | {"render_mode": "rgb_array"}, self.wrappers)
+        raw.unwrapped.render_mode = "rgb_array"
+        return raw
 
     def make(self, seed: int) -> "GymnasiumGame":
         return GymnasiumGame(self, seed, 0, self.mix)
@@ -128,28 +183,46 @@ class Gymnasium(Mixing, Environment):
     def make_level(self, level: int) -> "GymnasiumGame":
         return GymnasiumGame(self, integer("level", level, 0, 2**31 - 1), -1)
 
-    def _check_deterministic(self) -> None:
-        """One game plays episode after episode, and each must equal that of a new game."""
-        used, random = GymnasiumGame(self, 0, 0), np.random.default_rng(0)
-        for _ in range(_CHECKED_EPISODES):
-            fresh = self.make_level(used.level)
-            for step in range(_CHECKED_STEPS):
-                same, action = used.frame.tobytes() == fresh.frame.tobytes(), int(random.integers(self.actions))
-                if not same or (outcome := used.step(action)) != fresh.step(action):
-                    raise InputError(
-                        f"{self.id} is not deterministic: the same seed and actions gave two episodes that differ at "
-                        f"step {step}. Resuming and attribution need all its chance to come from `self.np_random`"
-                    )
-                if outcome[1]:
-                    break
-            used.reset()
+
+def as_environment(env: Any) -> Environment:
+    """What users pass as `env`: one of ours, a `gymnasium.Env`, or the id of one."""
+    return env if isinstance(env, Environment) else Gymnasium(env)
 
 
-def _registered(kind: type[Gymnasium], id: str, spec: Any) -> Gymnasium:
+def _gymnasiums(env: Any) -> Any:
+    import gymnasium
+
+    if not isinstance(env, gymnasium.Env):
+        raise InputError(
+            "an environment is one of bimpala.envs, a single gymnasium.Env or the id of one, "
+            f"not a {type(env).__module__}.{type(env).__name__}"
+        )
+    return env
+
+
+def _timeout(raw: Any) -> float:
+    """MiniGrid counts its own steps. BabyAI's tasks, which build on it, have another limit in each level."""
+    inner = raw.unwrapped
+    limits = [raw.spec and raw.spec.max_episode_steps]
+    if type(inner).__module__.startswith("minigrid.") and "babyai" not in type(inner).__module__:
+        limits.append(inner.max_steps)
+    return min(filter(None, limits), default=math.inf)
+
+
+def _warn_of_missions(raw: Any, title: str) -> None:
+    if len({raw.reset(seed=seed)[0]["mission"] for seed in range(_MISSIONS)}) > 1:
+        warnings.warn(
+            f"the mission of {title} changes with the level, but the agent sees only the grid: "
+            "the wrapper minigrid.wrappers.FlatObsWrapper shows it both",
+            stacklevel=1,
+        )
+
+
+def _registered(kind: type[Gymnasium], spec: Any) -> Gymnasium:
     from gymnasium import registry
 
     if spec is not None:
-        registry.setdefault(id, spec)
+        registry.setdefault(spec.id, spec)
     return object.__new__(kind)
 
 
@@ -186,7 +259,7 @@ class GymnasiumGame(Game):
         self._start(level)
 
     def _see(self, observation: Any) -> None:
-        self.frame = np.array(observation, self.env.dtype, order="C").reshape(self.env.shape)
+        self.frame = self.env.observations.frame(observation)
 
     def step(self, action: int) -> tuple[float, bool, bool]:
         check_range("an action", action, 0, self.env.actions - 1)

@@ -1,4 +1,4 @@
-"""Making an environment again from its description. No module is ever imported on a file's word."""
+"""Making an environment again from its description. No user's module is ever imported on a file's word."""
 
 from bimpala.envs.base import Environment
 from bimpala.envs.gymnasium_env import Gymnasium

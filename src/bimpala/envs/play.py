@@ -1,6 +1,7 @@
 """Playing episodes. Each level is played once and to its end, so short episodes are not favoured."""
 
 import math
+import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -12,11 +13,13 @@ from jaxtyping import Float, Int, Shaped
 from bimpala import intervals, viz
 from bimpala.display import Parts, Shown, Table, estimate
 from bimpala.envs.actions import FOUR_MOVES
-from bimpala.envs.base import HELD_OUT, Environment, Game
+from bimpala.envs.base import HELD_OUT, Environment, Frame, Game
+from bimpala.envs.gymnasium_env import as_environment
 from bimpala.envs.levels import MAX_SEED
 from bimpala.envs.maze.tile_game import TileGame
 from bimpala.envs.maze.tiles import draw_mazes
 from bimpala.envs.origins import environment_of
+from bimpala.envs.pictures import SIDE, shown
 from bimpala.envs.procgen_game import ProcGenGame
 from bimpala.errors import InputError, integer
 from bimpala.intervals import Estimate
@@ -27,21 +30,35 @@ if TYPE_CHECKING:
     from pandas import DataFrame
     from torch import Tensor
 
-Policy = Callable[[Any], tuple["Tensor", "Tensor"]]
+    from bimpala.policies import Player
+
+Policy = Callable[[Any], Any]  # from frames to logits and values, in any form that `policies` reads
 MAX_LEVELS = 1_000_000
+STEP_LIMIT = 10_000  # of an episode, where neither the task nor the caller sets one
 _MANY = 20  # returns, whose range then stands in for limits that are not known
 _SIDE_BY_SIDE = 32  # larger batches fall out of a CPU's cache
 
 
 @dataclass(frozen=True)
 class Episode:
-    """One played level. `frames[t]`, if kept, is what the agent saw when it took `actions[t]`."""
+    """One played level. `frames[t]`, if kept, is what the agent saw when it took `actions[t]`.
+
+    It was `stopped` if the limit on steps came before its end.
+    """
 
     level: int
     actions: Int[np.ndarray, " step"]
     rewards: Float[np.ndarray, " step"]
     solved: bool
     frames: Shaped[np.ndarray, "step ..."] | None
+    stopped: bool = False
+
+    def shown(self, env: Environment, steps: Iterable[int] | None = None, side: int = SIDE) -> list[Frame]:
+        """What to draw for these steps, by default all: the environment's renderings, or else the frames."""
+        if self.frames is None:
+            raise InputError("this episode did not keep its frames: play it with keep_frames=True")
+        chosen = range(len(self.frames)) if steps is None else steps
+        return shown(env, self.level, self.actions.tolist(), {step: self.frames[step] for step in chosen}, side)
 
 
 @dataclass(frozen=True)
@@ -66,6 +83,11 @@ class Evaluation(Shown):
         estimates = intervals.mean(returns, (low, high)), intervals.share(solved), intervals.mean(steps, (1, longest))
         return cls(tuple(episodes), *estimates)
 
+    @property
+    def stopped(self) -> int:
+        """How many episodes reached the limit on steps before their end."""
+        return sum(episode.stopped for episode in self.episodes)
+
     def estimates(self) -> dict[str, Estimate]:
         return {"mean_return": self.mean_return, "solved": self.solved, "mean_steps": self.mean_steps}
 
@@ -78,6 +100,8 @@ class Evaluation(Shown):
     def summary(self) -> Parts:
         rows = [(name, estimate(found, ".3f")) for name, found in self.estimates().items()]
         yield Table(f"{len(self.episodes):,} levels", ("", "mean [95% interval]"), rows)
+        if self.stopped:
+            yield stopped_early(self.stopped, len(self.episodes), max(len(each.actions) for each in self.episodes))
 
     def table(self) -> "DataFrame":
         """A row for each level: its return, whether it was solved, and its steps."""
@@ -88,6 +112,15 @@ class Evaluation(Shown):
     def plot(self) -> "Figure":
         """The three means, with their intervals."""
         return viz.plot_evaluation({"": self.estimates()}, f"{len(self.episodes):,} levels")
+
+
+def stopped_early(stopped: int, episodes: int, limit: int) -> str:
+    return f"{stopped:,} of {episodes:,} episodes were stopped at the limit of {limit:,} steps."
+
+
+def step_limit(env: Environment, max_steps: int | None) -> int | None:
+    """The steps that an episode is allowed. None leaves that to a task that has its own timeout."""
+    return STEP_LIMIT if max_steps is None and math.isinf(env.timeout) else max_steps
 
 
 def level_range(start_level: int, levels: int, most: int) -> range:
@@ -114,7 +147,8 @@ def random_policy(env: Environment) -> Policy:
     """The baseline: it takes each of an environment's actions equally often."""
     import torch
 
-    return lambda frames: (torch.zeros(len(frames), env.actions), torch.zeros(len(frames)))
+    actions = as_environment(env).actions
+    return lambda frames: (torch.zeros(len(frames), actions), torch.zeros(len(frames)))
 
 
 def evaluate(
@@ -127,10 +161,14 @@ def evaluate(
     greedy: bool = False,
     env: Environment | None = None,
 ) -> Evaluation:
-    """Play `levels` consecutive levels once each, by default in the agent's own game and until its own timeout."""
-    chosen, env = level_range(start_level, levels, MAX_LEVELS), env or environment_of(agent)
+    """Play `levels` consecutive levels once each, by default in the agent's own game and until its own timeout.
+
+    `env` may also be a `gymnasium.Env`, or the id of one. A task without a timeout is allowed 10,000 steps.
+    """
+    chosen = level_range(start_level, levels, MAX_LEVELS)
+    env = environment_of(agent) if env is None else as_environment(env)
     episodes = play(agent, chosen, max_steps=max_steps, seed=seed, greedy=greedy, env=env, keep_frames=False)
-    return Evaluation.of(episodes, max_steps, env)
+    return Evaluation.of(episodes, step_limit(env, max_steps), env)
 
 
 def play(
@@ -144,10 +182,18 @@ def play(
     keep_frames: bool = True,
 ) -> list[Episode]:
     """Play each level once. A level's random numbers depend only on `seed` and that level."""
-    env = env or environment_of(agent)
+    from bimpala.policies import Player
+
+    env = environment_of(agent) if env is None else as_environment(env)
     env.check_in_view(agent)
     games = map(env.fastest().make_level, levels)
-    return play_games(agent, games, len(levels), max_steps=max_steps, seed=seed, greedy=greedy, keep_frames=keep_frames)
+    limit = step_limit(env, max_steps)
+    player = Player(agent, env.actions)
+    played = play_games(player, games, len(levels), max_steps=limit, seed=seed, greedy=greedy, keep_frames=keep_frames)
+    if max_steps is None and (stopped := sum(episode.stopped for episode in played)):
+        said = stopped_early(stopped, len(played), STEP_LIMIT)
+        warnings.warn(f"{env.title} has no timeout of its own. {said} Set another with `max_steps`", stacklevel=2)
+    return played
 
 
 def play_games(
@@ -163,25 +209,28 @@ def play_games(
     """Play one episode in each of `count` games, from the state that it is in."""
     max_steps = None if max_steps is None else integer("max_steps", max_steps, 1, 10**9)
     seed = integer("seed", seed, 0, 2**63)
+    agent = _as_player(agent)
     waiting = enumerate(games)
-    players: dict[int, _Player] = {}
+    attempts: dict[int, _Attempt] = {}
     episodes: dict[int, Episode] = {}
     with progress(None, "playing", total=count, unit="level") as bar:
         while True:
-            players |= {
-                i: _Player(game, seed, keep_frames) for i, game in islice(waiting, _SIDE_BY_SIDE - len(players))
+            attempts |= {
+                i: _Attempt(game, seed, keep_frames) for i, game in islice(waiting, _SIDE_BY_SIDE - len(attempts))
             }
-            if not players:
+            if not attempts:
+                if not greedy:
+                    agent.warn_if_unsure()
                 return [episodes[i] for i in sorted(episodes)]
             # A stuck agent sees the same frames again and again, so the network is asked only about new ones.
-            if puzzled := [player for player in players.values() if player.view not in player.known]:
-                logits = outputs(agent, frames_of([player.game for player in puzzled]))[0].numpy()
-                for player, row in zip(puzzled, logits, strict=True):
-                    player.known[player.view] = row
-            for i, player in list(players.items()):
-                if (episode := player.move(greedy, max_steps)) is not None:
+            if puzzled := [attempt for attempt in attempts.values() if attempt.view not in attempt.known]:
+                logits = outputs(agent, frames_of([attempt.game for attempt in puzzled]))[0].numpy()
+                for attempt, row in zip(puzzled, logits, strict=True):
+                    attempt.known[attempt.view] = row
+            for i, attempt in list(attempts.items()):
+                if (episode := attempt.move(greedy, max_steps)) is not None:
                     episodes[i] = episode
-                    del players[i]
+                    del attempts[i]
                     bar.update()
 
 
@@ -189,28 +238,24 @@ def outputs(agent: Policy, frames: Shaped[np.ndarray, "frame ..."]) -> tuple["Te
     """An agent's logits and values for any number of frames, as float64 on the CPU."""
     import torch
 
-    network = agent if isinstance(agent, torch.nn.Module) else torch.nn.Module()
-    weight, training = next(network.parameters(), None), [layer for layer in network.modules() if layer.training]
-    batches = torch.from_numpy(frames).split(_SIDE_BY_SIDE)
-    try:
-        for layer in training:  # dropout would change the policy, and batch norm the network
-            layer.training = False
-        with torch.no_grad():
-            answers = [agent(batch.to("cpu" if weight is None else weight.device)) for batch in batches]
-    finally:
-        for layer in training:
-            layer.training = True
-    kinds = torch.Tensor, torch.Tensor | None
-    if not isinstance(answers[0], tuple | list) or not all(map(isinstance, answers[0], kinds)):
-        raise InputError("a network that plays must return logits, then values; for a distribution, use bimpala.wrap")
-    logits = torch.cat([answer[0] for answer in answers]).double().cpu()
+    player = _as_player(agent)
+    answers = [player(batch) for batch in torch.from_numpy(frames).split(_SIDE_BY_SIDE)]
+    logits = torch.cat([logits for logits, _ in answers]).double().cpu()
     if not logits.amax(dim=1).isfinite().all():
         raise InputError("the agent's logits are not finite, so it has no policy")
-    values = [answer[1] for answer in answers]
-    return logits, logits[:, 0] * torch.nan if values[0] is None else torch.cat(values).flatten().double().cpu()
+    values = [value for _, value in answers if value is not None]
+    return logits, torch.cat(values).double().cpu() if values else logits[:, 0] * torch.nan
 
 
-class _Player:
+def _as_player(agent: Policy) -> "Player":
+    from bimpala.policies import Player
+
+    return agent if isinstance(agent, Player) else Player(agent)
+
+
+class _Attempt:
+    """One episode while it is played."""
+
     def __init__(self, game: Game, seed: int, keep_frames: bool) -> None:
         self.game, self.level = game, game.level
         self.random = np.random.default_rng([seed, game.level])
@@ -238,4 +283,4 @@ class _Player:
             self._look()
             return None
         frames = None if self.frames is None else np.stack(self.frames)
-        return Episode(self.level, np.array(self.actions), np.array(self.rewards), solved, frames)
+        return Episode(self.level, np.array(self.actions), np.array(self.rewards), solved, frames, not ended)

@@ -12,6 +12,7 @@ from jaxtyping import Float, Int, Shaped
 
 from bimpala.envs.base import Environment, Frame, Game
 from bimpala.envs.maze import Maze, landmarks_along, render
+from bimpala.envs.pictures import shown
 from bimpala.envs.play import Episode
 from bimpala.progress import progress
 
@@ -44,7 +45,8 @@ def last_frame(env: Environment, episode: Episode) -> Frame | None:
         maze = Maze.of(game)
         return render([maze.with_cheese(None).with_mouse(maze.cheese or maze.mouse)])[0]
     ended = [game.step(int(action))[1] for action in episode.actions]
-    return game.cut if ended[-1] else game.frame.copy()
+    last = game.cut if ended[-1] else game.frame.copy()
+    return None if last is None else shown(env, episode.level, episode.actions.tolist(), {len(ended): last})[0]
 
 
 def some_steps(env: Environment, episodes: Sequence[Episode], most: int, seed: int) -> Visits:

@@ -1,7 +1,6 @@
 """The agent file, and the agent inside a checkpoint. No file is ever run as code."""
 
 import json
-import zipfile
 from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
@@ -11,17 +10,20 @@ import torch
 from torch import Tensor, nn
 
 from bimpala.errors import InputError
-from bimpala.files import check_format, foreign_tensors, plain, read_tensors, read_torch, write_tensors
+from bimpala.files import check_format, foreign_tensors, is_safetensors, plain, read_tensors, write_tensors
 from bimpala.nn import layouts, stable_baselines
 from bimpala.nn.actor_critic import ActorCritic
 from bimpala.nn.agent import Agent
+from bimpala.nn.bilinear_impala import BilinearImpala
 from bimpala.nn.impala import Impala
 from bimpala.nn.mlp import MLP
 from bimpala.nn.origin import Origin
+from bimpala.nn.state_dicts import Saved
 from bimpala.paths import PathLike, as_path
+from bimpala.torch_files import is_torch_file, more_than_data, read_torch, read_torch_skipping, what_else
 
 FORMAT = 4
-KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Agent, Impala, MLP, ActorCritic)}
+KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Agent, Impala, MLP, ActorCritic, BilinearImpala)}
 _Structure = tuple[list[tuple[str, type, str]], set[str]]
 
 
@@ -67,13 +69,23 @@ def read_agent(path: Path, into: nn.Module | None) -> nn.Module:
     """The agent of an agent file, a checkpoint, or a file of weights that another program saved."""
     if stable_baselines.is_saved_model(path):
         return restore(path, *stable_baselines.read_model(path, into), into)
-    if zipfile.is_zipfile(path) or path.suffix.lower() in (".ckpt", ".pt", ".pth"):
-        if isinstance(saved := read_torch(path), dict) and "bimpala_agent" in saved:
-            return checkpoint_agent(path, saved, into)
-    elif (saved := foreign_tensors(path)) is None:
+    skipped: list[str] = []
+    if is_torch_file(path) or path.suffix.lower() in (".ckpt", ".pt", ".pth"):
+        content, skipped = read_torch_skipping(path)
+        if isinstance(content, dict) and "bimpala_agent" in content:
+            return checkpoint_agent(path, content, into)
+    elif (content := foreign_tensors(path)) is None:
+        if other := what_else(path):
+            raise InputError(f"{path} is {other}")
+        if path.suffix.lower() != ".safetensors" and not is_safetensors(path):
+            raise InputError(f"{path} is no agent file, checkpoint, state dict or zip of Stable-Baselines3")
         return restore(path, *read_tensors(path, "agent file", FORMAT), into)
-    weights = layouts.weights_in(path, saved, into)
-    return restore(path, *(layouts.recognise(path, weights) if into is None else (weights, {})), into)
+    saved = Saved(path, content)
+    if not saved:
+        raise more_than_data(path, skipped[0]) if skipped else InputError(f"{path} holds no weights")
+    if into is None:
+        return restore(path, *layouts.recognise(saved), None)
+    return restore(path, saved.like(into.state_dict()), {}, into)
 
 
 def checkpoint_agent(path: Any, checkpoint: Mapping[str, Any], into: nn.Module | None) -> nn.Module:
@@ -98,8 +110,10 @@ def restore(
         network.load_state_dict({name: weight.clone() for name, weight in weights.items()}, assign=into is None)
     except (RuntimeError, TypeError, KeyError) as error:
         raise InputError(f"{path} does not fit the network: {' '.join(str(error).split())[:300]}") from error
-    if not all(weight.isfinite().all() for weight in weights.values()):
-        raise InputError(f"{path} is damaged: it has weights that are not finite")
+    learnt = dict(network.named_parameters())
+    for name, weight in weights.items():
+        if weight.isnan().any() or (name in learnt and weight.isinf().any()):  # a buffer may be a mask of −inf
+            raise InputError(f"{path} has weights that are not finite, in {name}, as after training that diverged")
     origin = Origin.from_stored(metadata)
     if metadata or not isinstance(getattr(network, "origin", None), Origin):  # bare weights say nothing of a game
         setattr(network, "origin", origin)  # noqa: B010 (a user's class declares no such attribute)

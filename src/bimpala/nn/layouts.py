@@ -1,15 +1,19 @@
-"""Weights that other programs saved: finding them in a file, and knowing the layouts that the field uses."""
+"""The layouts in which the field saves its networks, and how each becomes one of ours."""
 
 import re
+import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
 from bimpala.errors import InputError
+from bimpala.nn.state_dicts import Saved, Weights
 
-Weights = dict[str, Tensor]
-_WRAPPERS = re.compile(r"(^|(?<=\.))(module|_orig_mod)\.")  # of DataParallel and of torch.compile
+
+class HardMode(UserWarning):
+    """A layout suggests that its agent was trained in ProcGen's hard mode."""
 
 
 def _bilinear(weights: Weights) -> tuple[str, dict[str, Any]]:
@@ -18,66 +22,108 @@ def _bilinear(weights: Weights) -> tuple[str, dict[str, Any]]:
     return "Agent", options | {"bias": "fc.left.bias" in weights}
 
 
+def _bilinear_impala(weights: Weights) -> tuple[str, dict[str, Any]]:
+    """Each factor of its gates has a second bias, which is added to the first."""
+    for name in [name for name in weights if name.endswith(".second_bias")]:
+        first = name.replace("second_bias", "bias")
+        weights[first] = weights[first] + weights.pop(name)
+    return "BilinearImpala", _impala(weights)[1] | {"kernel": weights["stage0.conv.weight"].shape[-1]}
+
+
 def _impala(weights: Weights) -> tuple[str, dict[str, Any]]:
     return "Impala", {"channels": [len(weights[f"stage{i}.conv.weight"]) for i in range(3)]}
 
 
-#: By a key that only that layout has: its network, and how its names become ours, one substitution after another.
-_LAYOUTS: dict[str, tuple[Callable[[Weights], tuple[str, dict[str, Any]]], dict[str, Any]]] = {
-    "hidden_fc2.weight": (  # Narmeen07/RL_bilinear_experiments
-        _bilinear,
-        {
-            r"^conv\.": "stem.",
-            r"^conv_seqs\.(\d)\.res_block(\d)\.conv0": r"stage\1.block\2.gate.left",
-            r"^conv_seqs\.(\d)\.res_block(\d)\.conv1": r"stage\1.block\2.gate.right",
-            "^hidden_fc1": "fc.left",
-            "^hidden_fc2": "fc.right",
-            "^(logits|value)_fc": r"\1",
+@dataclass(frozen=True)
+class _Layout:
+    """One program's names for the weights.
+
+    Attributes:
+        mark: A key that no later layout has.
+        network: From the renamed weights, our class and its options.
+        renames: How its names become ours, one substitution after another.
+    """
+
+    source: str
+    mark: str
+    network: Callable[[Weights], tuple[str, dict[str, Any]]]
+    renames: dict[str, Any]
+    hard_mode: bool = False
+
+
+_AUTHORS = {
+    r"^conv_seqs\.": "stage",
+    r"res_block(\d)\.conv0": r"block\1.gate.left",
+    r"res_block(\d)\.conv1": r"block\1.gate.right",
+    "^hidden_fc1": "fc.left",
+    "^hidden_fc2": "fc.right",
+    "^(logits|value)_fc": r"\1",
+}
+_LAYOUTS = (
+    _Layout(
+        "the paper's bilinear_impala.py",
+        "conv_seqs.0.res_block0.conv2.weight",
+        _bilinear_impala,
+        _AUTHORS
+        | {
+            r"res_block(\d)\.conv2": r"block\1.conv",
+            r"res_block(\d)\.b_0": r"block\1.gate.left.second_bias",
+            r"res_block(\d)\.b_1": r"block\1.gate.right.second_bias",
+            "^bfc1": "fc.left.second_bias",
+            "^bfc2": "fc.right.second_bias",
         },
     ),
-    "fc_policy.weight": (  # train-procgen-pytorch and procgen-tools, which count from 1
+    _Layout(
+        "the paper's bilinear_impala_simplified.py", "hidden_fc2.weight", _bilinear, _AUTHORS | {r"^conv\.": "stem."}
+    ),
+    _Layout(
+        "train-procgen-pytorch and procgen-tools",
+        "fc_policy.weight",
         _impala,
         {
-            r"(?<=\.)(block|res|conv)(\d)": lambda found: f"{found[1]}{int(found[2]) - 1}",
+            r"(?<=\.)(block|res|conv)(\d)": lambda found: f"{found[1]}{int(found[2]) - 1}",  # they count from 1
             r"^embedder\.block": "stage",
             r"\.res": ".block",
             r"^embedder\.": "",
             "^fc_policy": "logits",
             "^fc_value": "value",
         },
+        hard_mode=True,
     ),
-    "network.0.res_block0.conv0.weight": (  # CleanRL's ppo_procgen.py
+    _Layout(
+        "CleanRL's ppo_procgen.py",
+        "network.0.res_block0.conv0.weight",
         _impala,
         {r"^network\.5": "fc", r"^network\.": "stage", "res_": "", "^actor": "logits", "^critic": "value"},
     ),
-}
+)
 
 
-def weights_in(path: Any, saved: Any, into: nn.Module | None) -> Weights:
-    """A state dict, bare or under `model_state_dict` or `state_dict`, without the prefixes of wrappers."""
-    for key in ("model_state_dict", "state_dict"):
-        saved = saved.get(key, saved) if isinstance(saved, Mapping) else saved
-    if not isinstance(saved, Mapping) or not saved or not all(isinstance(x, Tensor) for x in saved.values()):
-        raise InputError(f"{path} holds no weights: neither a state dict, nor one under model_state_dict or state_dict")
-    own = {_WRAPPERS.sub("", name): name for name in (into.state_dict() if into else ())}
-    return {own.get(bare := _WRAPPERS.sub("", str(name)), bare): weight for name, weight in saved.items()}
-
-
-def recognise(path: Any, weights: Weights) -> tuple[Weights, dict[str, Any]]:
+def recognise(saved: Saved) -> tuple[Weights, dict[str, Any]]:
     """The weights under our names, and an agent file's metadata for them."""
-    if not (marks := _LAYOUTS.keys() & weights.keys()):
+    layout = next((layout for layout in _LAYOUTS if saved.has(layout.mark)), None)
+    if layout is None:
         raise InputError(
-            f"{path} holds weights of a layout that bimpala does not know ({', '.join([*weights][:3])}, …): "
+            f"{saved.path} holds weights of a layout that bimpala does not know ({', '.join(saved.names[:3])}, …): "
             "name your network's class with --into, or pass an instance as `into`"
         )
-    network, renames = _LAYOUTS[min(marks)]
-    for pattern, replacement in renames.items():
+    weights = {name: weight.float() for name, weight in saved.like([layout.mark]).items()}
+    for pattern, replacement in layout.renames.items():
         weights = {re.sub(pattern, replacement, name): weight for name, weight in weights.items()}
     try:
-        (kind, options), (actions, hidden) = network(weights), weights["logits.weight"].shape
-    except (KeyError, ValueError, TypeError) as error:
-        raise InputError(f"{path} is only like a known layout ({error!r}): name its class with --into") from error
-    weights = {name: weight.float() for name, weight in weights.items()}
+        kind, options = layout.network(weights)
+        actions, hidden = weights["logits.weight"].shape
+    except (KeyError, ValueError, TypeError, RuntimeError) as error:
+        raise InputError(
+            f"{saved.path} is only like the layout of {layout.source} ({error!r}): name its class with --into"
+        ) from error
+    if layout.hard_mode:
+        warnings.warn(
+            f"{saved.path} has the layout of {layout.source}, whose published agents were trained in hard mode. "
+            "The file does not say, and the default is easy: choose with --mode, or pass `env`",
+            HardMode,
+            stacklevel=1,
+        )
     return weights, {"kind": kind, "network": options | {"hidden": hidden, "actions": actions}}
 
 

@@ -3,14 +3,19 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Shaped
 from torch import Tensor, nn
 
+from bimpala.envs import Environment
+from bimpala.envs.gymnasium_env import as_environment
 from bimpala.errors import InputError, check_range, integer
 from bimpala.nn.agent import MAX_PARAMETERS, Outputs
 from bimpala.nn.gates import GatedLinear
 from bimpala.nn.sites import Network, as_tensor
+
+_MOST_NAMES = 16
 
 
 class MLP(Network):
@@ -18,6 +23,8 @@ class MLP(Network):
 
     >>> MLP(["angle", "speed"], actions=3)(torch.zeros(5, 2))[0].shape
     torch.Size([5, 3])
+
+    In a config, `inputs`, `actions` and `scale` may be null, and then come from the environment, as in `MLP.of`.
 
     Args:
         inputs: Their names, or how many there are. An observation of any shape is flattened.
@@ -29,14 +36,16 @@ class MLP(Network):
 
     def __init__(
         self,
-        inputs: int | list[str],
+        inputs: int | list[str] | None = None,
         *,
-        actions: int,
+        actions: int | None = None,
         hidden: int = 64,
         gate: str = "bilinear",
-        scale: float | list[float] = 1.0,
+        scale: float | list[float] | None = 1.0,
     ) -> None:
         super().__init__()
+        if inputs is None or actions is None or scale is None:
+            raise InputError("an MLP needs `inputs`, `actions` and `scale`; MLP.of(env) takes them from an environment")
         named = isinstance(inputs, list | tuple)
         count = integer("the number of inputs", len(inputs) if named else inputs, 1, 2**20)  # type: ignore[arg-type]
         hidden, actions = integer("hidden", hidden, 1, 65_536), integer("actions", actions, 1, 256)
@@ -53,6 +62,11 @@ class MLP(Network):
         nn.init.orthogonal_(self.logits.weight, gain=0.01)
         nn.init.zeros_(self.logits.bias)
 
+    @classmethod
+    def of(cls, env: Any, *, hidden: int = 64, gate: str = "bilinear") -> "MLP":
+        """One whose inputs, actions and scale are those of an environment, a `gymnasium.Env` or an id."""
+        return cls(**sizes_for(as_environment(env)), hidden=hidden, gate=gate)
+
     @property
     def sites(self) -> tuple[str, ...]:
         return "fc", "logits", "value"
@@ -65,3 +79,14 @@ class MLP(Network):
         with torch.autocast(weight.device.type, enabled=False):
             hidden = hidden.to(weight.dtype)
             return self.logits(hidden), self.value(hidden)[:, 0]
+
+
+def sizes_for(env: Environment) -> dict[str, Any]:
+    """An MLP's `inputs`, `actions` and `scale`. Three digits keep a config readable, and the same on every machine."""
+    sizes = env.input_sizes().flatten()
+    factors = [float(f"{factor:.3g}") for factor in 1 / np.where(sizes > 0, sizes, 1)]
+    return {
+        "inputs": [f"input {i}" for i in range(len(sizes))] if len(sizes) <= _MOST_NAMES else len(sizes),
+        "actions": env.actions,
+        "scale": factors[0] if len(set(factors)) == 1 else factors,
+    }

@@ -13,11 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from bimpala.envs import GAMES
-from bimpala.errors import InputError, choice, first_line
+from bimpala.errors import InputError, choice
 from bimpala.nn.gates import Gate
 from bimpala.nn.origin import Origin
+from bimpala.policies import Reader, copy_network, evaluating, examine
 
 Hook = Callable[[Tensor], Tensor | None]
+_PLAIN_LAYERS = (nn.Linear, nn.Conv2d, nn.MaxPool2d, nn.AvgPool2d, nn.Sequential, nn.Flatten, nn.Identity)
 _hooked: list[nn.Module] = []
 
 
@@ -30,9 +32,17 @@ class Network(nn.Module):
     def sites(self) -> tuple[str, ...]:
         raise NotImplementedError
 
+    @property
+    def examined(self) -> bool:
+        """Whether its outputs are known to depend on nothing but each frame, as those of our own classes do."""
+        return all(_is_ours(layer) for layer in self.modules())
+
     @contextmanager
     def hooks(self, hooks: Mapping[str, Hook]) -> Iterator[Any]:
-        """Pass each named site's output through a function, which returns a new output or None to keep it."""
+        """Pass each named site's output through a function, which returns a new output or None to keep it.
+
+        Meanwhile the network is in eval mode.
+        """
         sites, calls = self.sites, Counter[str]()
         live = [(choice("site", site, sites), hook) for site, hook in hooks.items()]
 
@@ -44,6 +54,7 @@ class Network(nn.Module):
             return output
 
         with ExitStack() as stack:
+            stack.enter_context(evaluating(self))
             stack.callback(live.clear)  # a copy made meanwhile, such as an edit, keeps what is registered here
             _hooked.append(self)
             stack.callback(_hooked.remove, self)
@@ -65,7 +76,7 @@ class Network(nn.Module):
 
     def untrained(self) -> Any:
         """A network of the same shape, with new weights. One that no layer can draw again is shuffled."""
-        fresh = copy.deepcopy(self)
+        fresh = copy_network(self)
         with torch.no_grad():
             for weight in fresh.parameters():
                 weight.copy_(weight.flatten()[torch.randperm(weight.numel())].view_as(weight))
@@ -82,16 +93,21 @@ class Wrapped(Network):
 
     _prepare: Callable[[Tensor], Tensor] | None
     _example: Tensor | None
+    _reader: Reader
+    _plays = False  # whether even a lone output is a policy
 
     def forward(self, frames: Any) -> Any:
         weight = next(self.parameters(), torch.zeros(()))
         frames = as_tensor(frames).to(weight.device)
         outputs = super().forward(frames if self._prepare is None else self._prepare(frames))
-        if not isinstance(outputs, tuple | list) or len(outputs) != 2:
-            return outputs
-        policy, value = outputs
-        column = isinstance(value, Tensor) and value.shape[1:] == (1,)
-        return getattr(policy, "logits", policy), value[:, 0] if column else value
+        is_pair = isinstance(outputs, tuple | list) and len(outputs) == 2
+        if (self._plays or is_pair) and self._reader.fits(outputs, len(frames)):
+            return self._reader(outputs, len(frames))
+        return outputs
+
+    @property
+    def examined(self) -> bool:
+        return "_traced" in vars(self) and (self._example is None or bool((self._example != self._example[0]).any()))
 
     @property
     def sites(self) -> tuple[str, ...]:
@@ -110,11 +126,12 @@ class Wrapped(Network):
 
     @functools.cached_property
     def _traced(self) -> tuple[tuple[str, ...], dict[str, str]]:
-        """From one forward pass: the sites, and which of them play the parts of `logits`, `value` and `fc`."""
-        frames = self._example
-        if frames is None:
-            frames = torch.from_numpy(np.random.default_rng(0).integers(256, size=(2, 64, 64, 3), dtype=np.uint8))
-        twin, calls = copy.deepcopy(self).eval(), Counter[str]()
+        """From an examined copy: the sites, and which of them play the parts of `logits`, `value` and `fc`."""
+        frames = _noise() if self._example is None else self._example
+        twin = copy_network(self).eval()
+        examine(twin, frames)
+        self._reader.probabilities = twin._reader.probabilities
+        calls = Counter[str]()
         inside = {part for gate in twin.modules() if isinstance(gate, Gate) for part in [*gate.modules()][1:]}
         seen: dict[str, tuple[nn.Module, Any, Tensor]] = {}
 
@@ -126,17 +143,11 @@ class Wrapped(Network):
         for name, layer in twin.named_modules():
             if name and layer not in inside:
                 layer.register_forward_hook(functools.partial(keep, name))
-        try:
-            with torch.no_grad(), torch.random.fork_rng(devices=[]):
-                outputs = twin(frames)
-        except (RuntimeError, TypeError, ValueError, AssertionError) as error:
-            raise InputError(
-                f"{type(self).__name__} does not run on {frames.dtype} {list(frames.shape)} ({first_line(error)}): "
-                "give `wrap` a `prepare` that converts such frames, or an `example` batch of the network's inputs"
-            ) from error
-        plays = isinstance(outputs, tuple) and [isinstance(x, Tensor) for x in outputs] == [True, True]
+        with torch.no_grad():
+            outputs = twin(frames)
+        plays = Reader(twin).fits(outputs, len(frames))
         once = {name: each for name, each in seen.items() if calls[name] == 1}
-        return tuple(seen), _parts(once, *outputs) if plays else {}
+        return tuple(seen), _parts(once, *Reader(twin)(outputs, len(frames))) if plays else {}
 
 
 def wrap(
@@ -148,7 +159,8 @@ def wrap(
 ) -> Any:
     """Any network with `sites`, `hooks` and `run_with_cache`. It shares the module's layers, under the same names.
 
-    To play, the module returns a policy and a value: logits or a `Categorical`, and a tensor [B] or [B, 1].
+    To play, the module returns a policy and a value: logits, probabilities or a `Categorical`, and a tensor [B] or
+    [B, 1]. The wrapped one gives logits and values [B].
 
     >>> wrap(nn.Sequential(nn.Linear(3, 2), nn.ReLU()), example=torch.ones(1, 3)).sites
     ('0', '1')
@@ -165,7 +177,9 @@ def wrap(
     own = isinstance(module, Network) and prepare is None
     wrapped: Any = object.__new__(kind if own or isinstance(module, Wrapped) else _subclass(kind))
     given = {name: copy.copy(x) if isinstance(x, dict | set) else x for name, x in vars(module).items()}
-    vars(wrapped).update({"_prepare": None, "_example": None} | given)
+    vars(wrapped).update({"_prepare": None, "_example": None, "_reader": Reader(module)} | given)
+    if prepare is not None or (example is not None and not wrapped.examined):
+        vars(wrapped).pop("_traced", None)
     if prepare is not None:
         vars(wrapped)["_prepare"] = prepare
     if example is not None:
@@ -173,6 +187,26 @@ def wrap(
     if game is not None:
         wrapped.origin = replace(wrapped.origin, game=choice("game", game, GAMES))
     return wrapped
+
+
+def admit(module: nn.Module, frames: Any = None) -> Any:
+    """The door for every analysis: the module with sites, examined on these frames, and giving logits and values.
+
+    One that is no policy, such as a stack of layers to be probed, keeps its outputs. Its value may be None.
+    """
+    if frames is not None and len(frames) == 1:  # a batch of one may lose its axis to a `squeeze`
+        frames = as_tensor(frames)[[0, 0]]
+    network = wrap(module, example=frames)
+    if isinstance(network, Wrapped):
+        network._plays = True
+        _ = network.sites
+    elif not network.examined:  # a subclass of one of ours, whose outputs nothing converts
+        frames = _noise() if frames is None else as_tensor(frames)
+        reader = Reader(network)
+        outputs = examine(network, frames.to(next(network.parameters()).device))
+        if reader.fits(outputs, len(frames)) and reader(outputs, len(frames))[0] is not outputs[0]:
+            raise InputError(f"{reader.name} must return logits, and not probabilities or a distribution")
+    return network
 
 
 def part(model: nn.Module, name: str) -> str:
@@ -196,6 +230,14 @@ def as_tensor(frames: Any) -> Tensor:
     return frames if isinstance(frames, Tensor) else torch.from_numpy(np.array(frames))
 
 
+def _noise() -> Tensor:
+    return torch.from_numpy(np.random.default_rng(0).integers(256, size=(2, 64, 64, 3), dtype=np.uint8))
+
+
+def _is_ours(layer: nn.Module) -> bool:
+    return type(layer) in _PLAIN_LAYERS or type(layer).forward.__module__.startswith("bimpala.nn.")
+
+
 def _numbered(name: str, call: int) -> str:
     return name if call == 1 else f"{name}#{call}"
 
@@ -205,15 +247,15 @@ def _subclass(kind: type) -> type:
     return type(kind.__name__, (Wrapped, kind), {})
 
 
-def _parts(seen: Mapping[str, tuple[nn.Module, Any, Tensor]], logits: Tensor, value: Tensor) -> dict[str, str]:
+def _parts(seen: Mapping[str, tuple[nn.Module, Any, Tensor]], logits: Tensor, value: Tensor | None) -> dict[str, str]:
     found = {}
     for name, (_, _, output) in ((name, each) for name, each in seen.items() if isinstance(each[0], nn.Linear)):
         if output.shape == logits.shape and output.log_softmax(1).allclose(logits.log_softmax(1), 1e-6, 1e-6):
             found["logits"] = name
-        if output.shape == (len(value), 1) and output[:, 0].equal(value):
+        if value is not None and output.shape == (len(value), 1) and output[:, 0].equal(value):
             found["value"] = name
     read = [seen[name][1][0] for name in found.values()]
     for name, (layer, _, output) in seen.items():
-        if isinstance(layer, Gate) and len(read) == 2 and all(output.equal(x) for x in read):
+        if isinstance(layer, Gate) and len(read) == 1 + (value is not None) and all(output.equal(x) for x in read):
             found["fc"] = name
     return found

@@ -1,6 +1,5 @@
 """A frozen copy of the network that samples actions. On a GPU, one step of acting is one CUDA graph."""
 
-import copy
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -17,14 +16,21 @@ from bimpala.devices import compile_exactly
 from bimpala.envs import Environment
 from bimpala.envs.task import task_of
 from bimpala.errors import InputError
+from bimpala.nn.sites import Wrapped
+from bimpala.policies import Reader, copy_network, examine
 from bimpala.run.progress import Progress
+
+_PLAYED = 32  # steps of random play, among whose frames some should differ
 
 
 @torch.no_grad()
 def check_outputs(network: nn.Module, env: Environment, games: int) -> None:
     """Refuse a network that does not fit the environment."""
-    frames = torch.zeros(games, *env.shape, dtype=getattr(torch, env.dtype), device=next(network.parameters()).device)
-    outputs = copy.deepcopy(network).eval()(frames)
+    device = next(network.parameters()).device
+    frames = torch.zeros(games, *env.shape, dtype=getattr(torch, env.dtype), device=device)
+    if not getattr(network, "examined", False) and not isinstance(network, LightningModule):
+        _check_foreign(network, torch.from_numpy(env.random_frames(_PLAYED)[:: _PLAYED // 4].copy()).to(device))
+    outputs = copy_network(network).eval()(frames)
     several = outputs if isinstance(outputs, tuple | list) else [outputs]
     shapes = [list(output.shape) if isinstance(output, Tensor) else type(output).__name__ for output in several]
     trained = task_of(network)
@@ -37,6 +43,17 @@ def check_outputs(network: nn.Module, env: Environment, games: int) -> None:
         raise InputError(
             f"the network must return logits and values shaped {expected}, but it returns {shapes}; "
             "bimpala.wrap converts a distribution, and values shaped [B, 1]"
+        )
+
+
+def _check_foreign(network: nn.Module, frames: Shaped[Tensor, "game ..."]) -> None:
+    """A wrapped network learns here whether it gives probabilities, before any copy of it is compiled."""
+    reader = Reader(network)
+    reader(examine(network if isinstance(network, Wrapped) else copy_network(network), frames), len(frames))
+    if reader.probabilities:
+        raise InputError(
+            f"{reader.name} returns probabilities, and PPO needs logits: leave out its softmax, or train "
+            "bimpala.wrap(network), which converts them"
         )
 
 
@@ -77,7 +94,7 @@ class Actor:
         autocast: Callable[[], AbstractContextManager[Any]],
         compiled: bool,
     ) -> None:
-        self.network = copy.deepcopy(network).eval().requires_grad_(False)
+        self.network = copy_network(network).eval().requires_grad_(False)
         self.device = next(network.parameters()).device
         self.frames = torch.zeros(games, *env.shape, dtype=getattr(torch, env.dtype), device=self.device)
         self._noise = torch.zeros(games, env.actions, device=self.device)

@@ -19,6 +19,7 @@ from torch import Tensor
 from bimpala.cores import usable_cores, usable_memory
 from bimpala.devices import background
 from bimpala.envs import Environment, ProcGen
+from bimpala.envs.gymnasium_env import as_environment
 from bimpala.envs.vector import VectorEnv, default_workers
 from bimpala.errors import InputError, check_range, integer
 from bimpala.ppo.actor import Actor
@@ -47,7 +48,7 @@ class Rollouts(LightningDataModule):
     """Experience collected by the network being trained. Sizes are for each rank. It can serve several runs.
 
     Args:
-        env: The environment. By default, the easy ProcGen maze.
+        env: The environment, which in Python may be a `gymnasium.Env` or its id. By default, the easy ProcGen maze.
         num_envs: Games played side by side.
         rollout_steps: Steps of each game in one iteration.
         minibatch_size: Must divide num_envs × rollout_steps.
@@ -94,7 +95,7 @@ class Rollouts(LightningDataModule):
             max_episode_steps = integer("max_episode_steps", max_episode_steps, 1, 10**9)
         if workers is not None:
             workers = integer("workers", workers, 0, min(num_envs, 256))
-        self.env = env or ProcGen()
+        self.env = ProcGen() if env is None else as_environment(env)
         self.gamma = float(gamma)
         self.gae_lambda = float(gae_lambda)
         self.scale_rewards = scale_rewards

@@ -8,6 +8,7 @@ from torch import Tensor
 
 #: The names of the statistics that `ppo_loss` returns, as CleanRL logs them under losses/.
 STATISTICS = ("policy_loss", "value_loss", "entropy", "old_approx_kl", "approx_kl", "clipfrac")
+_NEVER = -1e4  # a log-probability whose exponential is exactly 0
 
 
 def ppo_loss(
@@ -20,6 +21,7 @@ def ppo_loss(
 ) -> tuple[Float[Tensor, " batch"], Float[Tensor, " statistic"]]:
     """Return each sample's loss, and the batch's `STATISTICS`."""
     log_probs = logits.log_softmax(dim=1)
+    log_probs = log_probs.masked_fill(log_probs.isneginf(), _NEVER)  # or a masked action would give 0 × ∞
     taken = batch["action"][:, None] == torch.arange(logits.shape[1], device=logits.device)
     log_ratio = (log_probs * taken).sum(dim=1) - batch["log_prob"]  # gather's backward is a slow, atomic scatter
     ratio = log_ratio.exp()

@@ -17,7 +17,8 @@ from bimpala import eigen
 from bimpala.envs.play import Policy
 from bimpala.errors import InputError, check_range, choice
 from bimpala.nn.agent import Frames, Outputs
-from bimpala.nn.sites import Network
+from bimpala.nn.sites import Network, wrap
+from bimpala.policies import Player
 from bimpala.probes import scenes
 from bimpala.probes.probe import Probe
 from bimpala.probes.protocol import Decomposition, check_probe, read
@@ -83,6 +84,8 @@ def patch(agent: Network, site: str, source: Frames, target: Frames, *, mask: An
 
     `mask` broadcasts against the activations: [h, w] chooses positions, and [channel, 1, 1] channels.
     """
+    if not isinstance(agent, Network):
+        agent = wrap(agent, example=target[:2])
     site = choice("site", site, agent.sites)
     if len(source) != len(target):
         raise InputError(f"patching needs frames in pairs, not {len(source)} sources and {len(target)} targets")
@@ -253,13 +256,13 @@ def _adding(agent: Network, site: str, change: Tensor) -> Policy:
         with agent.hooks({site: lambda x: x + change.to(x)}):
             return agent(frames)
 
-    return policy
+    return Player(policy, examined=True)
 
 
 def _moves_and_site(agent: Network, frames: np.ndarray, site: str, like: Scene) -> tuple[np.ndarray, Tensor]:
     seen: list[Tensor] = []
     with agent.hooks({site: seen.append}):
-        return scenes.moves(agent, frames, like), torch.cat(seen)
+        return scenes.moves(Player(agent, examined=True), frames, like), torch.cat(seen)
 
 
 def _distance(first: Float[np.ndarray, "cell move"], second: Float[np.ndarray, "cell move"]) -> float:

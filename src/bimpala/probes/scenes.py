@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from jaxtyping import Float, UInt8
 
 from bimpala.envs import heist, maze
@@ -38,8 +37,7 @@ def moves(agent: Policy, frames: np.ndarray, like: Scene) -> Float[np.ndarray, "
 
 def arrivals(agent: Policy, scenes: Sequence[Scene], twins: Sequence[Scene], max_steps: int, seed: int) -> list[bool]:
     """Whether play from each scene comes to the cell of its counterfactual's cheese; in heist, to the gem."""
-    with torch.no_grad():
-        four_moves = agent(torch.zeros(1, 64, 64, 3, dtype=torch.uint8))[0].shape[1] == len(FOUR_MOVES)
+    four_moves = outputs(agent, np.zeros((1, 64, 64, 3), np.uint8))[0].shape[1] == len(FOUR_MOVES)
     games = (scene.game(four_moves=four_moves) for scene in scenes)
     episodes = play_games(agent, games, len(scenes), max_steps=max_steps, seed=seed, keep_frames=False)
     return [

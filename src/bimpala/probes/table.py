@@ -13,7 +13,7 @@ from bimpala import viz
 from bimpala.display import Parts, Shown, Table, number
 from bimpala.errors import InputError, check_range, choice
 from bimpala.nn import Agent
-from bimpala.nn.sites import Network, wrap
+from bimpala.nn.sites import Network, admit
 from bimpala.probes.activations import collect, passes
 from bimpala.probes.examples import Examples, Split
 from bimpala.probes.probe import Probe
@@ -84,7 +84,7 @@ def fit_probe(agent: Network, examples: Examples, site: str, *, ridge: float | N
     """The probe that `probe_sites` gives for one site; or with `ridge`, the one for that penalty."""
     if ridge is not None:
         check_range("ridge", ridge, min(RIDGES), MAX_RIDGE)
-    agent = wrap(agent, example=examples.frames[:2])
+    agent = admit(agent, examples.frames[:4])
     site, split = choice("site", site, agent.sites), examples.split(seed=seed)
     activations = collect(agent, split.frames, [site])[site]
     return _fit(agent, site, activations, [split], RIDGES if ridge is None else [ridge])[0]
@@ -92,7 +92,7 @@ def fit_probe(agent: Network, examples: Examples, site: str, *, ridge: float | N
 
 def probe_sites(agent: Network, examples: Examples, *, sites: Sequence[str] | None = None, seed: int = 0) -> ProbeTable:
     """Fit and test a probe and its controls at each site, all on one split."""
-    agent = wrap(agent, example=examples.frames[:2])
+    agent = admit(agent, examples.frames[:4])
     sites = agent.sites if sites is None else [sites] if isinstance(sites, str) else sites
     asked = {choice("site", site, agent.sites) for site in sites}
     if not (sites := [site for site in agent.sites if site in asked]):

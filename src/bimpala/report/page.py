@@ -79,6 +79,7 @@ def write_report(
     retrained: Sequence[PathLike] = (),
     behaviour: Any = "corner",
     game: str | None = None,
+    mode: str | None = None,
     env: envs.Environment | None = None,
     into: nn.Module | None = None,
     device: Device = None,
@@ -94,7 +95,8 @@ def write_report(
         retrained: Runs that were trained anew without some levels, whose `behaviour` is set beside the agent's.
         device: Where the agent runs. By default the CPU, and for a replay the kind that trained the run.
     """
-    subject, levels = Subject.open(agent, device, into, game, env), [int(level) for level in levels]
+    subject = Subject.open(agent, device, into, game, env, mode=mode)
+    levels = [int(level) for level in levels]
     check_play(subject, levels, max_steps, seed)
     home = subject.home if analyses is None else as_path(analyses)
     if analyses is not None and (complete or not home.is_dir()):
@@ -107,7 +109,9 @@ def write_report(
     retraining = list(compare_retrained(subject, behaviour, runs, into))
     for kind, options in missing(subject, read_cards(home, subject)[0]).items() if complete else ():
         print(f"Running {kind}", file=sys.stderr)
-        getattr(bimpala.analyses, kind.split()[0])(agent, **options, game=game, env=env, into=into, device=device)
+        getattr(bimpala.analyses, kind.split()[0])(
+            agent, **options, game=game, mode=mode, env=env, into=into, device=device
+        )
     contents = gather(subject, levels, max_steps, seed, replay, home, device, retraining)
     viewer = viewer_data(contents)
     outputs.write_bytes(path.name, _page(contents, viewer).encode(errors="replace"))

@@ -15,6 +15,7 @@ from bimpala.dual import Attribution
 from bimpala.eigen import Circuit
 from bimpala.eigen.circuits.graph import OUTPUT
 from bimpala.envs.base import Frame
+from bimpala.files import plain
 from bimpala.geometry import geometry_of
 from bimpala.progress import progress
 from bimpala.report.contents import Contents
@@ -51,15 +52,15 @@ def viewer_data(contents: Contents) -> dict[str, Any]:
             for e, steps, marks, end in zip(walk.episodes, walk.steps, walk.landmarks, walk.ends, strict=True)
         ],
         "views": [
-            {"frame": _frame(frame), "numbers": _numbers(frame), "probabilities": probabilities, "value": value}
-            for frame, probabilities, value in zip(
-                walk.views, walk.probabilities.tolist(), walk.values.tolist(), strict=True
+            {"frame": _frame(shown), "numbers": _numbers(frame), "probabilities": probabilities, "value": value}
+            for frame, shown, probabilities, value in zip(
+                walk.views, walk.shown, walk.probabilities.tolist(), plain(walk.values), strict=True
             )
         ],
         "decisions": decisions,
         "samples": {
             sample.id: {
-                "frame": "" if sample.frame is None else _frame(sample.frame),
+                "frame": "" if sample.shown is None else _frame(sample.shown),
                 "action": "" if sample.action is None else action_name(contents.attributions[0], sample.action),
                 **{name: getattr(sample, name) for name in ("level", "step", "advantage")},
             }

@@ -14,12 +14,12 @@ from bimpala import dual
 from bimpala.dual.core.questions import MAX_QUERIES
 from bimpala.eigen import Circuit
 from bimpala.eigen.circuits.finding import find, make_tracer
-from bimpala.eigen.layers import as_float64
 from bimpala.envs import Environment, Episode, play
 from bimpala.envs.actions import action_groups, action_names
 from bimpala.envs.base import Frame
 from bimpala.envs.maze import landmarks_along
 from bimpala.envs.origins import environment_of
+from bimpala.envs.play import outputs
 from bimpala.envs.visits import last_frame
 from bimpala.errors import InputError
 from bimpala.geometry import Landmarks
@@ -28,7 +28,6 @@ from bimpala.progress import progress
 from bimpala.run import Run
 
 NODES, SAMPLES = 10, 3
-_BATCH = 32
 
 
 @dataclass(frozen=True)
@@ -40,6 +39,7 @@ class Walkthrough:
         landmarks: For each episode and step, in the maze. `ends` has each one's frame after its last step, if any.
         actions: The names of the columns of `probabilities`.
         circuits: One for each decision; or none, and `no_circuit` says why.
+        shown: What to draw for each view.
     """
 
     episodes: list[Episode]
@@ -53,6 +53,7 @@ class Walkthrough:
     no_circuit: str | None
     landmarks: list[list[Landmarks]]
     ends: list[Frame | None]
+    shown: list[Frame]
 
 
 @torch.no_grad()
@@ -66,14 +67,16 @@ def walk_through(
     names, actions = action_names(count, agent.origin), action_groups(count, agent.origin)
     seen: dict[bytes, int] = {}
     view_of = [seen.setdefault(frame.tobytes(), len(seen)) for frame in played]
-    views = played[np.unique(view_of, return_index=True)[1]]
+    first_seen = np.unique(view_of, return_index=True)[1]
+    views = played[first_seen]
+    pictures = [picture for episode in episodes for picture in episode.shown(env)]
+    drawn = [pictures[i] for i in first_seen]
     taken = zip(view_of, (names[row] for episode in episodes for row in episode.actions), strict=True)
     numbers: dict[tuple[int, str], int] = {}
     flat = iter([numbers.setdefault(decision, len(numbers)) for decision in taken])
     steps, decisions = [[next(flat) for _ in episode.actions] for episode in episodes], list(numbers)
 
-    batches = torch.from_numpy(views).split(_BATCH)
-    logits, values = (as_float64(torch.cat(part)) for part in zip(*map(agent, batches), strict=True))
+    logits, values = outputs(agent, views)
     probabilities = torch.stack([logits.softmax(dim=1)[:, rows].sum(dim=1) for rows in actions.values()], dim=1)
     try:
         circuits, no_circuit = _circuits(agent, torch.from_numpy(views), decisions), None
@@ -82,7 +85,18 @@ def walk_through(
     marks = [landmarks_along(env.make_level(episode.level), episode.actions) for episode in episodes]
     ends = [last_frame(env, episode) for episode in episodes]
     return Walkthrough(
-        episodes, steps, decisions, views, actions, probabilities, values, circuits, no_circuit, marks, ends
+        episodes,
+        steps,
+        decisions,
+        views,
+        actions,
+        probabilities,
+        values,
+        circuits,
+        no_circuit,
+        marks,
+        ends,
+        [pictures[i] for i in first_seen],
     )
 
 

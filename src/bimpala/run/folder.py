@@ -86,7 +86,7 @@ class Run:
         """The environment that it trained in, with its range of levels."""
         task = self.task
         if task is None or (env := make_again(task)) is None:
-            raise InputError(f"{self} did not train in ProcGen, and a stored run never imports a class: make your own")
+            raise InputError(f"the environment of {self} needs imports, and a stored run never imports: make your own")
         ProcGen.warn_of_subclass(task.subclass)
         return env
 

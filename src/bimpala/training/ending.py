@@ -54,7 +54,7 @@ def command(*words: object) -> str:
 def _held_out(callback: HeldOut) -> list[str]:
     if callback.result is None or callback.random is None:
         return []
-    limit = "" if callback.max_steps is None else f", with {callback.max_steps:,} steps for each"
+    limit = "" if callback.limit is None else f", with {callback.limit:,} steps for each"
     rows = {"the agent": callback.result, "random actions": callback.random}
     return [
         f"On {callback.unseen}{limit} (95% intervals in brackets):",

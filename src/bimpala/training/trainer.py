@@ -17,6 +17,8 @@ from bimpala.callbacks import AttentionMaps, HeldOut, SpectraLogger, StepsBar
 from bimpala.dual import Recorder, Tape
 from bimpala.envs.mixing import Mixing
 from bimpala.errors import InputError, check_range, first_line
+from bimpala.lazy import imported
+from bimpala.nn.mlp import MLP, sizes_for
 from bimpala.ppo import Rollouts
 from bimpala.ppo.module import PPO, TOTAL_STEPS
 from bimpala.run import Run, load
@@ -99,6 +101,7 @@ class FitCLI(LightningCLI):
 
     def instantiate_classes(self) -> None:
         """Build the model and the data, so that bad settings are refused before there is a run folder."""
+        self._size_network()
         self.settings = _dumped(self.parser, self.config)
         try:
             super().instantiate_classes()
@@ -110,6 +113,20 @@ class FitCLI(LightningCLI):
                 stored[name] = stored[name] and env.options[name]  # the levels themselves, since a file may change
         if self.config.total_steps is not None and not isinstance(self.model, PPO):
             raise InputError("total_steps is for PPO; limit this model with --trainer.max_epochs")
+
+    def _size_network(self) -> None:
+        """Fill in what an MLP leaves to the environment, so that the run's config holds the numbers."""
+        network = self.config.get("model.init_args.network")
+        env = self.config.get("data.init_args.env")
+        if not isinstance(network, Namespace) or not isinstance(env, Namespace):
+            return
+        given = network.get("init_args", Namespace())
+        left = [name for name in ("inputs", "actions", "scale") if name in given and given[name] is None]
+        kind = imported(network.class_path)
+        if left and isinstance(kind, type) and issubclass(kind, MLP):
+            sizes = sizes_for(imported(env.class_path)(**env.as_dict().get("init_args", {})))
+            for name in left:
+                given[name] = sizes[name]
 
     def load_first_weights(self) -> None:
         if self.config.weights_from is None:

@@ -53,6 +53,8 @@ def _show_sample(axis: Axes, answer: Attribution, sample: Sample, game: str | No
         title += f"\nlevel {sample.level}"
     title += f"\n{'env. step' if answer.coverage.unit == 'environment steps' else 'sample'} {sample.id:,}"
     frame = np.full((64, 64, 3), 235, np.uint8) if sample.frame is None else picture(sample.frame)
+    if sample.shown is not None and sample.where is None:  # a map lies over the frame, and not over a rendering
+        frame = picture(sample.shown)
     # Pale and grey, so that a map shows on it.
     show_frame(axis, frame if sample.where is None else pale(frame), title, answer.geometry)
     if sample.where is not None and (limit := np.abs(sample.where).max()):

@@ -8,6 +8,7 @@ from matplotlib.ticker import EngFormatter
 
 from bimpala.dual import Attribution
 from bimpala.envs import Environment
+from bimpala.envs.pictures import shown
 from bimpala.viz.style import NEGATIVE, NEUTRAL, POSITIVE, grid, show_frame
 
 
@@ -27,7 +28,8 @@ def plot_levels(answer: Attribution, env: Environment, *, count: int = 5) -> Fig
             -0.06, 0.5, title, color=colour, rotation=90, ha="right", va="center", transform=tiles[0].transAxes
         )
         for axis, level in zip(tiles, levels, strict=False):
-            show_frame(axis, env.make_level(level).frame, f"level {level}\nscore {totals[level]:+.3g}", answer.geometry)
+            (first,) = shown(env, level, [], {0: env.make_level(level).frame})
+            show_frame(axis, first, f"level {level}\nscore {totals[level]:+.3g}", answer.geometry)
             own = samples[samples["level"] == level]
             steps = np.r_[answer.coverage.first, own["sample"], answer.coverage.last]
             timeline.step(steps, np.r_[0, own["score"], 0].cumsum(), where="post", color=colour, lw=1, alpha=0.7)

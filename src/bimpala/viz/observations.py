@@ -3,12 +3,9 @@
 import numpy as np
 from jaxtyping import UInt8
 
+from bimpala.envs.pictures import is_image
+
 _SIDE = 64
-
-
-def is_image(frame: np.ndarray) -> bool:
-    """Smaller arrays of bytes, such as MiniGrid's, hold codes and not colours."""
-    return frame.dtype == np.uint8 and frame.ndim == 3 and frame.shape[2] == 3 and min(frame.shape[:2]) >= 16
 
 
 def picture(frame: np.ndarray) -> UInt8[np.ndarray, "h w 3"]:

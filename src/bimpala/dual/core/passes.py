@@ -1,33 +1,21 @@
 """Passes through a frozen model that catch what its layers take in and give out."""
 
-import copy
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from pickle import PicklingError
 from types import MethodType
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
-from torch.distributions import Categorical
-from torch.overrides import TorchFunctionMode
 
 from bimpala.dual.core.layers import Errors, Keys, Site
-from bimpala.errors import InputError, first_line
+from bimpala.errors import InputError
 from bimpala.nn.sites import is_hooked
+from bimpala.policies import Reader, copy_network
 
 Model = TypeVar("Model", bound=nn.Module)
-
-
-class _Detaching(TorchFunctionMode):
-    """Lets deepcopy pass a tensor that is part of a graph, such as a loss that a module kept."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is Tensor.__deepcopy__ and not args[0].is_leaf:
-            return args[0].detach().clone()
-        return function(*args, **(kwargs or {}))
 
 
 def private_copy(model: Model) -> Model:
@@ -35,11 +23,7 @@ def private_copy(model: Model) -> Model:
     if is_hooked(model):
         raise InputError("the agent has hooks on, and was not trained with them: ask outside the `with` block")
     model = getattr(model, "_orig_mod", model)  # what torch.compile wrapped
-    try:
-        with _Detaching():
-            copied = copy.deepcopy(model)
-    except (TypeError, RuntimeError, PicklingError) as error:
-        raise InputError(f"the model holds something that cannot be copied: {first_line(error)}") from error
+    copied = copy_network(model)
     twins = {id(own): twin for own, twin in zip(model.modules(), copied.modules(), strict=True)}
     for module in twins.values():
         for name, method in list(vars(module).items()):  # a compiled method would still run the original's weights
@@ -86,17 +70,8 @@ def pass_through(model: nn.Module, site: Site, inputs: Any) -> tuple[Keys, Tenso
 
 
 def logits_and_value(agent: nn.Module, frames: Tensor) -> tuple[Tensor, Tensor | None]:
-    """From logits or a `Categorical`, alone or beside a value of shape [B] or [B, 1]."""
-    outputs = agent(frames)
-    policy, *others = outputs if isinstance(outputs, tuple | list) else [outputs]
-    logits = policy.logits if isinstance(policy, Categorical) else policy
-    values = [x for x in others if isinstance(x, Tensor) and x.shape in ((len(frames),), (len(frames), 1))]
-    if not (isinstance(logits, Tensor) and logits.ndim == 2 and len(values) == len(others) <= 1):
-        raise InputError(
-            f"{type(agent).__name__} must give logits [batch, actions], or those and a value for each frame; "
-            "for a policy of Stable-Baselines3, ask about bimpala.dual.sb3.agent_of(model)"
-        )
-    return logits, values[0].flatten() if values else None
+    """Of a network that `admit` has let in, so that any probabilities are logits by now."""
+    return Reader(agent, probabilities=False)(agent(frames), len(frames))
 
 
 def output_error(weight: Tensor, keys: Keys, output: Tensor, expected: Tensor) -> Tensor:

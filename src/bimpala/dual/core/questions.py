@@ -235,7 +235,8 @@ def read_outputs(agent: nn.Module, frames: Tensor, reading: Float[Tensor, "query
         if reading[:, -1].any():
             raise InputError("this network gives only logits, so it has no value to ask about")
         value = logits.new_zeros(len(logits))
-    return (torch.cat([logits, value[:, None]], dim=1) * reading).sum(1)
+    outputs = torch.cat([logits, value[:, None]], dim=1)
+    return (outputs.where(reading != 0, 0) * reading).sum(1)  # a masked action's logit is −inf
 
 
 @contextmanager

@@ -22,7 +22,9 @@ from torch import Tensor
 from bimpala.dual.replay.settings import FORMAT, Settings
 from bimpala.envs import Environment, ProcGen
 from bimpala.envs.base import Frame
+from bimpala.envs.gymnasium_env import as_environment
 from bimpala.envs.origins import make_again
+from bimpala.envs.pictures import is_image, shown
 from bimpala.envs.procgen_game import package
 from bimpala.errors import InputError
 from bimpala.files import fingerprint, read_tensors
@@ -78,7 +80,7 @@ class Experience:
         self.games = self.settings.num_envs
         self._per_rollout = self.steps * self.games  # ids count games, then steps, then ranks, then iterations
         self.per_iteration = self.ranks * self._per_rollout
-        self.env = env or make_again(self.settings.task)
+        self.env = make_again(self.settings.task) if env is None else as_environment(env)
         # Not a method: that would be a reference cycle, which keeps the pieces mapped after the last use.
         self.read = functools.lru_cache(2 * self.ranks)(functools.partial(_read_piece, run, self.settings.run))
 
@@ -149,6 +151,14 @@ class Experience:
             game.step(int(action))
         self.check_frames([zlib.crc32(game.frame.tobytes())], [about["checksum"]])
         return game.frame.copy()
+
+    def shown(self, sample: int, frame: Frame) -> Frame:
+        """What to draw for a sample's frame."""
+        if self.env is None or is_image(frame):
+            return frame
+        about = {name: int(column[0]) for name, column in self.describe(np.array([sample])).items()}
+        actions = self.describe(self._earlier(sample, np.arange(about["episode_step"], 0, -1)))["action"]
+        return shown(self.env, about["level"], actions.tolist(), {about["episode_step"]: frame})[0]
 
     def _frame_from_snapshot(self, env: Environment, sample: int, checksum: int) -> Frame:
         """Slower, for a level that does not always begin alike."""

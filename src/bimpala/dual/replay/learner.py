@@ -1,6 +1,5 @@
 """Training again from a snapshot, on the taped experience, with the same arithmetic as the run."""
 
-import copy
 import os
 import weakref
 from collections.abc import Collection, Iterator
@@ -22,6 +21,7 @@ from bimpala.dual.replay.experience import Experience
 from bimpala.dual.replay.settings import Settings
 from bimpala.dual.replay.updates import Update
 from bimpala.errors import InputError
+from bimpala.policies import copy_network
 from bimpala.ppo import PPO
 from bimpala.ppo.weights import channels_last, clip_norm, module_state, named_parameters
 from bimpala.run.progress import Progress
@@ -63,7 +63,7 @@ class Learner:
         self, network: nn.Module, device: torch.device, keep: Collection[str] = (), module: PPO | None = None
     ) -> None:
         self.module = PPO(nn.Identity()) if module is None else private_copy(module)
-        self.network = self.module.network = copy.deepcopy(network)
+        self.network = self.module.network = copy_network(network)
         self.module.to(device).train().requires_grad_(True)
         channels_last(self.network)
         self.device = device

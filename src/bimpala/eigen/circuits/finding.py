@@ -16,7 +16,7 @@ from bimpala.eigen.circuits.tracer import Frames, Tracer, differentiating
 from bimpala.envs.behaviours import MAX_FRAMES
 from bimpala.envs.play import outputs
 from bimpala.errors import InputError, check_range, first_line, integer
-from bimpala.nn.sites import Network, as_tensor, wrap
+from bimpala.nn.sites import Network, admit, as_tensor
 
 NODES, MEAN_NODES, MAX_NODES = 50, 20, 1000
 _TO_ONE_LAST = 5  # nodes of the inner layers, for each that is kept of the last
@@ -96,7 +96,7 @@ def make_tracer(
     dtype: torch.dtype = torch.float64,
 ) -> Tracer:
     """Float32 is several times quicker, and is precise enough for pictures."""
-    network: Network = agent if isinstance(agent, Network) else wrap(agent, example=torch.cat([frames[:1]] * 2))
+    network: Network = admit(agent, frames[:4])
     logits = outputs(network, (frames if action is None else frames[:1]).numpy())[0]  # which also checks their shape
     chosen = Policy.of(network, logits).likeliest if action is None else action
     return Tracer(network, Decision.of(network, chosen, versus, centred), frames[0], dtype)

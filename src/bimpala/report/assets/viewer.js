@@ -53,7 +53,7 @@ function showPolicy(episode, step, view) {
       return element("div", { className }, element("span", {}, name), bar, element("span", {}, percent(view.probabilities[i])));
     }),
   );
-  $("value").value = view.value.toFixed(3);
+  $("value").value = view.value?.toFixed(3) ?? "none";
   const values = episode.steps.map((decision) => data.views[data.decisions[decision].view].value);
   const low = Math.min(...values), high = Math.max(...values), range = high - low || 1;
   const x = (t) => (100 * t) / Math.max(values.length - 1, 1);

@@ -1,0 +1,124 @@
+"""Reading what `torch.save` wrote. Torch's own restricted reader does it, so nothing in a file is imported or run."""
+
+import pickle
+import re
+import warnings
+import zipfile
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bimpala.errors import InputError, first_line
+
+_ZIP = b"PK\x03\x04"
+_OLD_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # with which files from before torch 1.6 begin
+_MOST_SKIPPED = 100  # kinds of object; each costs one more reading
+_WEIGHTS_ALONE = "If you trust it, open it yourself and save its weights alone: torch.save(network.state_dict(), file)"
+
+
+def is_torch_file(path: Path) -> bool:
+    start = _start(path)
+    return start.startswith(_ZIP) or _OLD_MAGIC in start
+
+
+def read_torch(path: Path) -> Any:
+    """A file of plain data and tensors only."""
+    saved, skipped = read_torch_skipping(path)
+    if skipped:
+        raise more_than_data(path, skipped[0])
+    return saved
+
+
+def read_torch_skipping(path: Path) -> tuple[Any, list[str]]:
+    """The file, with an empty stand-in for every object of another kind, and the names of those kinds."""
+    _check_container(path)
+    skipped: list[str] = []
+    while len(skipped) <= _MOST_SKIPPED:
+        stand_ins: list[Any] = [(_STAND_INS.get(name.rpartition(".")[2], _Skipped), name) for name in skipped]
+        try:
+            with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Detected pickle protocol")
+                return torch.load(path, map_location="cpu", weights_only=True), skipped
+        except Exception as error:  # unpickling can raise nearly anything, and torch's words advise trusting the file
+            found = re.search(r"GLOBAL (\S+) (was not|whose module)", str(error))
+            name = found and (found[1] if "." in found[1] else f"builtins.{found[1]}")
+            if not name or name in skipped:
+                raise _unreadable(path, error, name, skipped) from error
+            skipped.append(name)
+    raise more_than_data(path, skipped[0])
+
+
+def more_than_data(path: object, kind: str) -> InputError:
+    return InputError(
+        f"{path} holds more than plain data and tensors (a {kind}), and opening that could run code. {_WEIGHTS_ALONE}"
+    )
+
+
+def what_else(path: Path) -> str | None:
+    """What a file is, if its first bytes show that it was never a file of tensors."""
+    start = _start(path)
+    if start.startswith(b"version https://git-lfs"):
+        return "a pointer of Git LFS, and not the file that it points to: fetch that with `git lfs pull`"
+    if start.lstrip().lower().startswith((b"<!doctype", b"<html")):
+        return "a web page: download the raw file"
+    if re.match(rb"\x80[\x02-\x05](?!.{6}\{)", start, re.DOTALL) and not is_torch_file(path):
+        return f"a plain pickle, and opening that could run code. {_WEIGHTS_ALONE}"
+    return None
+
+
+class _Skipped:
+    """Whatever the file asks of it, it makes an empty mapping. Torch lets a `Counter` be given items and a state."""
+
+    def __new__(cls, *arguments: object) -> Any:
+        empty: Any = Counter()
+        empty.__setstate__ = lambda state: None
+        return empty
+
+
+#: A deque is filled like a list, and a NumPy scalar may be a key.
+_STAND_INS = {"deque": lambda *arguments: [], "scalar": lambda *arguments: None}
+
+
+def _start(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(32)
+
+
+def _check_container(path: Path) -> None:
+    """Torch itself skips the archive's checksums."""
+    if other := what_else(path):
+        raise InputError(f"{path} is {other}")
+    if not _start(path):
+        raise InputError(f"{path} is damaged: it is empty")
+    if not is_torch_file(path):
+        raise InputError(f"{path} is damaged, or is no file of torch.save's: it does not begin like one")
+    if not _start(path).startswith(_ZIP):
+        return
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = archive.namelist()
+            too_large = sum(item.file_size for item in archive.filelist) > 100 * path.stat().st_size + 2**26
+            broken = None if too_large else archive.testzip()
+    except Exception as error:  # each kind of compression has errors of its own
+        raise InputError(f"{path} is damaged, or was cut short: {first_line(error)}") from error
+    if too_large:
+        raise InputError(f"{path} unpacks to over a hundred times its size, which is the limit")
+    if broken is not None:
+        raise InputError(f"{path} is damaged: {broken} fails its checksum")
+    if any(name.endswith("/constants.pkl") for name in names):
+        raise InputError(f"{path} is a TorchScript program, and opening that could run code. {_WEIGHTS_ALONE}")
+    if not any(name.endswith("/data.pkl") for name in names):
+        raise InputError(f"{path} is a zip of other files ({', '.join(names[:3])}): unpack it, and give the weights")
+
+
+def _unreadable(path: Path, error: Exception, name: str | None, skipped: list[str]) -> InputError:
+    if name or skipped:
+        return more_than_data(path, name or skipped[-1])
+    if "Unsupported operand" in str(error):
+        return InputError(
+            f"{path} was saved with a `pickle_protocol` that torch reads only by trusting the file. {_WEIGHTS_ALONE}"
+        )
+    cause = "" if isinstance(error, pickle.UnpicklingError) else f": {first_line(error)}"
+    return InputError(f"{path} is damaged, or holds more than plain data and tensors{cause}")
