@@ -1,6 +1,6 @@
 # Any Gymnasium task with discrete actions: `bimpala fit --config gymnasium --data.env.id Acrobot-v1`.
 base: ppo
-total_steps: 200e3
+total_steps: 80e3
 threads: 1
 model:
   network:
@@ -22,11 +22,11 @@ data:
   gamma: 0.99
   gae_lambda: 0.95
 optimizer:
-  lr: 3e-3
+  lr: 5e-3
 trainer:
   accelerator: cpu
   precision: 32-true
 held_out: {levels: 32, times: 2}
 attention_maps: null
 recorder:
-  layers: [logits, value, fc]
+  layers: [logits, value]

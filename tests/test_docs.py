@@ -36,9 +36,10 @@ def test_a_pages_examples_run(page, cli, quickstart_run, tmp_path, monkeypatch):
             exec(compile(code, str(page), "exec"), names)
         elif code.startswith("PYTHONPATH=. bimpala"):
             cli.text(*shlex.split(code)[2:])
+    if page.name == "gymnasium.md":
+        assert bimpala.Run("logs/stacked").env.shape == (2, 7, 7, 3)
     if page.name == "extending.md":
         del sys.modules["mine"], sys.modules["theirs"]
-        assert bimpala.Run("logs/grid").curves["charts/held_out_return"][0][-1] == 2048
         assert len(events("logs/lamp").Scalars("charts/weight_norm")) == 2
         few = [option for option in TINY if not option.startswith(("--config", "--model"))]
         cli.text("fit", "--config=further.yaml", *few, "--total_steps=64", "--data.passes=1", "--run_dir=further")

@@ -85,18 +85,7 @@ def walk_through(
     marks = [landmarks_along(env.make_level(episode.level), episode.actions) for episode in episodes]
     ends = [last_frame(env, episode) for episode in episodes]
     return Walkthrough(
-        episodes,
-        steps,
-        decisions,
-        views,
-        actions,
-        probabilities,
-        values,
-        circuits,
-        no_circuit,
-        marks,
-        ends,
-        [pictures[i] for i in first_seen],
+        episodes, steps, decisions, views, actions, probabilities, values, circuits, no_circuit, marks, ends, drawn
     )
 
 
