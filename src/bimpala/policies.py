@@ -190,8 +190,8 @@ def examine(network: Callable[[Any], Any], frames: Shaped[Tensor, "batch ..."]) 
                 "and return the logits and not a sampled action (for a model of Stable-Baselines3, take "
                 "bimpala.dual.sb3.agent_of(model))"
             )
-        # The last frame beside copies of itself: a batch of one may lose its axis to a `squeeze`.
-        if not _agree([x[-1:] for x in first], [x[:1] for x in numbers(frames[[-1] * len(frames)])]):
+        # The last frame among copies of itself, in a batch of another size. Alone, it may lose an axis to `squeeze`.
+        if not _agree([x[-1:] for x in first], [x[:1] for x in numbers(frames[[-1] * (len(frames) + 1)])]):
             raise InputError(
                 f"what {name} gives for a frame depends on the rest of the batch. The usual causes are a softmax or a "
                 "mean over the wrong axis, batch norm without running statistics, and a recurrent layer that reads "

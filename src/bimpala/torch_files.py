@@ -78,7 +78,7 @@ class _Skipped:
 
 
 #: A deque is filled like a list, and a NumPy scalar may be a key.
-_STAND_INS = {"deque": lambda *arguments: [], "scalar": lambda *arguments: None}
+_STAND_INS: dict[str, Any] = {"deque": lambda *arguments: [], "scalar": lambda *arguments: None}
 
 
 def _start(path: Path) -> bytes:
