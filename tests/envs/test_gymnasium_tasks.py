@@ -156,7 +156,7 @@ def test_every_command_works_on_a_run_that_names_only_its_task(cli, train, task,
     run = Run(folder)
     assert run.settings["model.network.inputs"] == inputs
     assert cli.json("evaluate", run, "--levels=2")["task"] == run.env.title
-    for options in ([], ["--site=network", "--replay"], ["--eigenvalue=0", "--action=1"]):
+    for options in ([], ["--site=network", "--replay"], ["--eigenvalue=0", "--action=1", "--replay"]):
         assert cli.json("attribute", run, "--top=1", *options)["residual"] < 1e-2
     assert cli.json("decompose", run, "--action=1", "--levels=2", "--top=1")["residual"] < 1e-4
     assert cli.json("circuit", run)["residual"] < 1e-4

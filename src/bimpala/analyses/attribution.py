@@ -18,7 +18,7 @@ from bimpala.analyses.answers import DRAWN_QUERIES, Attributed, Carrier, Query, 
 from bimpala.analyses.behaviours import ask_behaviour, reach_of
 from bimpala.analyses.commands import Command
 from bimpala.analyses.cure import LEVEL_FILES, cures, read_facts
-from bimpala.analyses.frames import played_frames, read_image
+from bimpala.analyses.frames import played_frames, read_image, shown_frames
 from bimpala.analyses.numbers import to_data
 from bimpala.analyses.options import Option, whole
 from bimpala.analyses.outputs import Outputs
@@ -32,6 +32,7 @@ from bimpala.eigen.directions import read_direction
 from bimpala.eigen.layers import last_gate
 from bimpala.eigen.logit_terms import LogitTerms
 from bimpala.envs.base import HELD_OUT, Environment
+from bimpala.envs.pictures import is_image
 from bimpala.errors import InputError, check_range, choice, integer
 from bimpala.files import checksum, plain
 from bimpala.nn.sites import part
@@ -170,8 +171,11 @@ def attribute(
         carriers = [Carrier(*term, without=terms.without([term])) for term in terms.ranked()[:_CARRIERS]]
         queries[0] = replace(queries[0], eigenvectors=carriers)
     figures: dict = {}
+    shown: Any = frames
+    if frames is not None and not is_image(frames[0]):
+        shown = shown_frames(subject.agent, asked["level"] or [HELD_OUT], asked["step"] or [0], seed, subject.env)
     for i, answer in enumerate(answers[:DRAWN_QUERIES]):
-        figures[f"frames{suffixes[i]}"] = partial(plot_samples, answer, None if frames is None else frames[i])
+        figures[f"frames{suffixes[i]}"] = partial(plot_samples, answer, None if shown is None else shown[i])
         figures[f"timeline{suffixes[i]}"] = partial(plot_timeline, answer)
         if kinds := queries[i].kinds:
             figures[f"kinds{suffixes[i]}"] = partial(plot_kinds, kinds, queries[i].title)

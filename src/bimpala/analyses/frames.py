@@ -9,6 +9,7 @@ from jaxtyping import UInt8
 from PIL import Image, ImageOps
 
 from bimpala.envs import Environment, Episode, play
+from bimpala.envs.base import Frame
 from bimpala.errors import InputError, check_range, first_line
 from bimpala.nn.sites import Network
 
@@ -23,6 +24,14 @@ def played_frames(
         check_range("step", step, 0, _MAX_STEP)
     episodes = played_to(agent, levels, max(steps), seed, env)
     return np.concatenate([episode.frames[list(steps)] for episode in episodes if episode.frames is not None])
+
+
+def shown_frames(
+    agent: Network, levels: Sequence[int], steps: Sequence[int], seed: int, env: Environment
+) -> list[Frame]:
+    """What to draw for each of `played_frames`."""
+    episodes = played_to(agent, levels, max(steps), seed, env)
+    return [episode.shown(env, [step])[0] for episode in episodes for step in steps]
 
 
 def played_to(agent: Network, levels: Sequence[int], step: int, seed: int, env: Environment | None) -> list[Episode]:

@@ -58,7 +58,8 @@ class Episode:
         if self.frames is None:
             raise InputError("this episode did not keep its frames: play it with keep_frames=True")
         chosen = range(len(self.frames)) if steps is None else steps
-        return shown(env, self.level, self.actions.tolist(), {step: self.frames[step] for step in chosen}, side)
+        frames = {step: self.frames[step] for step in chosen}
+        return shown(as_environment(env), self.level, self.actions.tolist(), frames, side)
 
 
 @dataclass(frozen=True)
