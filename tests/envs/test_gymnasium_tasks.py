@@ -164,7 +164,8 @@ def test_every_command_works_on_a_run_that_names_only_its_task(cli, train, task,
     frames = run.env.random_frames(60)
     np.savez("examples.npz", frames=frames, labels=np.arange(60) % 2 == 0, levels=np.arange(60))
     assert "fc" in cli.json("probe", run, "--examples=examples.npz")["sites"]
-    assert len(cli.json("compare", run, half, "--top=1")["groups"]) == 1
+    other = train(*task, "--seed_everything=2", base=TINY)
+    assert cli.json("compare", run, other, "--top=1")["groups"][0]["matches"]
     assert cli.json("report", run, "--level=1", "--max_steps=2")["training_frames"] > 0
     (answer,) = dual.attribute(run, dual.decision(run.agent(), frames[0]), top=1)
     assert answer.supporting[0].frame.shape == run.env.shape and min(answer.supporting[0].shown.shape[:2]) >= 160

@@ -36,6 +36,8 @@ def make_env(id: Any, kwargs: Mapping[str, Any] | None, wrappers: list[Wrapper] 
     """A new environment from its id, or a copy of one that is given in its place."""
     for name, value in _PYGAME.items():
         os.environ.setdefault(name, value)
+    if not os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY"}:  # or Pygame prints an error as it looks for a screen
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     env = _registered(id, kwargs or {}) if isinstance(id, str) else copy_env(id)
     for wrapper in wrappers or ():
         env = _wrapped(env, wrapper)
