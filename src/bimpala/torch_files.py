@@ -82,8 +82,11 @@ _STAND_INS: dict[str, Any] = {"deque": lambda *arguments: [], "scalar": lambda *
 
 
 def _start(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(32)
+    try:
+        with path.open("rb") as file:
+            return file.read(32)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
 
 
 def _check_container(path: Path) -> None:

@@ -115,7 +115,7 @@ class Subject:
     def env(self) -> Any:
         if not self.has_env:
             raise InputError(
-                f"{self.name} was not trained on a ProcGen game: name one with --game, or a Gymnasium task with --env"
+                f"{self.name} was not trained on a ProcGen game: name one with --game, or pass `env` or --env"
             )
         return self.given_env or environment_of(self.agent)
 

@@ -1,6 +1,7 @@
 """What training and evaluation need from an environment. Subclass both classes to bring your own."""
 
 import hashlib
+import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
@@ -121,11 +122,13 @@ class Environment(ABC):
 
     def random_frames(self, count: int = 1000) -> Shaped[np.ndarray, "step ..."]:
         """What random play sees, the same at every call. There are fewer if they would hold over 2²⁴ numbers."""
-        game = self.fastest().make(0)
+        games = map(self.fastest().make_level, itertools.count())  # not `make`, whose levels depend on the mix
+        game = next(games)
         frames = []
         for action in np.random.default_rng(0).integers(self.actions, size=min(count, 2**24 // math.prod(self.shape))):
             frames.append(game.frame.copy())
-            game.step(int(action))
+            if game.step(int(action))[1]:
+                game = next(games)
         return np.stack(frames)
 
     def input_sizes(self) -> Frame:
