@@ -39,3 +39,19 @@ def intervention_name(intervention: str, target: str) -> str:
         return f"Remove the {target} eigenfilters"
     the = "" if target.startswith("all of") else "the "
     return f"{'Patch' if intervention == 'patching' else 'Steer with'} {the}{target}"
+
+
+def counted(count: int, noun: str) -> str:
+    """
+    >>> counted(1, "level"), counted(2000, "level")
+    ('1 level', '2,000 levels')
+    """
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def listed(items: Sequence[str]) -> str:
+    """
+    >>> listed(["a"]), listed(["a", "b", "c"])
+    ('a', 'a, b and c')
+    """
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))

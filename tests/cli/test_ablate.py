@@ -18,6 +18,7 @@ def test_a_row_is_what_evaluate_gives_for_the_saved_edit(cli, maze):
         played = cli.json("evaluate", agent, *PLAY)
         assert (scores["solved"], scores["mean_steps"]) == (played["solved"], played["mean_steps"])
         assert scores["intervals"]["solved"] == played["intervals"]["solved"]
+    assert data["random"]["mean_steps"] == played["random"]["mean_steps"] != played["mean_steps"]
     folder = Path("analyses/maze/ablate-channels-last")
     assert json.loads((folder / "result.json").read_text()) == {"format": 1, **data}
     assert data["weights"] == fingerprint(maze.state_dict()) and (folder / "ablation.png").exists()
@@ -27,7 +28,7 @@ def test_a_row_is_what_evaluate_gives_for_the_saved_edit(cli, maze):
 def test_a_study_of_actions_says_what_it_kept(cli):
     options = ("--basis", "actions", "--keep", 4, "--rank_by", "signed", "--centred", "--no_control")
     text = cli.text("ablate", "maze", *options, *PLAY)
-    assert "each centred action, ranked by signed value" in text and "random" not in text
+    assert "each centred action, ranked by signed value" in text and "random k" not in text
     assert json.loads(Path("analyses/maze/ablate-actions-signed-centred/result.json").read_text())["sites"] == ["fc"]
 
 

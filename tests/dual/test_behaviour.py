@@ -219,7 +219,8 @@ def test_the_commands_lead_from_a_behaviour_to_a_table_and_to_a_run_without_its_
 
     cli.text("report", "run", "--retrained", anew, "--level=1", "--max_steps=1")
     page, after = Path("report.html").read_text(), Corner(run.env).of(anew.agent())
-    assert f"without 5 levels, in {anew}, “corner” is " in page and f": {after:+.2f}, against" in page
+    assert f"without 5 levels: that is {anew}" in page and f"“corner” is {after.mean:.2f}, against" in page
+    assert "It left out 5 levels, out of 12" in page
     assert f"to {asked['output']:+.2f}: level {next(iter(asked['totals']['level']))} raised it most" in page
     assert "eigenvector {index} of “{action}”".format_map(asked["eigenvectors"][0]) in page
     assert "so it is no retraining" in cli.refusal("report", "run", "--retrained", "run")

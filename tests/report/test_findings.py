@@ -1,16 +1,18 @@
 """A finding must change with the data."""
 
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from bimpala.analyses.results import Analysis, load
-from bimpala.envs import ProcGen, evaluate, random_policy
+from bimpala.display import Table
+from bimpala.envs import Episode, ProcGen, evaluate, random_policy
 from bimpala.envs.maze import Maze
 from bimpala.envs.policy_map import PolicyMap
 from bimpala.probes import verdicts
-from bimpala.report import findings
+from bimpala.report import examination, findings
 
 
 def finding(name, **changes):
@@ -80,6 +82,16 @@ def test_the_corner_behaviour_is_told_by_its_sign(output, first):
     assert sentence("behaviour", output=output).startswith(first)
 
 
+def test_the_share_that_is_listed_is_that_of_the_levels_in_the_tables():
+    stored = load(Path(__file__).parents[1] / "stored" / "analyses" / "named" / "behaviour")
+    parts = list(stored.summary())
+    tables = [part for part in parts if isinstance(part, Table) and part.title.startswith("The levels that")]
+    listed = sum(abs(float(score)) for table in tables for _, score in table.rows)
+    said = float(re.search(r"levels listed come to ([\d.]+)%", str(stored))[1]) / 100
+    assert said == pytest.approx(listed / abs(stored["cancellation"] * stored["attributed"]), rel=2e-3)
+    assert said != pytest.approx(stored["shown"], rel=0.05)
+
+
 def test_the_policys_finding_counts_the_cells_whose_likeliest_move_is_right():
     maze = Maze.from_text("M.C..")
     always_right = PolicyMap(maze, maze.free, np.eye(5)[[3] * 4], np.zeros(4))
@@ -89,6 +101,19 @@ def test_the_policys_finding_counts_the_cells_whose_likeliest_move_is_right():
 def test_an_agent_is_better_than_random_only_beyond_both_intervals(maze):
     env = ProcGen.of(maze)
     agent, random = (evaluate(each, levels=20, max_steps=12, env=env) for each in (maze, random_policy(env)))
-    assert "much like" in findings.result(random, random, 12)
     sure = type(agent).of([episode for episode in agent.episodes if episode.solved])
-    assert "better than" in findings.result(sure, random, 12) and "worse than" in findings.result(random, sure, 12)
+    for ours, theirs, verdict in ((random, random, "much like"), (sure, random, "better"), (random, sure, "worse")):
+        played = examination.Examination(env, 12, 0, (examination.Test("20 levels", None, range(20), ours, theirs),))
+        assert f"plays {verdict}" in findings.result(played)
+
+
+def test_one_episode_is_not_called_episodes():
+    episode = Episode(3, np.zeros(2), np.zeros(2), False, None)
+    assert findings.play([episode], 5) == "The episode that is shown here is not solved."
+    assert findings.play([episode] * 2, 2).endswith("it solves 0; 2 had not ended by step 2, where this page stops.")
+
+
+def test_an_ablation_shows_nothing_if_random_actions_do_as_well():
+    rows = [{"keep": 1, "solved": 0.5, "control": None}]
+    said = sentence("ablate", rows=rows, intact={"solved": 0.5}, random={"solved": 0.46})
+    assert said.startswith("The intact agent solves too little") and said.endswith("Random actions solve 46.0%.")

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 import shlex
 import shutil
 from itertools import pairwise
@@ -14,7 +15,7 @@ from PIL import Image
 from training import DEFAULT_SHAPE
 
 import bimpala
-from bimpala import eigen
+from bimpala import dual, eigen
 from bimpala.envs import ProcGen, evaluate, play
 from bimpala.envs.maze import Maze
 from bimpala.nn import Origin
@@ -68,6 +69,10 @@ def pixels(uri, mode="RGB"):
     return np.asarray(Image.open(io.BytesIO(base64.b64decode(uri.partition(",")[2]))).convert(mode))
 
 
+def top_of(page, selector):
+    return page.locator(selector).bounding_box()["y"]
+
+
 def numbers(page, selector):
     return [float(text.replace("−", "-").rstrip("%")) for text in page.locator(selector).all_inner_texts()]
 
@@ -101,15 +106,44 @@ def test_keys_and_slider_show_the_agents_own_frames_and_numbers(run, visit):
     assert page.inner_text("#toggle") == "Play"
 
 
-def test_the_pages_command_gives_the_pages_training_frames(run, visit, cli):
+def step_that(run, stays):
+    """The first step at which the agent's action does nothing, or the first after step 0 at which it moves."""
+    (episode,) = play(bimpala.load(run), LEVELS[:1], max_steps=STEPS, seed=SEED)
+    return next(i for i, action in enumerate(episode.actions) if i and (action == 4 or action > 8) == stays)
+
+
+@pytest.mark.parametrize("stays", [False, True])
+def test_the_copied_command_gives_the_training_frames_that_are_shown(run, visit, cli, stays):
     page = visit(run / "report.html")
-    page.locator("#step").fill("4")
-    _, *words = shlex.split(page.inner_text("#attribute"))
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    page.locator("#step").fill(str(step_that(run, stays)))
+    page.click("#training .copy")
+    page.wait_for_selector("text=Copied")
+    _, *words = shlex.split(page.evaluate("navigator.clipboard.readText()"))
+    assert ("stay" in words) == stays
     answer = cli.json(*words, "--top", 3, "--out", "answer")
-    assert numbers(page, "#supporting b") == pytest.approx([sample["score"] for sample in answer["top"]], rel=6e-3)
-    words = "level {level}\nepisode step {step}\nenvironment step {id}".format_map(answer["opposing"][0])
-    assert words in page.locator("#opposing figure").first.inner_text()
-    assert pixels(page.locator("#opposing img").first.get_attribute("src")).shape == (64, 64, 3)
+    frame = pixels(page.get_attribute("#frame", "src")).copy()
+    (again,) = dual.attribute(run, dual.decision(bimpala.load(run), frame, action=words[-1]), top=3)
+    for side, key in (("supporting", "top"), ("opposing", "opposing")):
+        assert numbers(page, f"#{side} b") == pytest.approx([sample["score"] for sample in answer[key]], rel=6e-3)
+        figures = page.locator(f"#{side} figure").all()
+        for figure, sample, kept in zip(figures, answer[key], getattr(again, side), strict=True):
+            assert "level {level}\nepisode step {step}\nenvironment step {id}".format_map(sample) in figure.inner_text()
+            assert sample["id"] == kept.id
+            assert np.array_equal(pixels(figure.locator("img").get_attribute("src")), kept.frame)
+
+
+@torch.no_grad()
+def test_a_stay_step_is_explained_by_all_seven_actions_that_stay(run, visit):
+    agent = bimpala.load(run)
+    page = visit(run / "report.html", place=f"#level={LEVELS[0]}&step={step_that(run, stays=True)}")
+    (logits,), _ = agent(pixels(page.get_attribute("#frame", "src"))[None].copy())
+    staying = [4, *range(9, 15)]
+    chance = f"{float(logits.softmax(dim=0)[staying].sum()):.1%}"
+    assert page.inner_text(".chance.taken").split() == ["stay", chance]
+    assert f"drawn at random, with these probabilities. It drew “stay”, at {chance}" in page.inner_text("#chosen")
+    assert sum(numbers(page, "#feeds b")) == pytest.approx(float(logits[staying].mean() - logits.mean()), abs=4e-3)
+    assert f"is {float(logits[staying].mean()):+.3f}".replace("-", "−") in page.inner_text("#account")
 
 
 def test_a_chosen_node_shows_what_feeds_it_where_it_looks_and_the_command_for_its_history(run, visit, cli):
@@ -120,7 +154,7 @@ def test_a_chosen_node_shows_what_feeds_it_where_it_looks_and_the_command_for_it
     assert set(names) == {"output", *(row["node"] for row in whole["nodes"])}
 
     frame = play(agent, LEVELS[:1], max_steps=1)[0].frames[0]
-    found = eigen.circuit(agent, frame, action=whole["action"], nodes=10)
+    found = eigen.circuit(agent, frame, action=whole["action"], centred=True, nodes=10)
     node = next(node for node in found.kept if node.place)
     page.click(f'.node[title="{node.name}"]')
     assert page.inner_text("#node").startswith(node.name)
@@ -151,17 +185,54 @@ def test_the_address_keeps_the_view_for_back_for_reload_and_for_another_reader(r
     page.locator("#step").fill("4")
     page.locator(".node").first.click()
     place = "#level=7&step=4&" + urlencode({"node": page.locator(".node").first.get_attribute("title")})
-    page.click("nav a >> text=Policy")
-    page.wait_for_url(f"**{place}")
     chosen = view(page)
+    page.click("nav a >> text=Policy")
+    page.wait_for_url("**#policy")
+    assert view(page) == chosen and top_of(page, "#policy") == pytest.approx(0, abs=2)
+    page.go_back()
+    page.wait_for_url(f"**{place}")
+    assert view(page) == chosen
     assert chosen != first and "--level 7 --step 4" in chosen[-1]
     page.goto("about:blank")
     for come_back in (page.go_back, page.reload):
         come_back()
         page.wait_for_selector(".chance")
         assert view(page) == chosen
-    assert view(visit(run / "report.html", place=place)) == chosen
+    shared = visit(run / "report.html", place=place)
+    assert view(shared) == chosen and top_of(shared, ".viewer") == pytest.approx(0, abs=2)
+    assert shared.is_hidden("#absent")
     assert view(visit(run / "report.html", place="#level=<b>&step=x&node=")) == first
+
+
+def test_an_address_for_what_is_not_in_the_page_says_so(run, visit):
+    page = visit(run / "report.html", place="#level=5&step=2")
+    assert "asks for level 5, which is not in this page" in page.inner_text("#absent")
+    assert top_of(page, "#absent") == pytest.approx(0, abs=2) and page.input_value("#step") == "0"
+    assert shlex.split(page.inner_text("#absent code")) == [
+        "bimpala",
+        "report",
+        str(run),
+        "--level",
+        "5",
+        "--seed",
+        "3",
+    ]
+    page.evaluate("location.hash = 'level=7&step=99'")
+    page.wait_for_selector("text=step 99 of level 7")
+    page.keyboard.press("ArrowRight")
+    assert page.is_hidden("#absent")
+
+
+@pytest.mark.parametrize("width", [390, 1280])
+def test_an_enlarged_figure_fits_the_window_whatever_the_last_one_did(run, visit, width):
+    page = visit(run / "report.html", width=width)
+    page.click("#spectra .enlarge")
+    page.click("#zoom")
+    assert page.locator("#enlarged").evaluate("dialog => (dialog.scrollTo(99, 99), dialog.scrollLeft)") == 99
+    page.keyboard.press("Escape")
+    page.click("#policy .enlarge")
+    box = page.locator("#enlarged img").bounding_box()
+    assert 0 <= box["x"] <= width - box["width"] and 0 <= box["y"] <= 800 - box["height"]
 
 
 def test_keys_work_after_a_click_and_with_altgr_and_tab_reaches_copy(run, visit):
@@ -185,12 +256,15 @@ def test_keys_work_after_a_click_and_with_altgr_and_tab_reaches_copy(run, visit)
     assert page.evaluate("navigator.clipboard.readText()") == page.inner_text("#attribute")
 
 
-def test_a_phone_keeps_row_names_in_view_and_stacks_panels_at_a_size_that_can_be_read(run, visit):
+def test_a_phone_hides_no_column_and_stacks_panels_at_a_size_that_can_be_read(run, visit):
     page = visit(run / "report.html", width=390)
     page.click("#ablations summary")
-    table = page.locator("#ablations .wide")
-    assert table.evaluate("table => (table.scrollLeft = 999, table.scrollLeft)") > 20
-    assert table.locator("tbody th").first.bounding_box()["x"] == pytest.approx(table.bounding_box()["x"], abs=1)
+    page.wait_for_selector("#ablations .listed")
+    cells = page.locator("#ablations td")
+    assert max(cell.bounding_box()["x"] + cell.bounding_box()["width"] for cell in cells.all()) < 390
+    names = cells.evaluate_all("all => all.map(cell => getComputedStyle(cell, '::before').content)")
+    assert names[:4] == ['"solved"', '"steps"', '"random k: solved"', '"random k: steps"']
+    assert page.locator("#result .listed").count() == 0
     panels = page.locator("#spectra canvas")
     boxes = [panel.bounding_box() for panel in panels.all()]
     assert len(boxes) == 6 and all(above["y"] + above["height"] <= below["y"] for above, below in pairwise(boxes))
@@ -248,4 +322,6 @@ def test_a_relu_agent_of_another_game_has_only_the_parts_that_apply(visit, tmp_p
     page.click("#forward")
     assert (report.missing, page.locator("nav a").all_inner_texts()) == ((), ["Result", "Play"])
     assert (page.inner_text("#position"), page.locator(".chance").count()) == ("step 1 / 1", 15)
+    assert "must shoot enemy ships" in page.inner_text("#result")
+    assert not re.search("`|1 episodes|mouse|cheese|pink|shaded|causal", page.inner_text("main"))
     assert page.locator("#training").count() == 0 and page.locator("#circuit .node").count() == 13

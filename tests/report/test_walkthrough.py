@@ -35,7 +35,8 @@ def test_each_decision_has_the_circuit_of_the_action_that_was_taken():
     walk = walk_through(agent, [1], 3, 0)
     (episode,) = walk.episodes
     for step, row, logits in zip(walk.steps[0], episode.actions, agent(episode.frames)[0].tolist(), strict=True):
-        assert sum(walk.circuits[step].inflow("output").values()) == pytest.approx(logits[row], abs=1e-5)
+        centred = logits[row] - np.mean(logits)
+        assert sum(walk.circuits[step].inflow("output").values()) == pytest.approx(centred, abs=1e-5)
 
 
 def test_a_network_without_a_circuit_is_still_played():

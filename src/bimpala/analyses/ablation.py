@@ -1,14 +1,14 @@
 """The command `ablate`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from torch import nn
 
 from bimpala import eigen
 from bimpala.analyses.commands import Command
-from bimpala.analyses.numbers import Finding, Numbers
+from bimpala.analyses.numbers import OPTIONAL, Finding, Numbers
 from bimpala.analyses.options import Option, whole
 from bimpala.analyses.results import Analysis, save
 from bimpala.analyses.subject import Device, Source, Subject
@@ -71,13 +71,14 @@ class Row(Scores):
 
 @dataclass(frozen=True, kw_only=True)
 class Ablated(Numbers):
-    """Play for each k, beside the intact agent's."""
+    """Play for each k, beside the intact agent's and that of `random` actions."""
 
     COMMAND = "ablate"
     PICTURES = ("ablation",)
 
     rows: list[Row]
     intact: Scores
+    random: Scores | None = field(default=None, metadata=OPTIONAL)
     sites: list[str]
     basis: str
     rank_by: str
@@ -96,7 +97,10 @@ class Ablated(Numbers):
         each = f"{'centred ' * self.centred}{self.basis.removesuffix('s')}"
         ranking = self.rank_by.replace("signed", "signed value")
         title = f"The top k {term_name(self.sites)}s of each {each}, ranked by {ranking}"
-        yield Table(title, columns, [*rows, ["intact", *self.intact.cells()]])
+        rows.append(["intact", *self.intact.cells()])
+        if self.random:
+            rows.append(["random actions", *self.random.cells()])
+        yield Table(title, columns, rows)
         yield f"Edited: {', '.join(self.sites)}."
         levels = f"{self.levels:,} levels from {self.start_level:,}, at most {self.max_steps:,} steps"
         yield f"{levels}; 95% intervals.{' Random terms are drawn anew for each level.' * controlled}"
@@ -115,12 +119,15 @@ class Ablated(Numbers):
         row = enough[0] if enough else rows[-1]
         control = f"; with {row.keep} drawn at random, it {row.control.in_words()}" if row.control else ""
         lead = "" if enough else "None of the cuts tried keeps its skill. "
-        if intact < 2 * CLOSE:
+        chance = (self.random and self.random.solved) or 0.0
+        if intact < chance + 2 * CLOSE:
             lead = "The intact agent solves too little for this test to show anything. "
         sentence = (
             f"{lead}With only the top {row.keep} {kind}{'s' * (row.keep != 1)} of each {each}, the agent "
             f"{row.in_words()}, where intact it solves {intact:.1%} of the levels in {self.max_steps:,} steps{control}."
         )
+        if self.random:
+            sentence += f" Random actions solve {chance:.1%}."
         notes = [
             f"Cut: {', '.join(self.sites)}. It plays {self.levels:,} levels, for {self.max_steps:,} steps at most."
         ]
@@ -184,6 +191,7 @@ def ablate(
     numbers = Ablated(
         rows=rows,
         intact=Scores.of(study.intact),
+        random=Scores.of(study.random),
         sites=list(study.sites),
         **ranking,
         **settings,

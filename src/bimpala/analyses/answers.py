@@ -163,7 +163,7 @@ class Attributed(Query, Numbers):
             yield from _totals(query)
             yield (
                 f"Scores cancel: over {query.samples:,} samples Σ|score| is {number(query.cancellation, ',.0f')}× "
-                f"their sum, and those listed hold {number(query.shown, '.2%')} of it."
+                f"their sum, and {self._share_listed(query)} of it."
             )
             yield from (f"Unattributed: {cause}." for cause in query.causes)
             yield self._coverage(query)
@@ -225,7 +225,7 @@ class Attributed(Query, Numbers):
         if self.reach:
             details["How far the estimate holds"] = [self._reach_in_words()]
         if self.cures:
-            details["What to train on"] = [f"{cure.in_words()}: {cure.command}" for cure in self.cures]
+            details["What to train on"] = [f"{cure.in_words()}: `{cure.command}`" for cure in self.cures]
         if self.eigenvectors:
             each = "; ".join(f"eigenvector {c.index} of “{c.action}”, {c.without:+.2f}" for c in self.eigenvectors)
             details["The eigenvectors that carry it"] = [
@@ -268,10 +268,24 @@ class Attributed(Query, Numbers):
         words += f"It is within the interval of the played return back to step {held[-1].step:,}"
         return words + ("." if held == self.reach else "; scores of earlier steps are an extrapolation.")
 
+    def _listed_levels(self, query: Query) -> dict[str, list[tuple[int, float]]]:
+        top = self.settings.top
+        return {
+            "raised": [(level, score) for level, score in query.levels[:top] if score > 0],
+            "lowered": [(level, score) for level, score in query.levels[::-1][:top] if score < 0],
+        }
+
+    def _share_listed(self, query: Query) -> str:
+        if not (self.settings.behaviour and query.levels):
+            return f"those listed hold {number(query.shown, '.2%')}"
+        held = sum(abs(score) for levels in self._listed_levels(query).values() for _, score in levels)
+        size = query.cancellation * abs(query.attributed)
+        return f"the scores of the levels listed come to {number(held / size if size else None, '.2%')}"
+
     def _ends(self, query: Query) -> Parts:
         if self.settings.behaviour and query.levels:
-            for verb, sign, levels in (("raised", 1, query.levels), ("lowered", -1, query.levels[::-1])):
-                rows = [(level, f"{score:+.4g}") for level, score in levels[: self.settings.top] if sign * score > 0]
+            for verb, levels in self._listed_levels(query).items():
+                rows = [(level, f"{score:+.4g}") for level, score in levels]
                 yield Table(f"The levels that {verb} it most", ("level", "score"), rows)
         else:
             yield listing("Raised it most", query.top, query.actions)

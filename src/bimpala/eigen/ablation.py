@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from bimpala import viz
 from bimpala.display import Parts, Shown, Table, estimate
 from bimpala.eigen.edits import Truncator
-from bimpala.envs import Environment, Episode, Evaluation, evaluate, play
+from bimpala.envs import Environment, Episode, Evaluation, evaluate, play, random_policy
 from bimpala.envs.base import HELD_OUT
 from bimpala.envs.gymnasium_env import as_environment
 from bimpala.envs.origins import environment_of
@@ -34,6 +34,7 @@ class Ablation(Shown):
         top: For each k, play with the top k terms.
         control: For each k, play with k random terms; empty if no control was run. Draws differ widely, so each
             level has its own, and the intervals cover both the levels and the draws.
+        random: Play with random actions, and no agent at all.
     """
 
     basis: str
@@ -44,6 +45,7 @@ class Ablation(Shown):
     intact: Evaluation
     top: tuple[Evaluation | None, ...]
     control: tuple[Evaluation | None, ...]
+    random: Evaluation | None = None
 
     def summary(self) -> Parts:
         def solved(played: Evaluation | None) -> str:
@@ -54,7 +56,10 @@ class Ablation(Shown):
             [k, *(solved(each[i]) for each in columns.values())] for i, k in enumerate(self.keep)
         ]
         title = f"Share of {len(self.intact.episodes):,} levels solved [95% interval], in the basis of {self.basis}"
-        yield Table(title, ("k", *columns), [*rows, ["intact", solved(self.intact)]])
+        rows.append(["intact", solved(self.intact)])
+        if self.random:
+            rows.append(["random actions", solved(self.random)])
+        yield Table(title, ("k", *columns), rows)
 
     def table(self) -> "DataFrame":
         """A row for each agent that played, with its means and the ends of their intervals; NaN if it overflowed."""
@@ -113,7 +118,11 @@ def ablate(
     check_range("the number of values of k", len(counts), 1, MAX_ROWS)
     for k in counts:
         check_range("k", k, 0, 10**9)
-    intact = evaluate(agent, levels=levels, start_level=start_level, max_steps=max_steps, seed=seed, env=env)
+    env = env or environment_of(agent)
+    intact, aimless = (
+        evaluate(each, levels=levels, start_level=start_level, max_steps=max_steps, seed=seed, env=env)
+        for each in (agent, random_policy(env))
+    )
     chosen, seed = [episode.level for episode in intact.episodes], int(seed)
 
     def played(matches: Iterable[tuple[nn.Module, Sequence[int]]]) -> Evaluation | None:
@@ -133,7 +142,8 @@ def ablate(
             draws = ((truncate(k, "random", (seed << 31) + level), [level]) for level in chosen)
             no_choice = k == 0 or k >= truncate.most_terms
             random.append(top[-1] if no_choice else played(progress(draws, "control", total=levels, unit="level")))
-    return Ablation(truncate.basis, tuple(truncate.layers), rank_by, centred, counts, intact, tuple(top), tuple(random))
+    layers = tuple(truncate.layers)
+    return Ablation(truncate.basis, layers, rank_by, centred, counts, intact, tuple(top), tuple(random), aimless)
 
 
 def _refuse_overflow(_: nn.Module, __: object, outputs: tuple[Tensor, Tensor]) -> None:

@@ -1,48 +1,45 @@
 """What each part of the report found, in plain sentences that are computed from its data."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from bimpala.analyses.answers import Attributed
-from bimpala.analyses.results import Analysis
 from bimpala.compare import Comparison
 from bimpala.eigen import Spectrum
-from bimpala.envs import Episode, Evaluation
+from bimpala.envs import Episode
 from bimpala.envs.maze import STEPS
 from bimpala.envs.policy_map import PolicyMap
-from bimpala.envs.task import UnseenLevels
-from bimpala.intervals import Estimate
-from bimpala.words import span
+from bimpala.report.examination import Examination, Test
+from bimpala.words import counted, span
 
 
-class Retrained(NamedTuple):
-    """A behaviour in the report's agent, and in a run that was trained without some levels."""
-
-    run: str
-    behaviour: str
-    left_out: set[int]
-    before: Estimate
-    after: Estimate
-
-
-def result(agent: Evaluation, random: Evaluation, limit: int | None, levels: UnseenLevels) -> str:
-    ours, theirs = agent.mean_return, random.mean_return
-    verdict = "better than" if ours.low > theirs.high else "worse than" if ours.high < theirs.low else "much like"
-    within = "" if limit is None else f" within {limit:,} steps"
-    return (
-        f"The agent plays {verdict} random actions: of {levels} it solves "
-        f"{agent.solved.mean:.0%}{within}, against {random.solved.mean:.0%}, for a mean return of {ours.mean:.1f}, "
-        f"against {theirs.mean:.1f}."
+def result(examination: Examination) -> str:
+    usual = examination.usual
+    within = "" if examination.limit is None else f" within {counted(examination.limit, 'step')}"
+    sentence = (
+        f"The agent plays {against_random(usual)} random actions: of {usual.name} it solves "
+        f"{usual.agent.solved.mean:.0%}{within}, against {usual.random.solved.mean:.0%}, for a mean return of "
+        f"{usual.agent.mean_return.mean:.1f}, against {usual.random.mean_return.mean:.1f}."
     )
+    if not (asked := examination.asked):
+        return sentence
+    solved = f"{asked.agent.solved.mean:.0%}, and random actions {asked.random.solved.mean:.0%}"
+    return f"{sentence} Of {asked.name} it solves {solved}."
+
+
+def against_random(test: Test) -> str:
+    ours = test.agent.mean_return
+    theirs = test.random.mean_return
+    return "better than" if ours.low > theirs.high else "worse than" if ours.high < theirs.low else "much like"
 
 
 def play(episodes: Sequence[Episode], limit: int) -> str:
-    solved = sum(episode.solved for episode in episodes)
-    cut = sum(ending(episode, limit) == "cut off" for episode in episodes)
-    rest = f"; {cut} had not ended by step {limit:,}, where this page stops" if cut else ""
-    return f"Of the {len(episodes)} episodes that are shown here, it solves {solved}{rest}."
+    endings = [ending(episode, limit) for episode in episodes]
+    stop = f"had not ended by step {limit:,}, where this page stops"
+    if len(endings) == 1:
+        return f"The episode that is shown here {stop if endings == ['cut off'] else f'is {endings[0]}'}."
+    cut = f"; {endings.count('cut off')} {stop}" if "cut off" in endings else ""
+    return f"Of the {len(endings)} episodes that are shown here, it solves {endings.count('solved')}{cut}."
 
 
 def ending(episode: Episode, limit: int) -> str:
@@ -61,15 +58,15 @@ def learning(comparison: Comparison) -> str:
     return f"From the first tenth of training to the last, {', and '.join(changes) or 'nothing was logged'}."
 
 
-def policy(maps: Iterable[PolicyMap]) -> str:
+def policy(maps: Collection[PolicyMap]) -> str:
     right = [
         [*STEPS, "stay"][moves.argmax()] == each.maze.with_mouse(cell).next_move()
         for each in maps
         for cell, moves in zip(each.cells, each.moves, strict=True)
     ]
     return (
-        f"In the mazes below, its likeliest move is along the shortest way to the cheese in {np.mean(right):.0%} of "
-        f"{len(right)} cells."
+        f"In the maze{'s' * (len(maps) > 1)} below, its likeliest move is along the shortest way to the cheese in "
+        f"{np.mean(right):.0%} of {len(right)} cells."
     )
 
 
@@ -80,23 +77,3 @@ def spectra(found: Mapping[str, Spectrum]) -> str:
         f"Each output that is drawn here has {len(sizes[0])} eigenvectors, of which the largest holds "
         f"{span(shares, '.1%')} of the total size, for an effective rank of {span(ranks, '.0f')}."
     )
-
-
-def retraining(retrained: Retrained, analyses: Iterable[Analysis]) -> str:
-    """A saved attribution of the behaviour tells which kind of level was left out."""
-    run, name, left_out, before, after = retrained
-    change = "higher" if after.low > before.high else "lower" if after.high < before.low else "not clearly different"
-    sentence = (
-        f"Trained anew without {len(left_out):,} levels, in {run}, “{name}” is {change}: {after:+.2f}, against "
-        f"{before:+.2f} here."
-    )
-    for analysis in analyses:
-        found = analysis.numbers
-        if isinstance(found, Attributed) and found.label == f"the behaviour {name}":
-            scores = dict(found.levels)
-            up, down = ({level for level in scores if sign * scores[level] > 0} for sign in (1, -1))
-            return (
-                f"{sentence} Those levels include {len(up & left_out)} of the {len(up)} that raised it most, and "
-                f"{len(down & left_out)} of the {len(down)} that lowered it most."
-            )
-    return sentence

@@ -7,31 +7,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from torch import nn
 
 import bimpala.analyses
-from bimpala import __version__, envs
+from bimpala import envs
 from bimpala.analyses.commands import Command
 from bimpala.analyses.options import Option, whole
 from bimpala.analyses.outputs import Outputs
 from bimpala.analyses.subject import Device, Source, Subject
 from bimpala.display import Parts, Shown
 from bimpala.errors import InputError
-from bimpala.files import fingerprint, plain
-from bimpala.nn.file import kind_of
+from bimpala.files import plain
 from bimpala.paths import PathLike, as_path
-from bimpala.report import findings
-from bimpala.report.contents import LEVELS, MAX_STEPS, Contents, check_play, compare_retrained, gather
+from bimpala.report.contents import MAX_STEPS, Request, check_play, compared_behaviours, gather
+from bimpala.report.rendering import render
+from bimpala.report.retraining.runs import read_groups
 from bimpala.report.saved import missing, read_cards
-from bimpala.report.viewer import data_uri, viewer_data
-from bimpala.viz.comparison import plot_curves
-from bimpala.viz.eigenfilters import plot_spectra
-from bimpala.viz.mazes import plot_policy
-from bimpala.viz.png import panels, png
-
-_PAGE = Path(__file__).parent / "assets"
+from bimpala.report.viewer import viewer_data
 
 
 @dataclass(frozen=True)
@@ -70,7 +62,7 @@ def write_report(
     agent: Source,
     out: PathLike = "report.html",
     *,
-    levels: Sequence[int] = LEVELS,
+    levels: Sequence[int] | None = None,
     max_steps: int = MAX_STEPS,
     seed: int = 0,
     replay: bool = False,
@@ -88,15 +80,17 @@ def write_report(
 
     Args:
         agent: Anything that `load` takes, or a network. A run folder adds its learning curves and training frames.
-        levels: The levels to play, for at most `max_steps` each, with actions sampled under `seed`.
+        levels: The levels to play, for at most `max_steps` each, with actions sampled under `seed`. By default,
+            four telling ones, with failures among them if there are any.
         replay: Find the training frames by training again from the tape, instead of in the recorded history.
         analyses: The folder of saved analyses. By default, where the commands save them.
         complete: First run and save each analysis that is missing.
-        retrained: Runs that were trained anew without some levels, whose `behaviour` is set beside the agent's.
+        retrained: Runs that were trained otherwise, whose play and `behaviour` are set beside the agent's. Those that
+            differ only in their seed form a group.
         device: Where the agent runs. By default the CPU, and for a replay the kind that trained the run.
     """
     subject = Subject.open(agent, device, into, game, env, mode=mode)
-    levels = [int(level) for level in levels]
+    levels = None if levels is None else [int(level) for level in levels]
     check_play(subject, levels, max_steps, seed)
     home = subject.home if analyses is None else as_path(analyses)
     if analyses is not None and (complete or not home.is_dir()):
@@ -106,16 +100,17 @@ def write_report(
     path = as_path(out)
     outputs = _reserve(path)
     runs = [retrained] if isinstance(retrained, str | os.PathLike) else retrained
-    retraining = list(compare_retrained(subject, behaviour, runs, into))
+    groups = read_groups(subject, runs, into) if runs else []
+    behaviours = compared_behaviours(subject, behaviour) if runs else {}
     for kind, options in missing(subject, read_cards(home, subject)[0]).items() if complete else ():
         print(f"Running {kind}", file=sys.stderr)
-        getattr(bimpala.analyses, kind.split()[0])(
-            agent, **options, game=game, mode=mode, env=env, into=into, device=device
-        )
-    contents = gather(subject, levels, max_steps, seed, replay, home, device, retraining)
+        analyse = getattr(bimpala.analyses, kind.split()[0])
+        analyse(agent, **options, game=game, mode=mode, env=env, into=into, device=device)
+    contents = gather(subject, Request(levels, max_steps, seed, replay, device, home, groups, behaviours))
     viewer = viewer_data(contents)
-    outputs.write_bytes(path.name, _page(contents, viewer).encode(errors="replace"))
-    names, frames = tuple(analysis.name for analysis in contents.analyses), sum(map(len, contents.walk.steps))
+    outputs.write_bytes(path.name, render(contents, viewer).encode(errors="replace"))
+    names = tuple(analysis.name for analysis in contents.analyses)
+    frames = sum(map(len, contents.walk.steps))
     return Report(path, frames, len(viewer["samples"]), names, tuple(contents.missing.values()), contents.skipped)
 
 
@@ -132,62 +127,15 @@ def _reserve(path: Path) -> Outputs:
     return outputs
 
 
-def _page(contents: Contents, viewer: dict[str, Any]) -> str:
-    environment = Environment(
-        loader=FileSystemLoader(_PAGE), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters |= {"png": data_uri, "drawn": png, "panels": panels}
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    agent, curves = contents.agent, plot_curves(contents.curves) if contents.curves else None
-    if curves:
-        curves.axes[0].set_ylabel("")  # the page's header names the game
-    return environment.get_template("report.html").render(
-        contents=contents,
-        origin=agent.origin,
-        findings=_findings(contents),
-        captions=yaml.safe_load((_PAGE / "captions.yaml").read_bytes()),
-        result=_result(*contents.result[:2]),
-        kind=getattr(agent, "options", {}).get("gate", type(agent).__name__)
-        if kind_of(agent)
-        else type(agent).__name__,
-        parameters=sum(weight.numel() for weight in agent.parameters()),
-        weights=fingerprint(agent.state_dict()),
-        version=__version__,
-        viewer=viewer,
-        curves=curves,
-        policies={level: plot_policy(policy) for level, policy in contents.policies.items()},
-        spectra=plot_spectra(contents.spectra) if contents.spectra else None,
-    )
-
-
-def _findings(contents: Contents) -> dict[str, Any]:
-    """By section, for those that do not open with a saved analysis's."""
-    return {
-        "result": findings.result(*contents.result),
-        "play": findings.play(contents.walk.episodes, contents.max_steps),
-        "curves": contents.curves and findings.learning(contents.curves),
-        "policy": contents.policies and findings.policy(contents.policies.values()),
-        "retraining": next(iter(contents.retraining), None),
-        "spectra": contents.spectra and findings.spectra(contents.spectra),
-        "skipped": "These parts were found, but could not be shown.",
-    }
-
-
-def _result(*players: envs.Evaluation) -> list[list[str]]:
-    rows = {"share solved": ("solved", ".2f"), "return": ("mean_return", ".1f"), "episode steps": ("mean_steps", ".1f")}
-    cells = ([title, *(format(getattr(each, name), spec) for each in players)] for title, (name, spec) in rows.items())
-    return [["", "the agent", "random actions"], *cells]
-
-
 COMMAND = Command(
     write_report,
     None,
     {
         "--out": Option("the page"),
-        "--level": Option("levels to play", whole, nargs="+", dest="levels"),
+        "--level": Option("levels to play (default: four telling ones)", whole, nargs="+", dest="levels"),
         "--replay": Option("find training frames by training again from the tape", const=True),
         "--analyses": Option("the folder of saved analyses (default: where commands save them)"),
-        "--retrained": Option("runs trained without some levels, to compare on --behaviour", nargs="+", metavar="RUN"),
+        "--retrained": Option("runs that were trained otherwise, to set beside the agent", nargs="+", metavar="RUN"),
         "--complete": Option("first run the analyses that are missing", const=True),
     },
 )

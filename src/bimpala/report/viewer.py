@@ -38,8 +38,8 @@ def viewer_data(contents: Contents) -> dict[str, Any]:
     samples = {sample.id: sample for answer in contents.attributions for sample in answer.supporting + answer.opposing}
     return {
         "source": shlex.join([contents.source, *contents.flags]),
-        "seed": str(contents.seed),  # JavaScript would round a large one
-        "replay": contents.replay,
+        "seed": str(contents.request.seed),  # JavaScript would round a large one
+        "replay": contents.request.replay,
         "margin": geometry.margin,
         "pictures": all(found.is_picture for found in walk.circuits),
         "taped": contents.taped,
@@ -47,7 +47,7 @@ def viewer_data(contents: Contents) -> dict[str, Any]:
         "actions": [{"name": name, "rows": rows} for name, rows in walk.actions.items()],
         "episodes": [
             {"level": int(e.level), "steps": steps, "rows": e.actions.tolist(), "rewards": e.rewards.tolist()}
-            | {"ending": ending(e, contents.max_steps), "total": float(e.rewards.sum())}
+            | {"ending": ending(e, contents.request.max_steps), "total": float(e.rewards.sum())}
             | {"landmarks": marks, "end": None if end is None else _frame(end)}
             for e, steps, marks, end in zip(walk.episodes, walk.steps, walk.landmarks, walk.ends, strict=True)
         ],
@@ -57,6 +57,7 @@ def viewer_data(contents: Contents) -> dict[str, Any]:
                 walk.views, walk.shown, walk.probabilities.tolist(), plain(walk.values), strict=True
             )
         ],
+        "opening": next((i for i, steps in enumerate(walk.steps) if len(steps) > 1), 0),
         "decisions": decisions,
         "samples": {
             sample.id: {

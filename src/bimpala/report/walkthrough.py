@@ -38,7 +38,7 @@ class Walkthrough:
         steps: For each episode, the decision of each step.
         landmarks: For each episode and step, in the maze. `ends` has each one's frame after its last step, if any.
         actions: The names of the columns of `probabilities`.
-        circuits: One for each decision; or none, and `no_circuit` says why.
+        circuits: One for each decision's centred logit; or none, and `no_circuit` says why.
         shown: What to draw for each view.
     """
 
@@ -102,7 +102,7 @@ def training_frames(run: Run, agent: Network, walk: Walkthrough, **options: Any)
 
 def _circuits(agent: Network, views: Tensor, decisions: Sequence[tuple[int, str]]) -> list[Circuit]:
     actions = dict.fromkeys(action for _, action in decisions)
-    tracers = {action: make_tracer(agent, views, action, dtype=torch.float32) for action in actions}
+    tracers = {action: make_tracer(agent, views, action, centred=True, dtype=torch.float32) for action in actions}
     return [
         find(tracers[action], views[view, None], places=True, nodes=NODES, seed=None)
         for view, action in progress(decisions, "circuits", unit="decision")

@@ -7,7 +7,7 @@ from bimpala.viz.style import CONTROL, MAIN, NEUTRAL, grid
 
 
 def plot_ablation(study: Ablation) -> Figure:
-    """Share solved and mean steps against k, with 95% intervals, beside the control and the intact agent."""
+    """Share solved and mean steps against k, with 95% intervals, beside the control, the intact agent and chance."""
     figure, axes = grid(1, 2, (4.2, 3.1))
     curves = [(f"top k, by {study.rank_by}", study.top, MAIN, -0.03), ("k random", study.control, CONTROL, 0.03)]
     terms = "eigenvectors" if study.sites == ("fc",) else "eigenfilters"
@@ -15,6 +15,8 @@ def plot_ablation(study: Ablation) -> Figure:
         intact = getattr(study.intact, measure)
         axis.axhspan(intact.low, intact.high, color=NEUTRAL, alpha=0.2, linewidth=0)
         axis.axhline(intact.mean, color=NEUTRAL, linewidth=1, label="intact")
+        if study.random:
+            axis.axhline(getattr(study.random, measure).mean, color="black", lw=1, ls="--", label="random actions")
         for name, evaluations, colour, nudge in curves:
             points = {x + nudge: getattr(e, measure) for x, e in enumerate(evaluations) if e is not None}
             if points:

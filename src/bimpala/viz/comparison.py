@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from bimpala.compare import Comparison, Match
+from bimpala.compare import Comparison, Group, Match
 from bimpala.compare.curves import METRICS, RANGES
 from bimpala.compare.matching import STRONG
 from bimpala.viz.style import CONTROL, MAIN, NEUTRAL, PALETTE, grid
@@ -23,6 +23,7 @@ def plot_curves(comparison: Comparison) -> Figure:
     """The paper's Figure 4: a row for each game, a line for each group's mean, and a band for its 95% interval."""
     games, colours = list(dict.fromkeys(group.game for group in comparison.groups)), _colours(comparison)
     figure, axes = grid(len(games), len(METRICS), (3.5, 2.1 + 0.6 / len(games)))
+    early = {}
     for game, row in zip(games, axes, strict=True):
         groups = [group for group in comparison.groups if group.game == game]
         for metric, axis in zip(METRICS, row, strict=True):
@@ -35,9 +36,9 @@ def plot_curves(comparison: Comparison) -> Figure:
                 axis.set_yscale("log")  # a rollout without reward can give a ratio of hundreds
                 axis.yaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
                 axis.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
-            if metric == "return":
+            if metric == "return" and is_shaded(groups):
                 late = min(max(group.first_timeout for group in groups), band.steps[0] + band.steps[-1])
-                early = axis.axvspan(0, late, color=NEUTRAL, alpha=0.12, lw=0)
+                early["only short episodes have ended"] = axis.axvspan(0, late, color=NEUTRAL, alpha=0.12, lw=0)
             axis.set_xlim(left=0)
             axis.xaxis.set_major_locator(MaxNLocator(5))
             axis.xaxis.set_major_formatter(EngFormatter(sep=""))
@@ -49,12 +50,17 @@ def plot_curves(comparison: Comparison) -> Figure:
         row[0].set_ylabel(textwrap.fill(f"{game}, {seeds}", 24), fontsize=11, parse_math=False)
     for axis in axes[-1]:
         axis.set_xlabel("environment steps")
-    keys = [*(Line2D([], [], color=colour) for colour in colours.values()), early]
-    names = [*colours, "only short episodes have ended"]
+    keys = [*(Line2D([], [], color=colour) for colour in colours.values()), *early.values()]
+    names = [*colours, *early]
     across = max(1, 120 // (8 + max(map(len, names))))
     for text in figure.legend(keys, names, loc="outside upper center", ncols=across, frameon=False).texts:
         text.set_parse_math(False)
     return figure
+
+
+def is_shaded(groups: Sequence[Group]) -> bool:
+    """Whether the start of training, in which only short episodes have ended, is wide enough to be seen."""
+    return any(group.first_timeout > 0.02 * group.curves["return"].steps[-1] for group in groups)
 
 
 def plot_scores(comparison: Comparison) -> Figure:

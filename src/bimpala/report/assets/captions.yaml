@@ -1,4 +1,5 @@
 # What each saved picture shows, by command and by picture. A picture without an entry is not put in the page.
+# A caption is a template, so that it speaks only of what is there: it has the analysis's `numbers`, and `maze`.
 probe:
   scores:
     - Scores by site
@@ -8,29 +9,36 @@ decompose:
     - What the largest respond to
     - >-
       Each adds λ × its activation², so it acts where the activation is far from zero, and only λ's sign says which way.
-      A map shows the activation over one frame (red positive, blue negative, ring the mouse, star the cheese). Beside it
-      are the views that make it most positive and most negative, or a gap if none has that sign. A pink box, for a
-      convolution, marks the cell that peaks. An agent with named inputs has their weights instead.
+      {% if numbers.inputs %}The bars are each one's weights on the inputs, which add up to its activation.
+      {% elif numbers.frames == "game" and pictures %}A map shows the activation over one frame: red is positive and blue
+      negative{% if maze %}, the ring is the mouse and the star the cheese{% endif %}. Each map has a scale of its own.
+      Beside it are the views that make it most positive and most negative.{% if numbers.site != "fc" %} A pink box marks
+      the cell that peaks.{% endif %}
+      {% else %}The tiles are each one's weights: red is positive and blue negative.{% endif %}
+      {% if numbers.site == "fc" and not numbers.centred %} These are not centred, so an action's are other eigenvectors,
+      with other λ, than those of the same number elsewhere in this page.{% endif %}
   activations:
     - Their maps on one frame
     - >-
-      Red is positive and blue negative. The ring is the mouse and the star the cheese. Each cell sees more of the frame
-      than the square on which it is drawn.
+      Red is positive and blue negative, and the maps of a row share the scale beside it.{% if maze %} The ring is the
+      mouse and the star the cheese.{% endif %} Each cell sees more of the frame than the square on which it is drawn.
   spectra:
     - All the eigenvalues
-    - The eigenvalues λ, largest in size first, beside those of a random direction and of a single channel.
+    - The eigenvalues λ, largest in size first, beside those of other directions. Each panel has a scale of its own.
   connections:
     - Connections across layers
     - >-
       One output on one frame, traced back through the layers. The bars of each step add up to the number in its title:
-      red adds and blue subtracts. The next step takes apart the activation behind the first bar. A direction is a mix of a layer's
-      channels, and the skip path is what goes round the layer. The pink box is the cell where the first bar peaks.
+      red adds and blue subtracts. The next step takes apart the activation behind the first bar. A direction is a mix of
+      a layer's channels, and the skip path is what goes round the layer. Where a layer has cells, a pink box marks the
+      one where the first bar peaks.
 ablate:
   ablation:
     - Play after the cut
     - >-
-      Green keeps the top k, purple keeps k at random, and the grey band is the intact agent. Vertical lines are 95%
-      intervals. Fewer steps are better where the aim is to finish.
+      Green keeps the top k{% if numbers.rows[0].control %}, purple keeps k at random{% endif %}, and the grey band is the
+      intact agent.{% if numbers.random %} The dashed line is random actions.{% endif %} Vertical lines are 95% intervals.
+      Fewer steps are better where the aim is to finish.
 explain:
   interventions:
     - The tests
@@ -43,8 +51,9 @@ explain:
   activations:
     - The eigenfilters on one level
     - >-
-      What the strongest eigenfilter of each sign adds, with the concept and without. Red is positive and blue negative.
-      The ring is the mouse and the star the cheese. Each cell sees more of the frame than its square.
+      What the strongest eigenfilter of each sign adds, with the concept and without. Red is positive and blue
+      negative.{% if maze %} The ring is the mouse and the star the cheese.{% endif %} Each cell sees more of the frame
+      than its square.
   singular_values:
     - The probe's components
     - The probe's weights, split into components that are each one mix of channels times one pattern of places.
@@ -57,8 +66,13 @@ explain:
       Importance comes from the weights alone, and contribution is measured on frames. Green ones are the top. In the
       overlap, black means the same filter.
 attribute:
+  kinds:
+    - The kinds of level
+    - >-
+      A bar is the mean score of the training levels of one kind: red raised the behaviour, and blue lowered it. Its line
+      is an interval that allows for all the kinds tried, and the circle is the mean of all other levels.
   levels:
-    - The levels, and when they acted
+    - Single levels, and when they acted
     - >-
       The training levels that raised the behaviour most (red) and lowered it most (blue). Each line is one of those
       levels, and shows its score adding up over training.
@@ -66,4 +80,5 @@ attribute:
     - How it formed
     - >-
       The behaviour over training, measured from stored weights (dots), and as the scores add up (line). The line swings
-      more, since a score includes what its sample does later through the optimiser's momentum. Beside it, scores by layer.
+      more, since a score includes what its sample does later through the optimiser's momentum.{% if
+      numbers.totals.layer | length > 1 %} Beside it, scores by layer.{% endif %}

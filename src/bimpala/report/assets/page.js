@@ -1,5 +1,5 @@
 "use strict";
-// What the whole page does: enlarging and stacking figures, copying commands, and moving between sections.
+// What the whole page does: enlarging figures, fitting figures and tables to a narrow window, and copying commands.
 
 const $ = (id) => document.getElementById(id);
 const all = (selector) => [...document.querySelectorAll(selector)];
@@ -27,14 +27,32 @@ function stack(figure) {
 addEventListener("load", () => all(".plot").forEach(stack));
 PHONE.onchange = () => all(".plot").forEach(stack);
 
+// A table that is wider than its place becomes a list, in which each number stands beside its column's name.
+const tableFitter = new ResizeObserver((entries) => {
+  requestAnimationFrame(() => {
+    for (const { target } of entries) {
+      target.classList.remove("listed");
+      target.classList.toggle("listed", target.scrollWidth > target.clientWidth);
+    }
+  });
+});
+for (const table of all(".table")) tableFitter.observe(table);
+
+function zoom(closer) {
+  $("enlarged").classList.toggle("closer", closer);
+  $("zoom").textContent = closer ? "Fit the window" : "Zoom in";
+  $("enlarged").scrollTo(0, 0);
+}
+
 for (const button of all(".enlarge")) {
   button.onclick = () => {
     const { src, alt } = button.querySelector("img");
     Object.assign($("enlarged").querySelector("img"), { src, alt });
     $("enlarged").showModal();
+    zoom(false);
   };
 }
-$("enlarged").onclick = () => $("enlarged").close();
+$("enlarged").onclick = ({ target }) => (target === $("zoom") ? zoom(!$("enlarged").matches(".closer")) : $("enlarged").close());
 
 for (const button of all(".copy")) {
   button.onclick = async () => {
@@ -42,19 +60,5 @@ for (const button of all(".copy")) {
     await navigator.clipboard.writeText(button.previousElementSibling.textContent);
     button.textContent = "Copied";
     setTimeout(() => (button.textContent = "Copy"), 1500);
-  };
-}
-
-// A table that Tab reaches keeps the arrow keys, to scroll. One that is clicked does not.
-for (const table of all(".wide")) table.onclick = () => table.blur();
-
-// The address holds the viewer's place, so these links leave it alone.
-for (const link of all("nav a")) {
-  link.onclick = (event) => {
-    event.preventDefault();
-    const section = $(link.hash.slice(1));
-    section.tabIndex = -1;
-    section.focus({ preventScroll: true });
-    section.scrollIntoView();
   };
 }

@@ -3,7 +3,8 @@
 
 const data = JSON.parse($("data").textContent);
 const STEP_MS = 250, ADDRESS_MS = 100, MOST_BARS = 6;
-let timer = null, addressing = null, chosenNode = "output";
+const VISITED = "visited"; // marks the places in the history at which the browser knows where to scroll
+let timer = null, addressing = null, pendingAddress = null, chosenNode = "output";
 
 const signed = (x, digits = 3) => (x < 0 ? "−" : "+") + String(Number(Math.abs(x).toPrecision(digits)));
 const fixed = (x) => (x < 0 ? "−" : "+") + Math.abs(x).toFixed(3);
@@ -62,8 +63,12 @@ function showPolicy(episode, step, view) {
   for (const end of ["x1", "x2"]) marker.setAttribute(end, x(step));
   const taken = data.actions.find(({ rows }) => rows.includes(episode.rows[step]));
   const count = taken.rows.length, reward = (x) => Number(x.toPrecision(6));
+  const chance = view.probabilities[data.actions.indexOf(taken)];
+  const likeliest = data.actions[view.probabilities.indexOf(Math.max(...view.probabilities))];
   $("chosen").textContent =
-    `It chose “${taken.name}”, for a reward of ${reward(episode.rewards[step])}.` +
+    `Actions are drawn at random, with these probabilities. It drew “${taken.name}”, at ${percent(chance)}` +
+    (likeliest === taken ? "" : `, though “${likeliest.name}” was likelier`) +
+    `, for a reward of ${reward(episode.rewards[step])}.` +
     (count > 1 ? ` ${count} actions do that: the bar adds their probabilities, and the panels explain their mean logit.` : "");
   $("outcome").textContent =
     `The reward that it expects, in training's scale: ${low.toFixed(2)} to ${high.toFixed(2)} over this episode.`;
@@ -114,9 +119,10 @@ function showCircuit(episode, step, { circuit, action }, frame) {
   const eigenvalue = chosen.eigenvalue == null ? "" : `, with λ = ${signed(chosen.eigenvalue)},`;
   $("node").textContent =
     chosen === output
-      ? `The logit is ${fixed(output.score)}: the ${output.map ? "pixels" : "inputs"} give ${fixed(pixels)} and the biases ${fixed(base)}.`
-      : `${chosen.name}${eigenvalue} carries ${fixed(chosen.score)} of the logit's ${fixed(output.score)}.`;
+      ? `The centred logit is ${fixed(output.score)}: the ${output.map ? "pixels" : "inputs"} give ${fixed(pixels)} and the biases ${fixed(base)}.`
+      : `${chosen.name}${eigenvalue} carries ${fixed(chosen.score)} of the centred logit's ${fixed(output.score)}.`;
   $("looks").replaceChildren(...(chosen.map ? [looks(chosen, frame, episode.landmarks[step])] : bars(chosen.inputs)));
+  if ($("box")) $("box").hidden = !chosen.box;
   const words = { pixels: output.map ? "pixels, directly" : "inputs", remainder: `the other ${others.toLocaleString("en")} nodes` };
   const label = (source) =>
     nodes.some(({ name }) => name === source)
@@ -128,7 +134,7 @@ function showCircuit(episode, step, { circuit, action }, frame) {
   const [purpose, command] =
     chosen !== output && data.taped
       ? ["The training experience that built it:", chosen.eigenvalue == null ? commandAt(attribute, episode, step) : attribute]
-      : ["The whole circuit, with its figure and its test:", `${commandAt(`bimpala circuit ${data.source}`, episode, step)} --action ${action}`];
+      : ["The whole circuit, with its figure and its test:", `${commandAt(`bimpala circuit ${data.source}`, episode, step)} --action ${action} --centred`];
   $("purpose").textContent = purpose;
   $("command").textContent = command;
 }
@@ -173,17 +179,40 @@ function show(wanted) {
 function writeAddress() {
   const { level } = data.episodes[$("episode").selectedIndex];
   const place = new URLSearchParams({ level, step: $("step").value, ...(chosenNode !== "output" && { node: chosenNode }) });
+  pendingAddress = `#${place}`;
   clearTimeout(addressing);
-  addressing = setTimeout(() => history.replaceState(null, "", `#${place}`), ADDRESS_MS);
+  addressing = setTimeout(flushAddress, ADDRESS_MS);
 }
 
+function flushAddress() {
+  if (pendingAddress) history.replaceState(VISITED, "", pendingAddress);
+  pendingAddress = null;
+}
+
+// An address without a level is the page's own or a section's, and leaves the viewer as it is.
 function readAddress() {
-  const place = new URLSearchParams(location.hash.slice(1));
-  const indexOf = (choices, name) => Math.max(choices.map(String).indexOf(place.get(name)), 0);
-  $("episode").selectedIndex = indexOf(data.episodes.map(({ level }) => level), "level");
-  chosenNode = place.get("node") ?? "output";
+  const place = new URLSearchParams(location.hash.slice(1)), level = place.get("level");
   pause();
-  show(Number(place.get("step")) || 0);
+  if (level === null) return show($("step").valueAsNumber);
+  const index = data.episodes.findIndex((episode) => String(episode.level) === level);
+  const step = Number(place.get("step") ?? 0), found = data.episodes[index]?.steps[step] !== undefined;
+  $("episode").selectedIndex = index < 0 ? data.opening : index;
+  chosenNode = place.get("node") ?? "output";
+  show(found ? step : 0);
+  $("absent").hidden = found;
+  if (!found) sayAbsent(level, index < 0 ? null : place.get("step"));
+  if (history.state !== VISITED) (found ? document.querySelector(".viewer") : $("absent")).scrollIntoView();
+  history.replaceState(VISITED, "");
+}
+
+function sayAbsent(level, step) {
+  const [words, command] = $("absent").children, shown = data.episodes[$("episode").selectedIndex];
+  const asked = step === null ? `level ${level}` : `step ${step} of level ${level}`;
+  command.hidden = step !== null || !/^\d+$/.test(level);
+  words.textContent =
+    `The address asks for ${asked}, which is not in this page. This is the start of level ${shown.level} instead.` +
+    (command.hidden ? "" : " For a page that has it:");
+  command.firstChild.textContent = `bimpala report ${data.source} --level ${level}` + (data.seed === "0" ? "" : ` --seed ${data.seed}`);
 }
 
 function pause() {
@@ -193,6 +222,7 @@ function pause() {
 }
 
 function go(step) {
+  $("absent").hidden = true;
   show(step);
   writeAddress();
 }
@@ -236,13 +266,15 @@ function start() {
   $("episode").onchange = () => switchEpisode(0);
   document.addEventListener("keydown", (event) => {
     // The browser keeps its shortcuts. But many keyboards need AltGr or Option for a bracket, which also set these.
-    const arrow = event.key.startsWith("Arrow"), typed = "[]".includes(event.key) && event.altKey;
+    const typed = "[]".includes(event.key) && event.altKey;
     if (!Object.hasOwn(KEYS, event.key) || event.metaKey || ((event.ctrlKey || event.altKey) && !typed)) return;
-    if ($("enlarged").open || (arrow && event.target.matches(".wide"))) return;
+    if ($("enlarged").open) return;
     event.preventDefault();
     KEYS[event.key]();
   });
   document.body.style.setProperty("--zoom", 64 / (64 - 2 * data.margin));
+  for (const link of all("a[href^='#']")) link.onclick = flushAddress; // so that Back returns to this view
+  $("episode").selectedIndex = data.opening;
   onhashchange = onpageshow = readAddress;
   readAddress();
 }

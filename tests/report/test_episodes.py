@@ -1,0 +1,56 @@
+"""The page picks episodes that show something, and says what the game is."""
+
+import numpy as np
+import pytest
+
+from bimpala.analyses.subject import Subject
+from bimpala.envs import Episode, Gymnasium, ProcGen, play
+from bimpala.envs.actions import MOVES
+from bimpala.envs.procgen import GAMES
+from bimpala.report import games
+from bimpala.report.episodes import passing_by, telling_levels
+from bimpala.report.examination import examine
+
+
+@pytest.fixture
+def subject(quickstart_run):
+    return Subject.open(quickstart_run)
+
+
+def test_it_opens_on_failures_of_the_kind_that_was_asked_about(subject):
+    examination, skipped = examine(subject, 12, 0, "size == 7", [])
+    levels = telling_levels(subject.agent, examination, 20)
+    episodes = play(subject.agent, levels, max_steps=20)
+    assert not skipped and len(set(levels)) == 4
+    assert subject.env.facts(levels[:3])["size"] == [7, 7, 7]
+    assert [episode.solved for episode in episodes] == [False, False, True, True]
+    assert min(len(episode.actions) for episode in episodes) > 1
+
+
+def test_a_kind_that_no_level_has_is_left_out_and_not_fatal(subject):
+    examination, skipped = examine(subject, 2, 0, "colour == 1", [])
+    assert examination.asked is None and "colour" in skipped["play on levels where colour == 1"]
+
+
+def test_a_mouse_passes_the_cheese_by_if_it_comes_nearer_and_draws_away():
+    env = ProcGen("maze", four_moves=True)
+    maze = next(maze for level in range(20) if (maze := env.maze(level)).distance() > 4)
+    there = [list(MOVES).index(maze.with_mouse(cell).next_move()) for cell in maze.path()[:3]]
+    back = [3 - action for action in there[::-1]]
+
+    def passed(actions):
+        return passing_by(env, Episode(maze.level, np.array(actions), np.zeros(1), False, None))
+
+    assert (passed(there), passed(there + back[:2]), passed(there + back)) == (0, 2, 3)
+
+
+def test_every_game_is_described_with_its_actions():
+    assert all(game in games.describe(ProcGen(game)) for game in GAMES)
+    assert games.describe(ProcGen("maze")).endswith("left, down, up, right and stay.")
+    cart = games.describe(Gymnasium("CartPole-v1"))
+    assert "0 is “Push cart to the left” and 1 is “Push cart to the right”" in cart and "http" not in cart
+
+
+def test_every_fact_of_the_maze_is_explained():
+    env = ProcGen("maze")
+    assert all(games.explain_facts(env, f"where {fact} <= 3").startswith(f"“{fact}” is") for fact in env.facts([0]))
