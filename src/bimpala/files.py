@@ -72,7 +72,10 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 def checksum(tensor: Tensor) -> int:
     """CRC-32 of a tensor's bytes, in row-major order."""
-    return zlib.crc32(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    flat = tensor.detach().cpu().contiguous().reshape(-1)
+    return zlib.crc32(
+        flat.as_strided(flat.shape, [1]).view(torch.uint8).numpy().data
+    )  # a lone number may have any stride
 
 
 def quick_checksum(tensor: Tensor) -> int:

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from bimpala import Run, analyses
+from bimpala import Run, analyses, eigen
+from bimpala.viz.pixel_maps import lay_over
 
 
 @pytest.mark.slow
@@ -51,6 +52,16 @@ def test_the_video_shows_each_step_and_spares_a_file_that_it_did_not_make(cli, q
     assert "no record of making it" in cli.refusal("evaluate", quickstart_run, "--video=mine.gif")
 
 
+def test_the_video_can_show_the_pixel_map_of_the_action_taken(cli, quickstart_run):
+    played = analyses.evaluate(quickstart_run, level=5, max_steps=1, video="map.gif", pixel_map=True)
+    run = Run(quickstart_run)
+    frame = run.env.make_level(5).frame
+    found = eigen.circuit(run.agent(), frame, action=int(played.result.episodes[0].actions[0]), centred=True)
+    with Image.open("map.gif") as video:
+        shown = np.asarray(video.convert("RGB"), float)[42 : 42 + 196 : 7, 6 : 6 + 196 : 7]
+    assert np.abs(shown - lay_over(frame, found.pixels.numpy())[18:46, 18:46]).mean() < 6
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -63,6 +74,7 @@ def test_the_video_shows_each_step_and_spares_a_file_that_it_did_not_make(cli, q
         (["maze", "--level=-1"], "level must be between"),
         (["maze", "--kind=size"], "no kind of level"),
         (["maze", "--video=a.mp4"], "ends in .gif"),
+        (["maze", "--pixel_map"], "only with --video"),
         (["maze", "--game=pong"], "unknown game"),
     ],
 )

@@ -59,7 +59,7 @@ def test_listed_levels_get_their_share_and_those_left_out_never_come(make):
     env = make(num_levels=4, without_levels=[1, 2], more_of=[1_000_001], more_share=0.5)
     counts = Counter(levels_met(env, 200))
     assert counts.keys() == {0, 3, 1_000_001} and 80 < counts[1_000_001] < 120
-    assert env.task.levels.held_out(2) == range(1_000_002, 1_000_004)
+    assert env.as_task().levels.held_out(2) == range(1_000_002, 1_000_004)
     game = env.make(2)
     game.begin(77)
     assert np.array_equal(game.frame, env.make_level(77).frame)

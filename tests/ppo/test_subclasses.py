@@ -9,7 +9,7 @@ from lightning import Trainer
 from plugins import Colours, MeanColour
 from training import ROUNDING, imbalance
 
-from bimpala import Agent, InputError, dual
+from bimpala import Agent, InputError, dual, envs
 from bimpala.ppo import PPO, Rollouts
 from bimpala.ppo.actor import graph_obstacle
 from bimpala.tf32 import TF32
@@ -34,6 +34,27 @@ def test_the_settings_are_attributes():
     module.value_weight = 0
     before = module.network.value.weight.clone()
     assert fit(module).network.value.weight.equal(before) and replay(module).drift == 0
+    assert module.run.settings["model.value_weight"] == 0
+    assert PPO.load_from_checkpoint(module.run.checkpoint, network=MeanColour()).value_weight == 0
+
+
+def test_a_subclass_keeps_its_own_attributes_of_common_names():
+    class Mine(envs.ProcGen):
+        def __init__(self):
+            super().__init__(backgrounds=False)
+            self.task = self.mix = self.training_levels = "mine"
+
+        def make(self, seed):
+            game = super().make_level(1_000_000 + seed % 2)
+            game.view = "mine"
+            return game
+
+    module = PPO(Agent(channels=2, hidden=4, stride=4), total_steps=8)
+    module.policy = module.progress = module.statistics = "mine"
+    data = Rollouts(Mine(), num_envs=2, rollout_steps=2, minibatch_size=4, passes=1)
+    Trainer(accelerator="cpu", default_root_dir="run", logger=False, enable_progress_bar=False).fit(module, data)
+    assert module.policy == module.progress == module.statistics == "mine"
+    assert module.run.agent().origin.steps == 8 and module.run.task.levels is None
 
 
 def test_forward_acts_trains_and_replays():
@@ -131,8 +152,13 @@ class Mine(envs.Gymnasium):
     pass
 
 
+class Doubled(gymnasium.ObservationWrapper):
+    def observation(self, observation):
+        return 2 * observation
+
+
 gymnasium.register("OwnPole-v0", "__main__:Pole", max_episode_steps=9)
-games = [VectorEnv(Mine("OwnPole-v0"), [1, 2], workers=workers) for workers in (0, 1)]
+games = [VectorEnv(Mine("OwnPole-v0", wrappers=["__main__.Doubled"]), [1, 2], workers=workers) for workers in (0, 1)]
 for each in games:
     each.step([0, 1])
     each.close()

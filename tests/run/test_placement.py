@@ -200,13 +200,49 @@ def test_a_run_that_is_going_on_is_neither_resumed_nor_joined():
 
 
 def test_runs_that_share_a_data_module_are_those_of_a_new_one_with_the_seed_of_their_start():
+    seed_everything(1)
     shared = new_data(overlap=True)
-    for name, seed, data in (("a", 1, shared), ("b", 7, shared), ("c", 7, new_data(overlap=True))):
+    for name, seed in (("a", 1), ("b", 7), ("c", 7)):
         seed_everything(seed)
+        data = new_data(overlap=True) if name == "c" else shared
         fit(new_trainer(name, history=False), PPO(MeanColour(), total_steps=32, anneal=True), data)
     assert torch.equal(*(bimpala.load(name, into=MeanColour()).logits.weight for name in "bc"))
     assert Run("b").config["seed_everything"] == 7
     assert Run("b").curves["charts/learning_rate"].values == pytest.approx([5e-4, 3.75e-4, 2.5e-4, 1.25e-4])
+
+
+def test_a_data_module_keeps_the_seed_that_it_was_made_with_or_given():
+    seed_everything(3)
+    made, given = new_data(), new_data()
+    given.seed = 5
+    seed_everything(7)
+    with pytest.warns(UserWarning, match="has the seed 3, which was set when its Rollouts were made, and not 7"):
+        fit(new_trainer("made", history=False), PPO(MeanColour(), total_steps=8), made)
+    fit(new_trainer("given", history=False), PPO(MeanColour(), total_steps=8), given)
+    assert [Run(name).config["seed_everything"] for name in ("made", "given")] == [3, 5]
+
+
+def maze_data(first):
+    env = bimpala.envs.ProcGen(start_level=first, num_levels=50, backgrounds=False)
+    return Rollouts(env, num_envs=2, rollout_steps=2, minibatch_size=4, passes=1)
+
+
+def test_weights_take_their_training_levels_to_a_new_run_and_a_run_keeps_its_range():
+    network = bimpala.Agent(channels=2, hidden=4, stride=4)
+    fit(new_trainer("first", history=False), PPO(network, total_steps=4), maze_data(1_000_000))
+    with pytest.raises(InputError, match="cannot go on with start_level = 0, since its games hold 1000000"):
+        fit(new_trainer("moved", False), PPO(network, total_steps=8), maze_data(0), ckpt_path=Run("first").checkpoint)
+    fit(new_trainer("second", history=False), PPO(bimpala.load("first"), total_steps=4), maze_data(1_000_050))
+    fresh = PPO(bimpala.Agent(channels=2, hidden=4, stride=4), total_steps=8)
+    fit(new_trainer("second", history=False), fresh, maze_data(1_000_050), ckpt_path=Run("second").checkpoint)
+    assert Run("second").agent().origin.steps == 8
+    assert Run("second").task.levels.held_out(10).start == 1_000_100
+
+
+def test_weights_that_name_no_levels_leave_none_held_out(quickstart_run):
+    torch.save(bimpala.load(quickstart_run).state_dict(), "bare.pt")
+    run = bimpala.fit((), [*SMALL[1:], "--total_steps=64", "--weights_from=bare.pt"], start_from=quickstart_run)
+    assert run.task.levels is None
 
 
 def test_a_milestones_agent_is_there_before_its_checkpoint(monkeypatch):

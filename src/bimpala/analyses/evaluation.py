@@ -19,7 +19,6 @@ from bimpala.display import Parts, Table, estimate
 from bimpala.envs.base import HELD_OUT
 from bimpala.envs.play import MAX_LEVELS, level_range, step_limit, stopped_early
 from bimpala.errors import InputError
-from bimpala.geometry import geometry_of
 from bimpala.intervals import Estimate
 from bimpala.paths import PathLike
 
@@ -140,6 +139,7 @@ def evaluate(
     behaviour: Any = None,
     visited: bool = False,
     video: PathLike | None = None,
+    pixel_map: bool = False,
     game: str | None = None,
     mode: str | None = None,
     at: int | None = None,
@@ -155,7 +155,9 @@ def evaluate(
     subject = Subject.open(agent, device, into, game, env, at, mode=mode)
     env = subject.env
     outputs = None if out is None else reserve(Evaluated, out)
-    film = None if video is None else Video(video)
+    if pixel_map and video is None:
+        raise InputError("--pixel_map goes only with --video")
+    film = None if video is None else Video(video, env, pixel_map)
     chosen = _chosen(subject, env, levels, start_level, level, kind)
     settings: dict = {"max_steps": max_steps, "seed": seed}
     tendency = None
@@ -175,7 +177,7 @@ def evaluate(
     random = evaluation(envs.random_policy(env), greedy=False)
     if film:
         failures_first = sorted(played.episodes, key=lambda episode: episode.solved)
-        film.write(failures_first if level is None else played.episodes, env, geometry_of(subject.agent))
+        film.write(failures_first if level is None else played.episodes, env, subject.agent)
 
     task = {name: getattr(env, name, None) for name in ("game", "mode", "four_moves", "max_size", "random_start")}
     settings |= task | {"task": env.title, "levels": len(chosen), "start_level": chosen[0]}
@@ -230,6 +232,7 @@ COMMAND = Command(
     {
         "--level": Option("play just these levels", whole, nargs="+"),
         "--video": Option("write a GIF of up to 8 levels: those of --level, or failures first", metavar="FILE.gif"),
+        "--pixel_map": Option("colour the video: red pixels count for the action taken, blue against", const=True),
         "--greedy": Option("take the likeliest action instead of sampling", const=True),
         "--out": Option("folder for the result (default: nothing is saved)"),
     },

@@ -130,7 +130,7 @@ class Subject:
         trained = task_of(self.agent)
         if trained is None or self.given_env is None:
             return trained
-        return trained if trained.same_game(self.given_env.task) else None
+        return trained if trained.same_game(self.given_env.as_task()) else None
 
     def warn_if_trained_on(self, levels: Sequence[int]) -> None:
         known = self.training and self.training.levels

@@ -57,12 +57,12 @@ class HeldOut(Watcher):
         self.random = None
         data = pl_module.rollouts
         self.limit = self.max_steps or (data.max_episode_steps if math.isinf(data.env.timeout) else None)
-        self.unseen = UnseenLevels.of(pl_module.rollouts.env.task, len(self.levels), self.options["start_level"])
+        self.unseen = UnseenLevels.of(pl_module.trained_task(), len(self.levels), self.options["start_level"])
         self.levels = self.unseen.levels
 
     def watch(self, trainer: Trainer, module: PPO) -> None:
         if due(module, self.times):
-            self._play(trainer, module, module.policy)
+            self._play(trainer, module, module.acting_network)
 
     def _play(self, trainer: Trainer, module: PPO, network: nn.Module) -> None:
         env = module.rollouts.env

@@ -75,7 +75,7 @@ def match_eigenvectors(
     check_range("top", top, 1, MAX_TOP)
     check_range("seed", seed, 0, 2**63)
     if frames is None:
-        if len({repr(environment_of(agent).task) for agent in agents}) > 1:
+        if len({repr(environment_of(agent).as_task()) for agent in agents}) > 1:
             raise InputError("these agents do not share a game and its options: pass the frames to match them on")
         frames = wandering_frames(environment_of(agents[0]), 512, seed)
     check_range("the number of frames", len(frames), MIN_FRAMES, MAX_FRAMES)

@@ -58,7 +58,7 @@ class Game(ABC):
         """Play this level in place of the episode that has just begun. Only level replay needs it."""
         raise InputError(f"level replay needs a game that can begin any level: give {type(self).__name__} a `begin`")
 
-    def view(self) -> Hashable:
+    def frame_key(self) -> Hashable:
         """Something short that is equal wherever the frame is."""
         return hashlib.sha256(self.frame.tobytes()).digest()
 
@@ -91,14 +91,13 @@ class Environment(ABC):
         return type(self).__name__
 
     @property
-    def training_levels(self) -> TrainingLevels | None:
+    def levels_in_training(self) -> TrainingLevels | None:
         """The levels that `make` draws from. Unless they are known, no level is called held out."""
         return None
 
-    @property
-    def task(self) -> Task:
+    def as_task(self) -> Task:
         """This environment as the plain data that runs and agents keep."""
-        return Task(f"{type(self).__module__}.{type(self).__qualname__}", levels=self.training_levels)
+        return Task(f"{type(self).__module__}.{type(self).__qualname__}", levels=self.levels_in_training)
 
     def check_in_view(self, agent: object) -> None:  # noqa: B027 (most tasks hide nothing)
         """Refuse an agent that cannot see all of the task."""

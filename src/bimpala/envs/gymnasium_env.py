@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from bimpala.envs.base import Environment, Frame, Game, Picture
-from bimpala.envs.gymnasium_making import Wrapper, copy_env, is_harmless, make_env
+from bimpala.envs.gymnasium_making import Wrapper, copy_env, is_harmless, make_env, portable
 from bimpala.envs.levels import EVEN, HELD_OUT, Mix
 from bimpala.envs.mixing import Mixing
 from bimpala.envs.repeatability import check_repeatable
@@ -82,26 +82,34 @@ class Gymnasium(Mixing, Environment):
         self.read_mixing(without_levels, more_of, more_share, Gymnasium)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        """A worker process does not know an id that the user's script registered, so its entry goes along."""
+        """A worker process does not know an id that the user's script registered, so its entry goes along.
+
+        So do the wrappers that the script defines.
+        """
         from gymnasium.envs.registration import load_env_creator, registry
 
         spec = registry.get(self.id) if isinstance(self.id, str) else None
         if spec is not None and isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
             spec = replace(spec, entry_point=load_env_creator(spec.entry_point))  # type: ignore[arg-type]
-        return _registered, (type(self), spec), vars(self)
+        return _registered, (type(self), spec), vars(self) | {"wrappers": portable(self.wrappers)}
 
     @property
     def options(self) -> dict[str, Any]:
         """The arguments of this class's own constructor."""
         return {name: getattr(self, name) for name in _OPTIONS}
 
-    @property
-    def task(self) -> Task:
+    def as_task(self) -> Task:
         try:
             options = json.loads(json.dumps(self.options))
         except TypeError:  # an argument is an object, so only its user can make it again
             options = {}
-        return Task(GYMNASIUM, options, self.training_levels, None if type(self) is Gymnasium else type(self).__name__)
+        return Task(
+            GYMNASIUM, options, self.levels_in_training, None if type(self) is Gymnasium else type(self).__name__
+        )
+
+    @property
+    def _draws_own_levels(self) -> bool:
+        return type(self).make is not Gymnasium.make
 
     @staticmethod
     def needs_no_import(options: Mapping[str, Any]) -> bool:
@@ -115,7 +123,10 @@ class Gymnasium(Mixing, Environment):
         game = self.make_level(0)
         starts = np.empty((len(levels), *self.shape), self.dtype)
         for start, level in zip(starts, levels, strict=True):
-            game.begin(int(level))
+            if type(self).make_level is Gymnasium.make_level:
+                game.begin(int(level))  # far quicker than a new game
+            else:
+                game = self.make_level(int(level))
             start[:] = game.frame
         return {f"start_{i}": column.tolist() for i, column in enumerate(starts.T)}
 
@@ -178,7 +189,7 @@ class Gymnasium(Mixing, Environment):
         return raw
 
     def make(self, seed: int) -> "GymnasiumGame":
-        return GymnasiumGame(self, seed, 0, self.mix)
+        return GymnasiumGame(self, seed, 0, self.level_mix)
 
     def make_level(self, level: int) -> "GymnasiumGame":
         return GymnasiumGame(self, integer("level", level, 0, 2**31 - 1), -1)

@@ -44,6 +44,17 @@ def make_env(id: Any, kwargs: Mapping[str, Any] | None, wrappers: list[Wrapper] 
     return env
 
 
+def portable(wrappers: list[Wrapper] | None) -> list[Wrapper] | None:
+    """With the classes of the running script in place of their paths, which mean nothing in another process."""
+
+    def own(wrapper: Wrapper) -> Wrapper:
+        given = wrapper if isinstance(wrapper, dict) else {"class_path": wrapper}
+        path = given["class_path"]
+        return given | {"class_path": imported(path)} if str(path).startswith("__main__.") else wrapper
+
+    return wrappers and [own(wrapper) for wrapper in wrappers]
+
+
 def copy_env(env: Any) -> Any:
     try:
         return copy.deepcopy(env)
@@ -71,9 +82,13 @@ def _wrapped(env: Any, wrapper: Wrapper) -> Any:
     given = wrapper if isinstance(wrapper, dict) else {"class_path": wrapper}
     path = given.get("class_path")
     arguments = given.get("init_args") or {}
-    if not isinstance(path, str) or not isinstance(arguments, dict) or given.keys() - {"class_path", "init_args"}:
+    if (
+        not isinstance(path, str | type)
+        or not isinstance(arguments, dict)
+        or given.keys() - {"class_path", "init_args"}
+    ):
         raise InputError(f"a wrapper is a class path, or a dict of `class_path` and `init_args`, not {wrapper!r}")
-    kind = imported(path)
+    kind = imported(path) if isinstance(path, str) else path
     # YAML and JSON have no tuples, on which Gymnasium insists for shapes.
     arguments = {name: tuple(x) if isinstance(x, list) else x for name, x in arguments.items()}
     try:

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import struct
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bimpala.errors import InputError
 
@@ -22,21 +22,33 @@ class TrainingLevels:
     Attributes:
         count: 0 stands for all 2³¹ levels. Training meets so few of those that any other counts as held out.
         listed: Levels that it was also given by their numbers.
+        earlier: The `first` and `count` of each other training that the same weights had before.
     """
 
     first: int = 0
     count: int = 0
     listed: tuple[int, ...] = ()
+    earlier: tuple[tuple[int, int], ...] = ()
+
+    def after(self, before: "TrainingLevels") -> "TrainingLevels":
+        """These, for weights that have already trained on others."""
+        spans = {(before.first, before.count), *before.earlier, *self.earlier} - {(self.first, self.count)}
+        listed = dict.fromkeys([*self.listed, *before.listed])
+        return replace(self, listed=tuple(listed), earlier=tuple(sorted(spans)))
+
+    @property
+    def _spans(self) -> list[range]:
+        return [range(first, first + count) for first, count in [(self.first, self.count), *self.earlier]]
 
     def among(self, levels: Iterable[int]) -> list[int]:
         """Those of these levels that are not held out."""
-        span = range(self.first, self.first + self.count)
+        spans = self._spans
         listed = set(self.listed)
-        return [level for level in levels if level in span or level in listed]
+        return [level for level in levels if level in listed or any(level in span for span in spans)]
 
     def held_out(self, count: int, start: int = HELD_OUT) -> range:
         """The first `count` consecutive levels from `start` on that are held out."""
-        taken = [range(self.first, self.first + self.count), *(range(level, level + 1) for level in self.listed)]
+        taken = [*self._spans, *(range(level, level + 1) for level in self.listed)]
         for span in sorted(filter(None, taken), key=lambda span: span.start):
             if span.start < start + count and start < span.stop:
                 start = span.stop

@@ -44,20 +44,29 @@ class Mixing:
         self.without_levels = _read_without(without_levels, self.start_level, self.num_levels)
         self.more_of = _read_more(more_of, self.without_levels)
         if isinstance(self.more_of, str) and type(self) is own_class:  # a subclass's facts may need its constructor
-            levels_of_kind(self.more_of, self.training_levels, self.without_levels, self.facts, most=1)
+            levels_of_kind(self.more_of, self._pool, self.without_levels, self.facts, most=1)
 
     @property
-    def training_levels(self) -> TrainingLevels:
+    def levels_in_training(self) -> TrainingLevels | None:
+        """A subclass that makes its own games may draw any levels."""
+        return None if self._draws_own_levels else self._pool
+
+    @property
+    def _draws_own_levels(self) -> bool:
+        raise NotImplementedError
+
+    @property
+    def _pool(self) -> TrainingLevels:
         listed = tuple(self.more_of) if isinstance(self.more_of, list) else ()
         return TrainingLevels(self.start_level, self.num_levels, listed)
 
     @property
-    def mix(self) -> Mix:
+    def level_mix(self) -> Mix:
         """Finding the levels of a rare kind takes seconds, so it waits until a game needs them."""
         favoured = self.more_of or []
         if isinstance(favoured, str):
             if self._found is None or self._found[0] != self.options:
-                levels = levels_of_kind(favoured, self.training_levels, self.without_levels, self.facts)
+                levels = levels_of_kind(favoured, self._pool, self.without_levels, self.facts)
                 self._found = self.options, levels
             favoured = self._found[1]
         return Mix(frozenset(self.without_levels or ()), favoured, self.more_share)

@@ -267,7 +267,7 @@ class _Attempt:
         self._look()
 
     def _look(self) -> None:
-        self.view = self.game.view()
+        self.view = self.game.frame_key()
 
     def move(self, greedy: bool, max_steps: int | None) -> Episode | None:
         logits = self.known[self.view]

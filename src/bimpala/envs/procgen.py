@@ -113,18 +113,21 @@ class ProcGen(Mixing, Environment):
         """The arguments of ProcGen's own constructor."""
         return {name: getattr(self, name) for name in inspect.signature(ProcGen).parameters}
 
-    @property
-    def task(self) -> Task:
+    def as_task(self) -> Task:
         options = self.options
         if isinstance(self.more_of, str) and type(self).facts is not ProcGen.facts:
-            options["more_of"] = list(self.mix.favoured)  # plain ProcGen lacks the facts that chose them
-        return Task(PROCGEN, options, self.training_levels, self.subclass)
+            options["more_of"] = list(self.level_mix.favoured)  # plain ProcGen lacks the facts that chose them
+        return Task(PROCGEN, options, self.levels_in_training, self.subclass)
 
     @property
     def subclass(self) -> str | None:
         """This class's name if it makes its own games, for which plain ProcGen's may not stand in."""
         own = any(getattr(type(self), name) is not getattr(ProcGen, name) for name in ("make", "make_level", "_game"))
         return type(self).__name__ if own else None
+
+    @property
+    def _draws_own_levels(self) -> bool:
+        return self.subclass is not None
 
     @staticmethod
     def warn_of_subclass(name: str | None) -> None:
@@ -162,7 +165,7 @@ class ProcGen(Mixing, Environment):
 
     def make(self, seed: int) -> ProcGenGame:
         check_range("seed", seed, 0, MAX_SEED)
-        return self._game(Draws(int(seed), self.start_level, self.num_levels, self.mix), self.vary_start)
+        return self._game(Draws(int(seed), self.start_level, self.num_levels, self.level_mix), self.vary_start)
 
     def make_level(self, level: int) -> ProcGenGame:
         check_range("level", level, 0, MAX_SEED - 1)
@@ -184,7 +187,7 @@ class ProcGen(Mixing, Environment):
             self._layouts,
             first=self.start_level,
             count=self.num_levels,
-            mix=lambda: self.mix,
+            mix=lambda: self.level_mix,
             chosen=self._layouts.edited or self.more_of is not None,
             vary_start=self.vary_start,
         )

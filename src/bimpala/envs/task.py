@@ -5,7 +5,7 @@ It is plain data. Agent files, checkpoints and tapes hold all of it, and a confi
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from bimpala.envs.levels import HELD_OUT, TrainingLevels
@@ -45,6 +45,12 @@ class Task:
     def _name(self) -> tuple[str | None, ...]:
         return self.class_path, self.game, self.init_args.get("id"), self.subclass
 
+    def after(self, before: "Task | None") -> "Task":
+        """This task, for weights that have already trained on another. In the same game, those levels count too."""
+        if before is None or self.levels is None or before._name[:-1] != self._name[:-1]:
+            return self
+        return replace(self, levels=before.levels and self.levels.after(before.levels))
+
     def stored(self) -> dict[str, Any]:
         return asdict(self)
 
@@ -52,7 +58,10 @@ class Task:
     def from_stored(cls, stored: Mapping[str, Any]) -> "Task":
         try:
             levels = stored["levels"] and TrainingLevels(
-                **stored["levels"] | {"listed": tuple(stored["levels"]["listed"])}
+                stored["levels"]["first"],
+                stored["levels"]["count"],
+                tuple(stored["levels"]["listed"]),
+                tuple((first, count) for first, count in stored["levels"]["earlier"]),
             )
             return cls(str(stored["class_path"]), dict(stored["init_args"]), levels, stored["subclass"])
         except (KeyError, TypeError, ValueError) as error:

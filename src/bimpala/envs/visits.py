@@ -95,7 +95,7 @@ def _credits(env: Environment, episodes: Sequence[Episode]) -> list[Credit]:
     found: dict[Hashable, Credit] = {}
     for episode, row in zip(episodes, advantages, strict=True):
         for step, game in enumerate(steps_of(env, episode)):
-            view = game.view()
+            view = game.frame_key()
             if view not in found:
                 found[view] = Credit(game.frame.copy(), episode.level, np.zeros(env.actions))
             found[view].advantages[episode.actions[step]] += row[step]

@@ -17,6 +17,7 @@ from torch import nn
 from bimpala import tf32
 from bimpala.devices import check_compiler
 from bimpala.envs import Environment
+from bimpala.envs.task import Task
 from bimpala.errors import InputError, RunError, check_range
 from bimpala.files import is_plain, plain
 from bimpala.nn import Agent, Origin
@@ -38,7 +39,8 @@ class AgentModule(LightningModule):
     """Everything of `PPO` that is not the algorithm.
 
     Attributes:
-        progress: That of the run which it trains, or replays.
+        run_progress: That of the run which it trains, or replays.
+        earlier_task: That on which its weights trained before this fit, if any.
         reported: What `report` was given in this iteration.
         iterations: The length of the schedule. The trainer's own limits may stop the run sooner.
     """
@@ -51,8 +53,9 @@ class AgentModule(LightningModule):
         self.save_hyperparameters(ignore=objects, logger=False)  # a checkpoint holds only plain data
         self.network = (Agent() if network is None else network).train()
         self.total_steps = math.ceil(total_steps)
-        self.progress = Progress()
-        self.statistics = Statistics()
+        self.run_progress = Progress()
+        self.run_statistics = Statistics()
+        self.earlier_task: Task | None = None
         self.reported: dict[str, float] = {}
         self.whole_iteration = True
         self._network_given = network is not None
@@ -70,7 +73,7 @@ class AgentModule(LightningModule):
         """Called before an iteration's first minibatch."""
 
     @property
-    def policy(self) -> nn.Module:
+    def acting_network(self) -> nn.Module:
         """What acts."""
         return self.network
 
@@ -104,7 +107,7 @@ class AgentModule(LightningModule):
     @property
     def env_steps(self) -> int:
         """Environment steps so far: the x axis of every curve."""
-        return self.progress.env_steps
+        return self.run_progress.env_steps
 
     @property
     def compiled(self) -> bool:
@@ -113,7 +116,7 @@ class AgentModule(LightningModule):
     @property
     def recent_return(self) -> float | None:
         """Mean return of the last 500 or so episodes, or of the last tenth of the run if that has fewer."""
-        return self.statistics.recent_return
+        return self.run_statistics.recent_return
 
     def report(self, metrics: Mapping[str, float]) -> None:
         """Log against environment steps, and offer the values to callbacks such as EarlyStopping."""
@@ -123,9 +126,13 @@ class AgentModule(LightningModule):
         for logger in self.trainer.loggers:
             logger.log_metrics(dict(metrics), step=self.env_steps)
 
+    def trained_task(self) -> Task:
+        """The environment's task, with all the levels on which these weights have trained."""
+        return self.rollouts.env.as_task().after(self.earlier_task)
+
     def stamped(self) -> nn.Module:
         """The network, with its `origin` brought up to date."""
-        origin = Origin.of(self.rollouts.env.task, self.env_steps)
+        origin = Origin.of(self.trained_task(), self.env_steps)
         setattr(self.network, "origin", origin)  # noqa: B010 (a user's class declares no such attribute)
         return self.network
 
@@ -139,33 +146,39 @@ class AgentModule(LightningModule):
         tf32.allow_in_convolutions(False)  # it would round them too coarsely to attribute them
         for stopping in callbacks_of(trainer, EarlyStopping):
             stopping.strict &= not stopping.monitor.startswith(_OCCASIONAL)
-        if self.progress is not progress_of(trainer):
-            self.progress = progress_of(trainer)
-            self.statistics = Statistics()
-        if not self.progress.iteration or trainer.ckpt_path:
-            self.progress.per_iteration = self.rollouts.size * trainer.world_size
+        if self.run_progress is not progress_of(trainer):
+            self.run_progress = progress_of(trainer)
+            self.run_statistics = Statistics()
+        self.earlier_task = _trained_on(self.network) or self.earlier_task
+        if self.run_progress.iteration and not trainer.ckpt_path:
+            _check_same_levels(self.earlier_task, self.rollouts.env.as_task())
+        else:
+            self.run_progress.per_iteration = self.rollouts.size * trainer.world_size
         self.iterations = math.ceil(self.total_steps / (self.rollouts.size * trainer.world_size))
         callbacks_of(trainer, Iterations)[0].limit(trainer, self.iterations)
         if isinstance(self.network, Agent):
             _introduce(self.network, self.rollouts.env)
-        check_outputs(self.policy, self.rollouts.env, self.rollouts.num_envs)
+        check_outputs(self.acting_network, self.rollouts.env, self.rollouts.num_envs)
         channels_last(self.network)
         if self.compiled:
             check_compiler(self.device)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["bimpala_agent"] = describe(self.stamped())
-        checkpoint["recent_episodes"] = list(self.statistics.recent)
+        checkpoint["recent_episodes"] = list(self.run_statistics.recent)
         checkpoint["whole_iteration"] = self.whole_iteration
         checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = {  # a subclass may have saved objects too
             name: plain(x) if isinstance(x, np.generic) else x for name, x in self.hparams.items() if is_plain(x)
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.statistics.recent = deque(checkpoint.get("recent_episodes", ()))
+        self.run_statistics.recent = deque(checkpoint.get("recent_episodes", ()))
         saved = checkpoint.get("bimpala_agent", {}).get("network")
         own = describe(self.network)["network"]
-        if not self._attached:  # load_from_checkpoint
+        if self._attached:
+            self.earlier_task = Origin.from_stored(checkpoint.get("bimpala_agent", {})).task
+            _check_same_levels(self.earlier_task, self.rollouts.env.as_task())
+        else:  # load_from_checkpoint
             if self.CHECKPOINT_HYPER_PARAMS_NAME not in checkpoint:
                 warnings.warn("this checkpoint has no loss settings: pass those of its run's config.yaml", stacklevel=1)
             if not self._network_given and own is not None:
@@ -197,7 +210,7 @@ class Iterations(Callback):
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         module.whole_iteration = True
-        module.statistics.begin(module.loss_names(), module.device)
+        module.run_statistics.begin(module.loss_names(), module.device)
         module.prepare()
 
     def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, batch_idx: int) -> None:
@@ -209,12 +222,31 @@ class Iterations(Callback):
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         # Once an iteration, since it waits for the device, and before any callback sees the iteration end.
         if module.whole_iteration or trainer.global_step == trainer.max_steps:
-            finite = torch.stack([module.statistics.finite(), *(x.isfinite().all() for x in module.parameters())])
+            finite = torch.stack([module.run_statistics.finite(), *(x.isfinite().all() for x in module.parameters())])
             if not trainer.strategy.reduce_boolean_decision(bool(finite.all())):
                 raise RunError(f"the loss or the weights are not finite at step {module.env_steps:,}")
 
     def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
-        module.report(module.statistics.finish(trainer, module.rollouts.rollout, module.iterations))
+        module.report(module.run_statistics.finish(trainer, module.rollouts.rollout, module.iterations))
+
+
+def _trained_on(network: nn.Module) -> Task | None:
+    """A new network may have been given an origin by hand, and has trained on nothing."""
+    origin = getattr(network, "origin", None)
+    return origin.described if isinstance(origin, Origin) and (origin.steps or origin.task) else None
+
+
+def _check_same_levels(before: Task | None, now: Task) -> None:
+    """A saved ProcGen game holds its range of levels, and would go on drawing from that."""
+    if before is None or before.game is None or now.game is None:
+        return
+    for name in ("start_level", "num_levels"):
+        if name in before.init_args and before.init_args[name] != now.init_args[name]:
+            raise InputError(
+                f"a run cannot go on with {name} = {now.init_args[name]}, since its games hold "
+                f"{before.init_args[name]}: begin a new run with its weights, by `fit --from` or with a new Trainer "
+                "and no checkpoint"
+            )
 
 
 def _introduce(agent: Agent, env: Environment) -> None:

@@ -5,6 +5,7 @@ Every random number comes from (seed, rank, iteration), so there is no generator
 """
 
 import math
+import warnings
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any
@@ -106,6 +107,8 @@ class Rollouts(LightningDataModule):
         #: The newest rollout, which `order` cuts into minibatches.
         self.rollout: Rollout
         self.order: Int[np.ndarray, "minibatch sample"]
+        self._next_seed: int | None = torch.initial_seed()
+        self._seed_chosen = False
         self._collector: Collector | None = None
         self._actor: Actor | None = None
         self._ahead: Future[tuple[dict[str, Any], Rollout]] | None = None
@@ -117,18 +120,24 @@ class Rollouts(LightningDataModule):
         return self.trainer
 
     @property
-    def progress(self) -> Progress:
+    def run_progress(self) -> Progress:
         """That of the run which it serves now."""
         return progress_of(self._trainer)
 
     @property
     def seed(self) -> int:
-        return self.progress.seed
+        """Its first run has the seed that was set when it was made. A later run has the seed of its own start."""
+        return self.run_progress.seed if self._next_seed is None else self._next_seed
+
+    @seed.setter
+    def seed(self, seed: int) -> None:
+        self._next_seed = seed
+        self._seed_chosen = True
 
     @property
     def iteration(self) -> int:
         """Rollouts handed to the trainer so far."""
-        return self.progress.iteration
+        return self.run_progress.iteration
 
     @property
     def env_steps(self) -> int:
@@ -136,6 +145,7 @@ class Rollouts(LightningDataModule):
         return self.iteration * self.size * self._trainer.world_size
 
     def setup(self, stage: str) -> None:
+        self._hand_over_seed()
         frame = math.prod(self.env.shape) * np.dtype(self.env.dtype).itemsize
         needed, device = (1 + self.overlap) * self.size * frame, self._trainer.strategy.root_device
         room = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else usable_memory()
@@ -145,12 +155,23 @@ class Rollouts(LightningDataModule):
                 f"and there are {room / 1e9:.1f} GB of memory for everything: lower either"
             )
 
+    def _hand_over_seed(self) -> None:
+        progress = self.run_progress
+        if self._next_seed is not None and not (progress.iteration or self._trainer.ckpt_path):
+            if self._next_seed != progress.seed and not self._seed_chosen:
+                words = f"this run has the seed {self._next_seed}, which was set when its Rollouts were made"
+                warnings.warn(
+                    f"{words}, and not {progress.seed}: call seed_everything before making them", stacklevel=1
+                )
+            progress.seed = self._next_seed
+        self._next_seed = None
+
     def train_dataloader(self) -> "_Epochs":
         return _Epochs(self)
 
     def _epoch(self) -> Iterator[dict[str, Tensor]]:
-        policy = self._trainer.lightning_module.policy
-        progress = self.progress
+        policy = self._trainer.lightning_module.acting_network
+        progress = self.run_progress
         if self._actor is None:
             self._start()
         assert self._actor is not None
@@ -177,7 +198,7 @@ class Rollouts(LightningDataModule):
         module, device = self._trainer.lightning_module, self._trainer.strategy.root_device
         # Lightning's autocast covers training_step only, and acting must round as training does.
         autocast = self._trainer.precision_plugin.forward_context
-        actor = Actor(module.policy, self.num_envs, self.env, autocast, module.compiled)
+        actor = Actor(module.acting_network, self.num_envs, self.env, autocast, module.compiled)
         usual = default_workers(device.type, self.num_envs, self._trainer.num_devices)
         workers = usual if self.workers is None else min(self.workers, usable_cores())
         seeds = self._random(_LEVELS, 0).integers(2**31, size=self.num_envs).tolist()
@@ -186,8 +207,8 @@ class Rollouts(LightningDataModule):
         scores = LevelScores(self.level_replay, self.num_envs) if self.level_replay else None
         self._actor = actor
         self._collector = Collector(envs, self.gamma, self.gae_lambda, self.scale_rewards, scores)
-        if self.progress.games:
-            self._collector.load_state_dict(self.progress.games["collector"])
+        if self.run_progress.games:
+            self._collector.load_state_dict(self.run_progress.games["collector"])
         shape = (1 + self.overlap, self.rollout_steps, self.num_envs, *self.env.shape)
         self._frames = torch.empty(shape, dtype=actor.frames.dtype, device=device)
 
@@ -212,7 +233,7 @@ class Rollouts(LightningDataModule):
             self._start()
         assert self._actor is not None and self._collector is not None
         if self._ahead is None:
-            return self.progress.games or {"collector": self._collector.state_dict()}
+            return self.run_progress.games or {"collector": self._collector.state_dict()}
         weights = {name: weight.cpu().clone() for name, weight in self._actor.network.state_dict().items()}
         return {"collector": self._ahead.result()[0], "actor": weights}
 
@@ -228,13 +249,13 @@ class Rollouts(LightningDataModule):
             raise InputError(
                 f"the run had {len(state['ranks'])} processes, and cannot resume on {self._trainer.world_size}"
             )
-        self.progress.seed = state["seed"]
-        self.progress.iteration = state["iteration"]
-        self.progress.games = state["ranks"][self._trainer.global_rank]
+        self.run_progress.seed = state["seed"]
+        self.run_progress.iteration = state["iteration"]
+        self.run_progress.games = state["ranks"][self._trainer.global_rank]
 
     def teardown(self, stage: str) -> None:
         if self._collector is not None:
-            self.progress.games = self.own_state()  # for a second call of `fit`
+            self.run_progress.games = self.own_state()  # for a second call of `fit`
             self._close()
 
     def on_exception(self, exception: BaseException) -> None:

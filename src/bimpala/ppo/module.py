@@ -31,6 +31,13 @@ class _LossSetting:
 
     def __set__(self, module: Any, value: float) -> None:
         module.loss_settings[self.name] = value
+        _note(module, self.name, value)
+
+
+def _note(module: Any, name: str, value: object) -> None:
+    """Configs and checkpoints take a module's settings from the arguments that it was made with."""
+    if name in module.hparams:
+        module.hparams[name] = value
 
 
 class PPO(AgentModule):
@@ -65,9 +72,18 @@ class PPO(AgentModule):
     ) -> None:
         super().__init__(network, total_steps, compile)
         self.loss_settings = {"clip": clip, "value_weight": value_weight, "entropy_weight": entropy_weight}
-        self.anneal = anneal
+        self._anneal = anneal
         for name, setting in self.loss_settings.items():
             check_range(name, setting, 0, 10**6)
+
+    @property
+    def anneal(self) -> bool:
+        return self._anneal
+
+    @anneal.setter
+    def anneal(self, value: bool) -> None:
+        self._anneal = value
+        _note(self, "anneal", value)
 
     def forward(self, frames: Frames) -> Outputs:
         """The logits and values with which it acts and trains."""
@@ -85,7 +101,7 @@ class PPO(AgentModule):
 
     def training_step(self, batch: Mapping[str, Tensor], batch_idx: int) -> Float[Tensor, ""]:
         losses, statistics = self.loss(batch)
-        self.statistics.add_losses(statistics)
+        self.run_statistics.add_losses(statistics)
         return losses.mean()
 
     def loss(self, batch: Mapping[str, Tensor]) -> Losses:
@@ -117,7 +133,7 @@ class PPO(AgentModule):
 
     def start_iteration(self) -> None:
         if self.anneal and not self.trainer.lr_scheduler_configs:
-            left = 1 - (self.progress.iteration - 1) / self.iterations
+            left = 1 - (self.run_progress.iteration - 1) / self.iterations
             for group in self.trainer.optimizers[0].param_groups:
                 group["lr"] = left * group.setdefault("initial_lr", group["lr"])
 
@@ -127,7 +143,7 @@ class PPO(AgentModule):
         # Lightning's own clipping refuses fused Adam under bfloat16, and does not give the norm.
         by_value = gradient_clip_algorithm == "value"
         norm = clip_norm(self, None if by_value else gradient_clip_val)
-        self.statistics.add_step(norm, optimizer.param_groups[0]["lr"])
+        self.run_statistics.add_step(norm, optimizer.param_groups[0]["lr"])
         if by_value and gradient_clip_val:
             nn.utils.clip_grad_value_(self.parameters(), gradient_clip_val)
 
@@ -149,5 +165,5 @@ class PPO(AgentModule):
         return [*STATISTICS, "extra_loss"] if self.overrides("extra_loss") else list(STATISTICS)
 
     @property
-    def policy(self) -> nn.Module:
+    def acting_network(self) -> nn.Module:
         return self if self.overrides("forward") else self.network

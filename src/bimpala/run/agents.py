@@ -35,7 +35,7 @@ def load(source: str | Path | Run, *, step: int | None = None, into: nn.Module |
     file = locate(source, step)
     agent: Any = read_agent(file, into)
     if file.parent == BUNDLED:  # these trained on all the easy mazes
-        agent.origin = Origin.of(ProcGen("maze").task, agent.origin.steps)
+        agent.origin = Origin.of(ProcGen("maze").as_task(), agent.origin.steps)
     run = Run.holding(file)
     return agent if run is None else run.stamp(agent)
 

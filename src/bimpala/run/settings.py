@@ -1,6 +1,7 @@
 """The settings of a run, as `config.yaml` keeps them."""
 
 import inspect
+import os
 import re
 import shlex
 import sys
@@ -57,7 +58,8 @@ def task_in(settings: Mapping[str, Any], known: Task | None) -> Task | None:
             return known
         return replace(known, levels=TrainingLevels(0, known.init_args["num_levels"]))
     options = {name: settings[key] for name in ProcGen().options if (key := f"data.env.{name}") in settings}
-    return replace(ProcGen(**options).task, subclass=known.subclass if known else None)
+    task = ProcGen(**options).as_task()
+    return replace(task, subclass=known.subclass, levels=None) if known and known.subclass else task
 
 
 def differences(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
@@ -65,10 +67,16 @@ def differences(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, tuple
     before = completed(saved)
     now = completed(given)
     # A setting that only one side names is an option that another release of a library added or dropped.
-    changed = [key for key in before if key in now and before[key] != now[key]]
+    changed = [key for key in before if key in now and not _same(before[key], now[key])]
     switched = [key for a, b in ((before, now), (now, before)) for key in a if a[key] is None and key not in b]
     changed += [key for key in switched if any(other.startswith(f"{key}.") for other in before | now)]
     return {key: (before.get(key, "on"), now.get(key, "on")) for key in changed if not _FREE_ON_RESUME.match(key)}
+
+
+def _same(one: Any, other: Any) -> bool:
+    """A file may be named from the working folder in one config, and by its whole path in the other."""
+    paths = isinstance(one, str) and isinstance(other, str)
+    return one == other or (paths and os.path.realpath(one) == os.path.realpath(other))
 
 
 def check_same(folder: object, saved: dict[str, Any], given: dict[str, Any]) -> None:

@@ -17,7 +17,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 
 from bimpala.devices import deterministic
-from bimpala.errors import RunError, check_range
+from bimpala.errors import InputError, RunError, check_range
 from bimpala.files import check_format, fingerprint, read_tensors, write_bytes
 from bimpala.nn import save
 from bimpala.nn.file import FORMAT as AGENT_FORMAT
@@ -122,8 +122,7 @@ class RunWriter(Checkpoint):
         source = self._source(trainer)
         if not self._claimed:
             self._during_fit.enter_context(deterministic())
-            chosen = str(self._claim(trainer, source)) if trainer.is_global_zero else ""
-            self.run = Run(trainer.strategy.broadcast(chosen), check=False)
+            self.run = self._claim_for_all(trainer, source)
         self._ended = None
         if trainer.is_global_zero:
             run = run_of(trainer)
@@ -141,6 +140,18 @@ class RunWriter(Checkpoint):
         noted = Run(root.path / str(self._loaded.place), check=False)
         inside = _within(trainer.ckpt_path, root) and _within(noted, root)
         return noted if inside and holder in (None, root) and noted.agent_file.exists() else holder
+
+    def _claim_for_all(self, trainer: Trainer, source: Run | None) -> Run:
+        """Rank 0 decides. The others wait for its word, so they must hear of a refusal too."""
+        folder = refusal = ""
+        try:
+            folder = str(self._claim(trainer, source)) if trainer.is_global_zero else ""
+        except InputError as error:
+            refusal = str(error)
+        folder, refusal = trainer.strategy.broadcast((folder, refusal))
+        if refusal:
+            raise InputError(refusal)
+        return Run(folder, check=False)
 
     def _claim(self, trainer: Trainer, source: Run | None) -> Run:
         root = Run(trainer.default_root_dir, check=False)

@@ -30,7 +30,7 @@ def ending(trainer: Trainer, run: Run) -> str:
         how = f"Stopped at step {module.env_steps:,} of {module.total_steps:,}"
     lines = [f"{how}{recent}. The run is in {run}"]
     lines += [line for callback in callbacks_of(trainer, HeldOut) for line in _held_out(callback)]
-    if kind_of(module.network) and can_make(module.rollouts.env.task):
+    if kind_of(module.network) and can_make(module.rollouts.env.as_task()):
         if any("logits" in recorder.layers for recorder in callbacks_of(trainer, Recorder)):
             lines += ["Next, trace a decision to the training behind it:"]
             lines += [f"  {command('attribute', run, '--level', _LEVEL)}"]

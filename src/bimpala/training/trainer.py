@@ -1,6 +1,7 @@
 """The LightningCLI: its options, and the trainer that it builds around a run folder."""
 
 import json
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
@@ -134,6 +135,8 @@ class FitCLI(LightningCLI):
         if not isinstance(self.model, PPO):
             raise InputError("weights_from is for PPO")
         load(self.config.weights_from, into=self.model.network).train()
+        if isinstance(self.datamodule, Rollouts):  # unless the weights say more, they may have met any level
+            self.model.earlier_task = replace(self.datamodule.env.as_task(), levels=None)
 
     def instantiate_trainer(self, **options: Any) -> Any:
         """Not with the other classes: a trainer needs the run folder."""

@@ -122,7 +122,7 @@ class Learner:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed, cache_enabled=False)
 
     def losses(self, batch: dict[str, Tensor], update: Update) -> Float[Tensor, " sample"]:
-        self.module.progress = Progress(iteration=update.plan.iteration + 1, per_iteration=update.per_iteration)
+        self.module.run_progress = Progress(iteration=update.plan.iteration + 1, per_iteration=update.per_iteration)
         with self.autocast():
             return self.module.loss(batch)[0]
 

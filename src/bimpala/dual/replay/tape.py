@@ -182,7 +182,7 @@ def _settings(trainer: Trainer, module: PPO, run: str) -> Settings:
         reason = reason or "several parameter groups"
     optimised = {id(parameter) for parameter in optimizer.param_groups[0]["params"]}
     options = {key: value for key, value in optimizer.param_groups[0].items() if key in optimizer.defaults}
-    task = data.env.task
+    task = data.env.as_task()
     tf32 = TF32.current()
     return Settings(
         run=run,

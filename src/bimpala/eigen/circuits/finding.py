@@ -74,13 +74,15 @@ def mean_circuit(
 
 
 @differentiating()
-def pixel_maps(agent: nn.Module, frames: Any, actions: Sequence[Action]) -> Float[Tensor, "frame ..."]:
+def pixel_maps(
+    agent: nn.Module, frames: Any, actions: Sequence[Action], centred: bool = False
+) -> Float[Tensor, "frame ..."]:
     """What each pixel of each frame gives to the logit of that frame's action."""
     frames = _as_frames(frames)
     maps: dict[int, Tensor] = {}
     for action in dict.fromkeys(actions):
         own = torch.tensor([i for i, each in enumerate(actions) if each == action])
-        tracer = make_tracer(agent, frames[own], action, dtype=torch.float32)
+        tracer = make_tracer(agent, frames[own], action, centred=centred, dtype=torch.float32)
         for batch in tracer.batches(own, "mapping"):
             maps.update(zip(batch.tolist(), tracer.account(frames[batch])[1].pixels, strict=True))
     return torch.stack([maps[i] for i in range(len(frames))])

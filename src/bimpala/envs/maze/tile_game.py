@@ -102,7 +102,7 @@ class TileGame(Game):
     def frame(self) -> Frame:  # type: ignore[override]
         return draw_mazes(self.mode, [self.cells])[0]
 
-    def view(self) -> Hashable:
+    def frame_key(self) -> Hashable:
         return bytes(self.cells)
 
     def step(self, action: int) -> tuple[float, bool, bool]:

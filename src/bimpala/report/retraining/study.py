@@ -40,8 +40,8 @@ class Measure:
         return intervals.clustered_mean(self.outcomes[run], self.levels, self.limits)
 
     def between(self, before: Sequence[Trained], after: Sequence[Trained], *, paired: bool = False) -> Contrast:
-        rows = (np.stack([self.outcomes[run] for run in runs]) for runs in (before, after))
-        return contrast(*rows, self.levels, self.limits, paired=paired)
+        first, second = (np.stack([self.outcomes[run] for run in runs]) for runs in (before, after))
+        return contrast(first, second, self.levels, self.limits, paired=paired)
 
 
 @dataclass(frozen=True)
