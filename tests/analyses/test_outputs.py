@@ -68,7 +68,7 @@ def test_running_again_replaces_its_own_files_and_no_others(small_run, frames):
     Image.fromarray(frames[0].numpy()).save("o/levels.png")
     again = analyses.attribute(small_run, image="o/levels.png", top=1, out="o", table="o/second.csv")
     names = {file.name for file in contents("o")} - {LEDGER}
-    assert names == {"result.json", "frames.png", "timeline.png", "levels.png", "first.csv", "second.csv"}
+    assert names == {"result.json", "frames.png", "timeline.png", "levels.png", "kinds.png", "first.csv", "second.csv"}
     assert list(again.pictures) == ["frames", "timeline"]
 
 
@@ -110,7 +110,7 @@ def test_a_report_replaces_only_a_report(cli, small_run, monkeypatch):
     def ask(name):
         return "report", small_run / "agent.safetensors", "--level", 0, "--max_steps", 1, "--out", name
 
-    monkeypatch.setattr("bimpala.report.contents.RESULT_LEVELS", 2)
+    monkeypatch.setattr("bimpala.report.examination.LEVELS", 2)
     monkeypatch.setattr("bimpala.report.page.png", lambda _: png(Picture(figsize=(0.5, 0.5))))
     assert "no record of making it" in cli.refusal(*ask(mine("index.html")))
     cli.text(*ask("page.html"))

@@ -26,7 +26,12 @@ def test_the_answer_is_about_the_frame_that_play_reaches(cli, small_run, blank_f
     assert missed < ROUNDING * (abs(answer["base"]) + answer["cancellation"] * abs(answer["attributed"]))
     assert answer["residual"] == pytest.approx(missed / abs(answer["output"] - answer["base"]))
     assert len(answer["top"]) == 3 and {"level", "step", "score"} <= set(answer["top"][0])
-    assert {path.name for path in Path("out").glob("[!.]*")} == {"frames.png", "timeline.png", "result.json"}
+    assert {path.name for path in Path("out").glob("[!.]*")} == {
+        "frames.png",
+        "kinds.png",
+        "timeline.png",
+        "result.json",
+    }
 
     Image.fromarray(frame).convert("RGBA").save("frame.png")
     assert cli.json(*asked, "--image=frame.png")["top"] == answer["top"]

@@ -34,15 +34,10 @@ def test_every_config_trains_the_agent_that_its_name_says(cli, name):
     cli.text("fit", "--config", ROOT / "configs" / f"{name}.yaml", *FEW_STEPS, *quiet)
     agent = bimpala.load(f"logs/{name}/version_0")
     assert not same_weights(f"logs/{name}/version_0", f"logs/{name}/version_0/agents/{0:012}.safetensors")
-    game = (
-        None
-        if name == "cartpole"
-        else "maze"
-        if "maze" in name or "corner" in name or "_" not in name
-        else name.split("_")[1]
-    )
-    assert agent.origin.game == game
-    assert type(agent).__name__ == {"cartpole": "MLP", "impala_maze": "Impala"}.get(name, "Agent")
+    network = {"cartpole": "MLP", "gymnasium": "MLP", "impala_maze": "Impala"}.get(name, "Agent")
+    game = next((game for game in ("dodgeball", "heist", "plunder") if game in name), "maze")
+    assert type(agent).__name__ == network
+    assert agent.origin.game == (None if network == "MLP" else game)
     if isinstance(agent, bimpala.Agent):
         assert agent.options["gate"] == ("relu" if name.startswith("relu") else "bilinear")
         assert agent.options["kernel"] == agent.options["pool_size"] == (7 if name.endswith("7x7") else 3)

@@ -169,7 +169,7 @@ def test_the_controls_of_whole_levels_are_whole_levels(run, corner, monkeypatch)
         return [torch.zeros(1)] * len(sets)
 
     monkeypatch.setattr("bimpala.dual.retraining.without", without)
-    dual.verify(run, question, answers=found, levels=[3, 4])
+    dual.verify(run, question, answers=found, levels=found.table("level")["level"][:2].tolist())
     level_of = found.table("sample")["level"]
     assert len(dropped) > 2
     for samples in dropped:

@@ -148,7 +148,7 @@ def test_an_interrupted_replay_continues_with_the_segments_that_are_left(
 def test_drift_shows_in_the_residual_and_too_much_is_refused(small_run, agent, frames, tmp_path, error, refused):
     run, question = shutil.copytree(small_run, tmp_path / "run"), decision(agent, frames[:1])
     piece = sorted(run.glob("history/tape/rank0/piece*"))[-1]
-    tensors, header = read_tensors(piece, "piece", 3)
+    tensors, header = read_tensors(piece, "piece", 4)
     tensors["plan"][:, 4] *= 1 + error  # the learning rate
     write_tensors(piece, tensors, header)
     if refused:

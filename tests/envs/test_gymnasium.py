@@ -52,9 +52,9 @@ gymnasium.register("Clock-v0", Clock, max_episode_steps=3)
 @pytest.mark.parametrize("dies", [False, True])
 def test_the_last_observations_value_counts_only_where_time_ran_out(dies):
     env, network = Gymnasium("Clock-v0", kwargs={"dies": dies}), MLP(1, actions=2)
-    collector = Collector(VectorEnv(env, [0]), 0.5, 0.0, False)
+    collector = Collector(VectorEnv(env, [0]), 0.5, 0.0, False, None)
     rollout = collector.collect(
-        Actor(network, 1, env, nullcontext, False), np.zeros((4, 1, 2), "f"), torch.zeros(4, 1, 1)
+        Actor(network, 1, env, nullcontext, False), np.zeros((4, 1, 2), "f"), torch.zeros(4, 1, 1), None
     )
     v = network(torch.arange(4.0)[:, None])[1].tolist()
     expected = [1 + v[1] / 2 - v[0], 1 + v[2] / 2 - v[1], 1 + (not dies) * v[3] / 2 - v[2], 1 + v[1] / 2 - v[0]]

@@ -53,7 +53,7 @@ class Played:
     task: str | None = None
     trained_steps: int | None
     greedy: bool
-    stopped: int = 0
+    stopped: int | None = field(default=None, metadata=OPTIONAL)
     behaviour: float | None = field(default=None, metadata=OPTIONAL)
     behaviour_name: str | None = field(default=None, metadata=OPTIONAL)
 

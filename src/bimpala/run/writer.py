@@ -100,6 +100,7 @@ class RunWriter(Checkpoint):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._loaded: _Loaded | None = None
+        self._whole_epoch = True
         self._agent: Any = pl_module if hasattr(pl_module, "stamped") else None  # a module that trains an agent
         progress_of(trainer)  # which takes its seed now
         if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:  # a subclass is the user's choice
@@ -181,7 +182,6 @@ class RunWriter(Checkpoint):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._clock = time.monotonic()
-        self._whole_epoch = True
         run = run_of(trainer)
         if self._agent and trainer.is_global_zero:  # forget the part of a killed run that is about to be trained again
             steps = self._agent.env_steps
