@@ -69,7 +69,7 @@ def test_running_again_replaces_its_own_files_and_no_others(small_run, frames):
     again = analyses.attribute(small_run, image="o/levels.png", top=1, out="o", table="o/second.csv")
     names = {file.name for file in contents("o")} - {LEDGER}
     assert names == {"result.json", "frames.png", "timeline.png", "levels.png", "kinds.png", "first.csv", "second.csv"}
-    assert list(again.pictures) == ["frames", "timeline"]
+    assert list(again.pictures) == ["frames", "kinds", "timeline"]
 
 
 def test_a_table_replaces_only_an_unchanged_table_of_its_own(cli, small_run):
@@ -111,7 +111,7 @@ def test_a_report_replaces_only_a_report(cli, small_run, monkeypatch):
         return "report", small_run / "agent.safetensors", "--level", 0, "--max_steps", 1, "--out", name
 
     monkeypatch.setattr("bimpala.report.examination.LEVELS", 2)
-    monkeypatch.setattr("bimpala.report.page.png", lambda _: png(Picture(figsize=(0.5, 0.5))))
+    monkeypatch.setattr("bimpala.report.rendering.png", lambda _: png(Picture(figsize=(0.5, 0.5))))
     assert "no record of making it" in cli.refusal(*ask(mine("index.html")))
     cli.text(*ask("page.html"))
     Path(LEDGER).unlink()  # as earlier releases left it

@@ -140,12 +140,10 @@ def open_history(
     size = sum(len(q.labels) * weight.numel() for q in questions for weight in q.weights.values())
     check_range("queries × the weights that they ask about", size, 1, MAX_GRADIENT_VALUES)
     experience = Experience(run, env) if replay or run.tape().is_dir() else None
-    if (
-        replay is None
-        and experience is not None
-        and any(isinstance(q, BehaviourMean) and not q.fixed and not has_layers(run, q) for q in questions)
-    ):
-        replay = True
+    behaviours = [each for each in questions if isinstance(each, BehaviourMean) and not each.fixed]
+    if replay is None and experience is not None and behaviours:
+        recorded_enough = steps is None and all(has_layers(run, each) for each in behaviours)
+        replay = not recorded_enough or _replays_here(experience, device, module)
     if replay and experience is not None:
         return Replayed(experience, questions, steps, device, module), experience
     if steps is not None:
