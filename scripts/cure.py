@@ -112,7 +112,7 @@ def tune(options: argparse.Namespace, name: str, base: str, seed: int, cure: dic
 
 
 def asked(options: argparse.Namespace, run: Run) -> Behaviour:
-    return ask_behaviour(subject=Subject.open(run), **options.failure.question, levels=16 if options.quick else None)[1]
+    return ask_behaviour(subject=Subject.open(run), **options.failure.question)[1]
 
 
 def helpful_kind(behaviour: Behaviour, table: pd.DataFrame) -> ScoredKind | None:

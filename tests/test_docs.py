@@ -69,6 +69,8 @@ TESTED_ELSEWHERE = {
 
 def small_sizes(command, *words):
     """The options that make a command quick. They go last, where they win."""
+    if command == "evaluate" and "--level" in words:
+        return ["--max_steps=2"]
     if command != "fit":
         return SMALL_SIZES[command] + (["--steps", 0, 64] if "--steps" in words else [])
     if "--resume" in words:

@@ -34,7 +34,7 @@ def test_the_notebook_runs():
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("cli")
+@pytest.mark.usefixtures("cli", "few_corner_frames")
 def test_the_study_compares_every_cure(monkeypatch):
     monkeypatch.setattr("concurrent.futures.ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
     monkeypatch.syspath_prepend(ROOT / "scripts")

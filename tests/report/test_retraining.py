@@ -122,7 +122,8 @@ def test_the_pages_commands_finish_a_run_and_make_its_other_seed_and_its_control
     for command in (seed, control):
         cli.text(*command)
     text, commands = page(control[-1], "cured", seed[-1])
-    assert not commands and "2 seeds stand behind this" in text and f"The control ({control[-1]}, 1 seed)" in text
+    assert [command[-1] for command in commands] == [f"{control[-1]}-seed2"]
+    assert "2 seeds stand behind this" in text and f"The control ({control[-1]}, 1 seed)" in text
 
     env = bimpala.Run("own").env
     assert f"Of 40 training levels, {40 - sum(env.facts(range(40))['cheese_in_corner'])} are of that kind" in text
