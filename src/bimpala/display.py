@@ -70,8 +70,8 @@ def print_parts(parts: Iterable[Table | str], console: "Console") -> None:
         if isinstance(part, str):
             console.print(Text(part), soft_wrap=True)
             continue
-        title = Text(part.title, "bold")
-        table = rich.table.Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, min_width=len(title))
+        console.print(Text(part.title, "bold"), soft_wrap=True)  # as the table's own, it would fold to its width
+        table = rich.table.Table(box=box.SIMPLE_HEAD)
         for i, column in enumerate(part.columns):
             table.add_column(Text(column), justify="right" if i else "left", overflow="fold")
         for row in part.rows:

@@ -53,7 +53,7 @@ def test_the_whole_cause_is_named_and_not_its_strongest_part(seed):
     assert first.others == pytest.approx(len(inside) * outside.mean())
     assert first.low < first.score < first.high < first.others
     assert found.opposing[0].members == tuple(table.level[table.elsewhere])
-    assert "lowered most by the" in found.sentence() and not any("rare" in kind for kind in found.table().kind)
+    assert "lowered most clearly by the" in found.sentence() and not any("rare" in kind for kind in found.table().kind)
 
 
 def test_two_causes_are_joined_into_a_kind_that_more_of_takes():

@@ -242,6 +242,10 @@ class Attributed(Query, Numbers):
     def _is_of_the_last_agent(self) -> bool:
         return self.coverage.last >= self.coverage.total
 
+    def is_of_all_training(self) -> bool:
+        """Whether the scores cover every step and every layer."""
+        return self._part() == "Training"
+
     def _part(self) -> str:
         """The training that the scores cover, as the subject of a sentence."""
         covered = self.coverage

@@ -82,15 +82,15 @@ class Kinds(Shown):
         return pd.DataFrame(rows, columns=["kind", "levels", "score", "low", "high", "others"])
 
     def sentence(self) -> str:
-        ends = {"raised": self.supporting, "lowered": self.opposing}
+        """Of the first kind at each end. The one whose levels score further from zero leads."""
+        ends = {verb: found[0] for verb, found in (("raised", self.supporting), ("lowered", self.opposing)) if found}
         clauses = [
-            f"{verb} most by the {found[0].levels:,} levels where {found[0].kind} ({_total(found[0])})"
-            for verb, found in ends.items()
-            if found
+            f"{verb} most clearly by the {kind.levels:,} levels where {kind.kind} ({_total(kind)} in all)"
+            for verb, kind in sorted(ends.items(), key=lambda end: -abs(end[1].score) / end[1].levels)
         ]
         if not clauses:
             return f"No kind of level stands out, among {self.levels:,} levels and {len(self.facts)} facts about them."
-        return f"Level for level, it was {', and '.join(clauses)}."
+        return f"It was {', and '.join(clauses)}."
 
     def summary(self) -> Parts:
         for verb, found in (("raised", self.supporting), ("lowered", self.opposing)):

@@ -56,18 +56,26 @@ def _fault(examination: Examination) -> Line:
 
 
 def _why(answer: Attributed) -> Iterator[str]:
+    """The cause first, and then how it was found."""
     finding = answer.finding()
     assert finding is not None
-    yield "An attribution gives each training level a score: its part in what the agent learnt."
-    yield finding.details[""][0]
-    yield finding.sentence
-    if not answer.kinds:
-        return
-    if not (answer.kinds.supporting or answer.kinds.opposing):
-        yield answer.kinds.sentence()
-    counts = {each.kind: each.levels for each in (*answer.kinds.supporting, *answer.kinds.opposing)}
+    kinds = answer.kinds
+    found = {each.kind: each for each in (*kinds.supporting, *kinds.opposing)} if kinds else {}
     helps = answer.settings.behaviour in BUILT_IN  # of a user's measure, it is not known which way is better
     for cure in answer.cures or ():
-        share = counts[cure.kind] / answer.kinds.levels
-        seldom = ": the experience that helps most is one that it seldom had" if share < _SELDOM and helps else ""
-        yield f"The kind that {cure.aim}s it most is {share:.1%} of the {answer.kinds.levels:,} levels scored{seldom}."
+        assert kinds is not None
+        kind = found[cure.kind]
+        share = kind.levels / kinds.levels
+        if helps and share < _SELDOM:
+            yield "It seldom met the kind of level that helps."
+        yield (
+            f"Levels where {kind.kind} were {share:.1%} of the {kinds.levels:,} in its training, and they stand out "
+            f"as the kind that {cure.aim}s “{answer.settings.behaviour}”: by {abs(kind.score):.3g} in all, where as "
+            f"many other levels moved it by {kind.others:+.2g}."
+        )
+    if not answer.cures:
+        yield kinds.sentence() if kinds else finding.sentence
+    yield finding.details[""][0]
+    yield f"It is {answer.output:+.2f} here. An attribution splits its change over training among the training levels."
+    if not answer.is_of_all_training():
+        yield f"This one covers a part only. {finding.sentence}"

@@ -25,13 +25,6 @@ decompose:
   spectra:
     - All the eigenvalues
     - The eigenvalues λ, largest in size first, beside those of other directions. Each panel has a scale of its own.
-  connections:
-    - Connections across layers
-    - >-
-      One output on one frame, traced back through the layers. The bars of each step add up to the number in its title:
-      red adds and blue subtracts. The next step takes apart the activation behind the first bar. A direction is a mix of
-      a layer's channels, and the skip path is what goes round the layer. Where a layer has cells, a pink box marks the
-      one where the first bar peaks.
 ablate:
   ablation:
     - Play after the cut

@@ -122,7 +122,7 @@ def _named_by(kind: str, answers: Sequence[Attributed]) -> str:
         for verb, found in (("raised", answer.kinds.supporting), ("lowered", answer.kinds.opposing)):
             names = [str(parse_kind(each.kind)) for each in found]
             if kind in names:
-                rank = "the strongest" if kind == names[0] else "one, though not the strongest,"
+                rank = "the clearest" if kind == names[0] else "one, though not the clearest,"
                 return (
                     f"It is {rank} of the kinds that {verb} “{answer.settings.behaviour}”, in a search of "
                     f"{len(answer.kinds.facts)} facts about the agent's {answer.kinds.levels:,} training levels."
