@@ -205,7 +205,7 @@ class Attributed(Query, Numbers):
         sentence = f"{self._part()} moved {what} from {round(self.base, 2) + 0.0:+.2f} to {self.output:+.2f}"
         if self.tested:
             sentence += f", on {self.tested}"
-        if self.kinds and (self.kinds.opposing or self.kinds.supporting):
+        if self.kinds and self.kinds.stand_out:
             sentence += f". {self.kinds.sentence().removesuffix('.')}"
         elif self.levels and self.levels[0][1] > 0 > self.levels[-1][1]:
             first, most = self.levels[0]
@@ -219,9 +219,11 @@ class Attributed(Query, Numbers):
         meaning = f"“{name}” is the mean of a measure of the agent's outputs, over many frames."
         scores = (
             "A level's score is how far training on it moved that number. All the scores add up to the change, to "
-            f"within {self.residual:.2%}. Many cancel, so one level's can be larger than the change itself."
+            f"within {max(self.residual, 1e-4):.2%}. Many cancel, so one level's can be larger than the change itself."
         )
         details = {"": [_BEHAVIOURS.get(name.lower(), meaning), scores]}
+        if self.kinds and not self.kinds.stand_out:
+            details[""].append(self.kinds.sentence())
         if self.reach:
             details["How far the estimate holds"] = [self._reach_in_words()]
         if self.cures:

@@ -74,6 +74,10 @@ class Kinds(Shown):
     levels: int
     facts: tuple[str, ...]
 
+    @property
+    def stand_out(self) -> bool:
+        return bool(self.opposing or self.supporting)
+
     def table(self) -> "pd.DataFrame":
         """A row for each kind, the most opposing first and the most supporting last."""
         import pandas as pd

@@ -47,7 +47,8 @@ def ending(episode: Episode, limit: int) -> str:
 
 
 def learning(comparison: Comparison) -> str:
-    (group,), changes = comparison.groups, []
+    (group,) = comparison.groups
+    changes = []
     for metric, name in (("return", "the return of its training episodes"), ("entropy", "its policy's entropy")):
         band = group.curves[metric]
         # Until an episode can run out of time, the return is that of the short ones only.
@@ -55,7 +56,7 @@ def learning(comparison: Comparison) -> str:
         if len(means := band.mean[fair & np.isfinite(band.mean)]):
             tenth = -(-len(means) // 10)
             changes.append(f"{name} went from {means[:tenth].mean():.3g} to {means[-tenth:].mean():.3g}")
-    return f"From the first tenth of training to the last, {', and '.join(changes) or 'nothing was logged'}."
+    return f"From early in training to its end, {', and '.join(changes) or 'nothing was logged'}."
 
 
 def policy(maps: Collection[PolicyMap]) -> str:

@@ -51,8 +51,11 @@ def describe(env: Environment) -> str:
         return f"The game is {env.title}. {numbered}, which are numbered from 0."
     with env.raw() as raw:
         manual = type(raw.unwrapped).__doc__ or ""
+        threshold = getattr(raw.unwrapped.spec, "reward_threshold", None)
     about = _MARKUP.sub("", " ".join(_part(manual, "Description").strip().split("\n\n")[0].split()))
     game = f"The game is Gymnasium's {env.title}" + (f", which describes itself so: “{about}”" if about else ".")
+    if threshold is not None:
+        game += f" It counts as solved at a return of {threshold:g}, unless it reports success itself."
     meanings = _ACTION_LINE.findall(_part(manual, "Action Space"))
     if [int(number) for number, _ in meanings] != list(range(env.actions)):  # a wrapper may have changed them
         return f"{game} {numbered}, which are numbered from 0."

@@ -84,7 +84,7 @@ def _circuit(found: Circuit) -> dict[str, Any]:
         {
             "name": node.name,
             "layer": node.filter.layer,
-            "short": f"filter {node.filter.number}",
+            "short": f"{node.filter.kind} {node.filter.number}",
             "score": node.score,
             "eigenvalue": node.filter.eigenvalue,
             "box": node.place and [*found.centre(node.site, node.place), found.spacing(node.site)],

@@ -42,6 +42,8 @@ def plot_spectra(spectra: Mapping[str, Spectrum]) -> Figure:
         axis.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         decay.plot(range(1, len(values) + 1), abs(values).cumsum() / (abs(values).sum() or 1), label=name)
     decay.set(xscale="log", xlabel="largest terms", ylabel="share of Σ|λ|", ylim=(0, 1.03))
+    decay.xaxis.set_major_formatter("{x:g}")
+    decay.xaxis.set_minor_formatter("")
     for text in decay.legend(frameon=False, fontsize=8, handlelength=1).get_texts():
         text.set_parse_math(False)
     for axis in axes.flat[len(spectra) + 1 :]:

@@ -42,6 +42,12 @@ class Filter:
         return f"{self.layer}/{self.number}"
 
     @property
+    def kind(self) -> str:
+        if self.channel is None:
+            return "eigenvector"
+        return "channel" if self.index is None else "filter"
+
+    @property
     def layer(self) -> str:
         return self.site.removesuffix(".gate")
 

@@ -170,7 +170,7 @@ function show(wanted) {
   for (const name of all(".action")) name.textContent = `“${decision.action}”`;
   showPolicy(episode, step, view);
   const numbers = (view.numbers ?? []).map((x, i) => `${data.inputs?.[i] ?? `input ${i}`}: ${fixed(x)}`);
-  $("numbers").textContent = numbers.length ? ["The bars are its inputs, from the top:", ...numbers].join("\n") : "";
+  $("numbers").textContent = numbers.length ? ["What the network is given:", ...numbers].join("\n") : "";
   if (decision.circuit) showCircuit(episode, step, decision, view.frame);
   if (decision.training) showTraining(episode, step, decision);
 }
