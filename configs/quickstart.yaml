@@ -22,7 +22,7 @@ optimizer:
 trainer:
   accelerator: cpu
   precision: 32-true
-held_out: {levels: 32, times: 4}
+held_out: {levels: 32, times: 2}
 attention_maps: {times: 1}
 recorder:
   layers: [logits, value, fc]
