@@ -1,4 +1,4 @@
-"""Time, memory and size of the report. The target for the bundled agent is under 5 minutes and 15 MB on two cores.
+"""Time, memory and size of the report.
 
 python benchmarks/report.py [AGENT [options of bimpala report]]
 """
