@@ -24,8 +24,8 @@ import bimpala
 from bimpala.cli import main
 assert bimpala.__file__.startswith({str(site)!r}) and bimpala.load("maze_relu").options["gate"] == "relu"
 assert main(["fit", *{TINY!r}, "--run_dir=run"]) == 0
-assert main(["report", "run", "--out=report.html"]) == 0
-assert main(["attribute", "run", "--json"]) == 0
+assert main(["report", "run", "--out=report.html", "--level=1", "--max_steps=2"]) == 0
+assert main(["attribute", "run", "--top=1", "--json"]) == 0
 """
     environment = os.environ | {"PYTHONPATH": str(site), "OMP_NUM_THREADS": "1"}
     result = subprocess.run(

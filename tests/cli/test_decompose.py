@@ -12,6 +12,7 @@ from bimpala.files import fingerprint
 SITE = "stage0.block0.gate"
 
 
+@pytest.mark.slow
 def test_an_action_is_decomposed_drawn_and_saved(cli, maze):
     data = cli.json("decompose", "maze", "--action", "Left", "--centred", "--levels", 2, "--top", 1, "--step", 1)
     rows = maze.logits.weight.detach().double()

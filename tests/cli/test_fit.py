@@ -29,6 +29,7 @@ TAGS = {
 
 
 @pytest.mark.parametrize("name", PPO_CONFIGS)
+@pytest.mark.slow
 def test_every_config_trains_the_agent_that_its_name_says(cli, name):
     quiet = ["--held_out=null", "--attention_maps=null", "--spectra=null", "--data.workers=0"]
     cli.text("fit", "--config", ROOT / "configs" / f"{name}.yaml", *FEW_STEPS, *quiet)
@@ -48,6 +49,7 @@ def watched_run(train):
     return train("--held_out.levels=2", "--held_out.times=2", "--attention_maps.levels=1", "--spectra.every=2")
 
 
+@pytest.mark.slow
 def test_curves_and_pictures_are_logged_against_environment_steps(watched_run):
     logged = events(watched_run)
     assert set(logged.Tags()["scalars"]) >= TAGS

@@ -66,6 +66,7 @@ def test_a_second_table_in_one_folder_leaves_nothing_of_the_first_and_all_of_the
     assert [SITES[event.step] for event in scalars("o/tensorboard", "f1/probe")] == ["logits"]
 
 
+@pytest.mark.slow
 def test_explain_gives_the_same_from_a_saved_probe_and_draws_every_figure(cli, blank_figures):
     with blank_figures.painted():
         data = cli.json("explain", AGENT, *SMALL, *QUICK, "--site", "stage1")

@@ -57,6 +57,7 @@ def test_an_agent_remembers_its_environment_and_is_evaluated_there(cli, run):
     assert (elsewhere["four_moves"], elsewhere["max_size"]) == (True, None)
 
 
+@pytest.mark.slow
 def test_a_worker_and_a_resume_change_no_weight(train, quickstart_run):
     options = ["--total_steps=512", "--tape.every=3"]
     run = train(*options, "--trainer.max_epochs=3", "--data.workers=1", base=SMALL)

@@ -58,6 +58,7 @@ def annealed(request, train):
 
 
 @pytest.mark.parametrize(("kind", "cause"), [("nan", "not finite at step 384"), ("full", "No space left on device")])
+@pytest.mark.slow
 def test_a_failed_run_says_why_and_resumes_from_its_last_good_checkpoint(
     cli, annealed, tmp_path, frames, monkeypatch, kind, cause
 ):

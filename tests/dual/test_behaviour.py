@@ -195,6 +195,7 @@ def test_verify_drops_what_is_named_and_scores_nothing_again(run, corner, monkey
 
 
 @pytest.mark.usefixtures("few_corner_frames")
+@pytest.mark.slow
 def test_the_commands_lead_from_a_behaviour_to_a_table_and_to_a_run_without_its_levels(cli, run, train, blank_figures):
     shutil.copytree(run, "run")
     Path("own.py").write_text("def value(logits, value):\n    return value\n")

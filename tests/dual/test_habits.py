@@ -244,7 +244,17 @@ def plain(tmp_path_factory):
 
 
 @pytest.mark.filterwarnings("error:.*(unattributed|scores miss)")
-@pytest.mark.parametrize("habit", [InputGradient, LogsWeightGradients, KeepsLoss, Compiled, Checkpointed, ByKeyword])
+@pytest.mark.parametrize(
+    "habit",
+    [
+        InputGradient,
+        LogsWeightGradients,
+        KeepsLoss,
+        pytest.param(Compiled, marks=pytest.mark.slow),
+        Checkpointed,
+        ByKeyword,
+    ],
+)
 def test_a_habit_that_changes_no_weight_changes_no_score(tmp_path, plain, habit):
     assert scores(train(tmp_path, habit())) == pytest.approx(scores(plain), rel=1e-4)
 

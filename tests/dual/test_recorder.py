@@ -236,6 +236,7 @@ def test_queries_that_read_different_outputs_or_none_get_the_answers_that_they_g
     assert (nothing.attributed, nothing.supporting, nothing.samples) == (0, (), 22)
 
 
+@pytest.mark.slow
 def test_a_compiled_model_is_recorded_in_one_graph(tmp_path):
     model, unwatched = Model(), Model()
     for each, callbacks in ((model, [Recorder(LAYERS)]), (unwatched, [])):

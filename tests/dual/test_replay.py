@@ -127,7 +127,8 @@ def test_an_earlier_agent_has_the_history_that_led_to_it(small_run, frames):
 def test_an_interrupted_replay_continues_with_the_segments_that_are_left(
     small_run, agent, frames, tmp_path, monkeypatch, site
 ):
-    run, question = shutil.copytree(small_run, tmp_path / "run"), decision(agent, frames[:2], site=site, action="up")
+    run = shutil.copytree(small_run, tmp_path / "run", ignore=shutil.ignore_patterns("analyses"))
+    question = decision(agent, frames[:2], site=site, action="up")
     unbroken, backward, visited = everything(run, question, replay=True), Replayed.backward, []
 
     def interrupted(self, segment):
@@ -145,7 +146,10 @@ def test_an_interrupted_replay_continues_with_the_segments_that_are_left(
 
 
 @pytest.mark.parametrize(("error", "refused"), [(0.01, False), (0.5, True)])
-def test_drift_shows_in_the_residual_and_too_much_is_refused(small_run, agent, frames, tmp_path, error, refused):
+def test_drift_shows_in_the_residual_and_too_much_is_refused(
+    small_run, agent, frames, tmp_path, monkeypatch, error, refused
+):
+    monkeypatch.setattr("bimpala.dual.replay.history.arithmetic", lambda *_: "another CPU")  # here, none is allowed
     run, question = shutil.copytree(small_run, tmp_path / "run"), decision(agent, frames[:1])
     piece = sorted(run.glob("history/tape/rank0/piece*"))[-1]
     tensors, header = read_tensors(piece, "piece", 4)

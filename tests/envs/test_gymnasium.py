@@ -82,6 +82,7 @@ def test_a_level_is_gymnasiums_own_episode_for_that_seed():
     assert np.array_equal(episode.frames, seen[:-1]) and not episode.solved
 
 
+@pytest.mark.slow
 def test_cartpole_resumes_exactly_and_every_command_works_on_it(cli, train, blank_figures):
     run, half = train(base=CARTPOLE), train("--trainer.max_epochs=2", base=CARTPOLE)
     cli.text("fit", "--resume", half, "--trainer.max_epochs=4")

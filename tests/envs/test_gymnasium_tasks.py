@@ -148,6 +148,7 @@ def test_env_takes_an_id_or_a_class(cli):
     ],
     ids=["FrozenLake", "MiniGrid"],
 )
+@pytest.mark.slow
 def test_every_command_works_on_a_run_that_names_only_its_task(cli, train, task, inputs):
     folder = train(*task, base=TINY)
     half = train(*task, "--trainer.max_epochs=1", base=TINY)

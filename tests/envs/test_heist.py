@@ -37,6 +37,7 @@ def test_the_gem_is_drawn_in_its_quadrant():
 
 
 @pytest.mark.parametrize("concept", [["keys_held"], ["next_target", "--label=blue_key"]])
+@pytest.mark.slow
 def test_explain_works_on_heist(cli, concept):
     bimpala.save(bimpala.Agent(channels=2, hidden=4), "a.safetensors")
     few = ["--pairs=150", "--levels=2", "--max_steps=2", "--remove=1", "--site=stage2.block1"]

@@ -112,6 +112,7 @@ def test_a_game_can_be_collected_while_another_is_being_made():
         assert not closing.is_alive()
 
 
+@pytest.mark.slow
 def test_environments_need_no_torch_and_print_no_notice():
     program = "import sys, bimpala.envs.vector; bimpala.envs.ProcGen().gym().reset(); assert 'torch' not in sys.modules"
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)

@@ -14,6 +14,7 @@ def cpu_ticks(process):
     return sum(map(int, Path(f"/proc/{process.pid}/stat").read_text().rsplit(")")[1].split()[11:13]))
 
 
+@pytest.mark.slow
 def test_workers_give_the_same_steps_as_one_process_sleep_between_them_and_are_missed_if_they_die():
     actions = np.random.default_rng(0).integers(15, size=(30, 5))
     with closing(VectorEnv(ProcGen(), range(5), 7)) as alone, closing(VectorEnv(ProcGen(), range(5), 7, 2)) as spread:

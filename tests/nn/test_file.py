@@ -62,6 +62,7 @@ def test_loading_a_checkpoint_runs_no_code(tmp_path):
     assert not (tmp_path / "sprung").exists()
 
 
+@pytest.mark.slow
 def test_weights_can_be_read_without_procgen_and_playing_says_what_to_install():
     program = """
 import sys

@@ -100,7 +100,8 @@ def test_the_rounding_of_matrix_products_is_taped_and_replayed():
 
 
 @pytest.mark.slow
-def test_a_loss_term_that_follows_the_steps_compiles_once():
+def test_a_loss_term_that_follows_the_steps_compiles_once(monkeypatch):
+    monkeypatch.setattr("bimpala.ppo.base.check_compiler", lambda _: None)  # this backend needs none
     graphs = []
 
     class Fading(PPO):

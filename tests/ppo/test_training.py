@@ -104,6 +104,7 @@ def test_advantages_and_logged_values_equal_a_hand_calculation_on_a_task_of_seve
 
 
 @pytest.mark.usefixtures("blank_figures")
+@pytest.mark.slow
 def test_the_seed_alone_decides_the_weights(train):
     first = train()
     assert same_weights(first, train("--data.workers=2", "--recorder=null", "--tape=null", "--held_out.levels=2"))

@@ -12,7 +12,9 @@ from bimpala.policies import copy_network
 from bimpala.ppo import PPO
 from bimpala.progress import duration, progress
 
-_LONG_SECONDS, _MANY_STEPS = 20 * 60, 2_000_000  # on a busy machine a short run is slow too, and needs no advice
+_FEW_STEPS = 2_000  # are not worth timing
+_LONG_SECONDS = 20 * 60
+_MANY_STEPS = 2_000_000  # on a busy machine a short run is slow too, and needs no advice
 
 
 class StepsBar(ProgressBar):
@@ -33,11 +35,11 @@ class StepsBar(ProgressBar):
         assert isinstance(pl_module, PPO) and trainer.max_epochs is not None
         self.per_iteration = pl_module.rollouts.size * trainer.world_size
         total = trainer.max_epochs * self.per_iteration
-        if self.enabled and pl_module.device.type == "cpu":
-            seconds = _seconds_per_step(pl_module) * (total - pl_module.env_steps) / trainer.world_size
+        left = total - pl_module.env_steps
+        if self.enabled and pl_module.device.type == "cpu" and left > _FEW_STEPS:
+            seconds = _seconds_per_step(pl_module) * left / trainer.world_size
             if seconds > _LONG_SECONDS:
                 advice = " To see an agent learn within minutes, use --config quickstart." * (total > _MANY_STEPS)
-                left = total - pl_module.env_steps
                 print(f"On this CPU, {left:,} steps will take about {duration(seconds)}.{advice}", file=sys.stderr)
         layout = "{percentage:3.0f}% |{bar}| {n_fmt}/{total_fmt} steps, {rate_noinv_fmt}{postfix}, {remaining} left"
         options = {

@@ -26,7 +26,7 @@ def plot_cure(
     draw_policy(before, failing, "1. It fails: its moves in an unseen maze")
     draw_policy(after, cured, "3. Trained on more of that kind")
     for axis in (before, after):
-        axis.set(xticks=[], yticks=[], xlabel="the star is the cheese")
+        axis.set(xticks=[], yticks=[], xlabel="ring: the start; star: the cheese")
     _draw_kind(why, kind, levels)
     _draw_shares(shares, solved, ours)
     return figure
