@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q -n 2 --dist loadscope
 
-.PHONY: quickstart test test-slow lint pytest gpu-check install system-libraries browser
+.PHONY: quickstart test test-slow benchmarks lint pytest gpu-check install system-libraries browser
 
 quickstart: install
 	$(BIN)/python scripts/fit.py --config configs/quickstart.yaml
@@ -22,6 +22,11 @@ lint:
 
 pytest:
 	$(PYTEST) -m "not slow"
+
+# The speeds and sizes in docs/benchmarks.md. It needs a machine that is doing nothing else.
+benchmarks: install .venv/.benchmarks
+	for name in quickstart training behaviour behaviour_frames replay history recording gymnasium_tasks field \
+		eigen_spectra eigen_ablations probes report; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 # Without a GPU, the tests are skipped and say so, and the benchmark does not run.
 gpu-check: install .venv/.benchmarks

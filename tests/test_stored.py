@@ -3,6 +3,7 @@
 Each is a quickstart run with a tiny network, stopped at step 64 of 96. format1 is in the plain maze, and its shards
 store no gains. format2 has agent files and a tape of format 2: a small agent, in small mazes with random starts.
 format3 has agent files and a tape of format 3, shards of format 2 and curves.jsonl, from the config `corner`.
+format4 has agent files and a tape of format 4 and a checkpoint of format 2, with `more_of` and level replay.
 """
 
 import shutil
@@ -69,5 +70,18 @@ def test_a_stored_run_on_fixed_levels_keeps_its_answer_its_returns_and_its_curve
         assert answer.output == pytest.approx(-0.01589884, abs=1e-6) and answer.table()["return"].sum() == 20
         assert [(sample.id, sample.level) for sample in answer.supporting] == [(52, 61), (9, 54)]
         assert [sample.score for sample in answer.supporting] == pytest.approx([0.00298272, 0.00102222], rel=1e-3)
+    cli.text("fit", "--resume", run, "--trainer.max_epochs=3")
+    assert list(run.curves["losses/entropy"][0]) == [32, 64, 96]
+
+
+def test_a_stored_run_that_chooses_its_levels_keeps_its_task_and_its_answer_and_resumes(cli):
+    run = bimpala.Run(shutil.copytree(Path(__file__).parent / "stored" / "format4", Path("run")))
+    assert (run.env.more_of, run.task.levels.count) == ("cheese_in_corner == False", 400)
+    for replay in (False, True):
+        question = dual.decision(run.agent(), run.env.make_level(4).frame, action="left")
+        (answer,) = dual.attribute(run, question, replay=replay, top=2)
+        assert answer.output == pytest.approx(-0.00517282, abs=1e-6)
+        assert [(sample.id, sample.level) for sample in answer.supporting] == [(10, 126), (8, 312)]
+        assert [sample.score for sample in answer.supporting] == pytest.approx([0.00384662, 0.00235822], rel=1e-3)
     cli.text("fit", "--resume", run, "--trainer.max_epochs=3")
     assert list(run.curves["losses/entropy"][0]) == [32, 64, 96]
