@@ -55,7 +55,7 @@ def told(*trainings, tuned=False):
 
 def test_one_seed_is_never_called_higher_however_large_the_gap():
     said = told((MORE, [0.9]))
-    assert said.outcome == "It solves 90%, against 30% for this agent."
+    assert said.outcome == "The retrained agent solves 90%, against 30% for the original."
     assert said.sure.startswith("Only one seed") and "+60.0 points" in said.sure
     assert "takes more seeds" in said.follows
     assert not re.search("higher|raises", f"{said.finding} {said.sure} {said.follows}")
@@ -131,7 +131,7 @@ def test_the_pages_commands_finish_a_run_and_make_its_other_seed_and_its_control
     levels = [level for level, yes in zip(later, env.facts(later)["cheese_in_corner"], strict=True) if not yes][:20]
     played = [play(bimpala.load(run), levels, max_steps=2) for run in ("cured", seed[-1])]
     share = np.mean([[episode.solved for episode in each] for each in played])
-    assert f"It solves {share:.0%} of 20 held-out levels where {KIND}" in text
+    assert f"The retrained agent solves {share:.0%} of 20 held-out levels where {KIND}" in text
 
     assert "the same weights as cured" in cli.refusal("report", "own", "--retrained", "cured", "cured")
     alone = replace(Subject.open("own"), run=None)

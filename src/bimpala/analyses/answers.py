@@ -13,7 +13,7 @@ from bimpala.display import Parts, Table, estimate, number
 from bimpala.dual import Attribution, Kinds, Sample, Verification
 from bimpala.dual.results import Coverage, Timeline, account, listing
 from bimpala.geometry import WHOLE_FRAME, Geometry
-from bimpala.words import CLOSE, span
+from bimpala.words import span
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -22,6 +22,7 @@ DRAWN_QUERIES = 4
 _NUMBERED = ["", *(f"-{i}" for i in range(DRAWN_QUERIES))]
 _ASKING = ("site", "level", "step", "seed", "image", "action", "versus", "channel", "direction", "at", "behaviour")
 _TESTING = ("levels", "kind", "failed", "visited", "max_steps")
+_CLEAR_LEAN = 0.2  # of `corner`; nearer to 0, a mouse is lost more than it leans
 _BEHAVIOURS = {
     "return": "“return” is the policy gradient's estimate of the mean return, from episodes that the final agent "
     "played. For that agent it is the return itself. For earlier weights it is an extrapolation.",
@@ -211,7 +212,7 @@ class Attributed(Query, Numbers):
             first, most = self.levels[0]
             last, least = self.levels[-1]
             sentence += f": level {first} raised it most ({most:+.2f}), and level {last} lowered it most ({least:+.2f})"
-        if name.lower() == "corner" and abs(self.output) > CLOSE and self._is_of_the_last_agent():
+        if name.lower() == "corner" and abs(self.output) > _CLEAR_LEAN and self._is_of_the_last_agent():
             ways = ["the top-right corner", "the cheese"][:: 1 if self.output > 0 else -1]
             sentence = (
                 f"Where the two ways part, the mouse heads for {ways[0]} more often than for {ways[1]}. {sentence}"
@@ -231,8 +232,8 @@ class Attributed(Query, Numbers):
         if self.eigenvectors:
             each = "; ".join(f"eigenvector {c.index} of “{c.action}”, {c.without:+.2f}" for c in self.eigenvectors)
             details["The eigenvectors that carry it"] = [
-                f"Taking one eigenvector's term out of an action's logit changes it from {self.output:+.2f}. It is "
-                f"lowest without these: {each}."
+                f"Taking one eigenvector's term out of an action's logit changes it from {self.output:+.2f}. These "
+                f"leave it lowest, at the value given: {each}."
             ]
         if check := self.verification:
             details["Trained again on the same experience"] = [

@@ -56,7 +56,7 @@ def learning(comparison: Comparison) -> str:
         if len(means := band.mean[fair & np.isfinite(band.mean)]):
             tenth = -(-len(means) // 10)
             changes.append(f"{name} went from {means[:tenth].mean():.3g} to {means[-tenth:].mean():.3g}")
-    return f"From early in training to its end, {', and '.join(changes) or 'nothing was logged'}."
+    return f"Averaged over an early and a late stretch of training, {', and '.join(changes) or 'nothing was logged'}."
 
 
 def policy(maps: Collection[PolicyMap]) -> str:

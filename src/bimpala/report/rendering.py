@@ -131,7 +131,7 @@ def _curves(curves: Comparison) -> Figure:
 
 
 def _shares(study: Study) -> Figure:
-    names = ["this agent", *(group.name for group in study.groups[1:])]
+    names = ["the original", *(group.name for group in study.groups[1:])]
     return plot_shares(
         {
             measure.title: {

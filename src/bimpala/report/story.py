@@ -56,26 +56,28 @@ def _fault(examination: Examination) -> Line:
 
 
 def _why(answer: Attributed) -> Iterator[str]:
-    """The cause first, and then how it was found."""
+    """The cause first, and then the evidence."""
     finding = answer.finding()
     assert finding is not None
     kinds = answer.kinds
     found = {each.kind: each for each in (*kinds.supporting, *kinds.opposing)} if kinds else {}
     helps = answer.settings.behaviour in BUILT_IN  # of a user's measure, it is not known which way is better
-    for cure in answer.cures or ():
-        assert kinds is not None
-        kind = found[cure.kind]
-        share = kind.levels / kinds.levels
-        if helps and share < _SELDOM:
-            yield "It seldom met the kind of level that helps."
-        yield (
-            f"Levels where {kind.kind} were {share:.1%} of the {kinds.levels:,} in its training, and they stand out "
-            f"as the kind that {cure.aim}s “{answer.settings.behaviour}”: by {abs(kind.score):.3g} in all, where as "
-            f"many other levels moved it by {kind.others:+.2g}."
-        )
-    if not answer.cures:
-        yield kinds.sentence() if kinds else finding.sentence
+    name = f"“{answer.settings.behaviour}”"
+    cured = [(cure, found[cure.kind]) for cure in answer.cures or ()]
+    levels = kinds.levels if kinds else 0
+    for _, kind in cured:
+        if helps and kind.levels < _SELDOM * levels:
+            yield f"It seldom met levels where {kind.kind}, and those are the ones that teach it better."
+    yield f"The evidence is an attribution of {name}." if cured else f"An attribution of {name} names no cause."
     yield finding.details[""][0]
-    yield f"It is {answer.output:+.2f} here. An attribution splits its change over training among the training levels."
+    yield f"Training left it at {answer.output:+.2f}, the sum of many scores that mostly cancel: one for each level."
+    for cure, kind in cured:
+        yield (
+            f"Levels where {kind.kind} {cure.aim} it most clearly. They were {kind.levels / levels:.1%} of the "
+            f"{levels:,} in training and scored {kind.score:+.3g} together, against {kind.others:+.2g} for an equal "
+            "number of the others."
+        )
+    if kinds and not cured:
+        yield kinds.sentence()
     if not answer.is_of_all_training():
         yield f"This one covers a part only. {finding.sentence}"

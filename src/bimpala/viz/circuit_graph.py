@@ -70,10 +70,12 @@ def draw_graph(axis: Axes, found: Circuit, maze: Maze | None) -> None:
 def _caption(found: Circuit, maze: Maze | None) -> str:
     placed = " at one place (the pink box)" * any(node.place for node in found.kept)
     read = "pixels" if found.is_picture else "inputs"
-    marks = " A ring is the mouse, and a diamond the cheese." * (maze is not None)
+    marks = "\nThe ring is the mouse, the diamond the cheese, and places are in cells." * (maze is not None)
+    marks += " Filter 7.1 is eigenfilter 1 of channel 7." * any(node.filter.kind == "filter" for node in found.kept)
     return (
-        f"Which filters carried it. A tile is one filter{placed}: its name, what it carries, and the {read} it reads.\n"
-        f"A line joins two dots, and a wider one carries more. Only the strongest are drawn.{marks}"
+        f"Which filters carried it. A tile is a node: one filter{placed}, with what it carries and the {read} it reads."
+        f"\nA wider line carries more, and a pale one comes from biases or the remainder. Only the strongest are drawn."
+        f"{marks}"
     )
 
 
@@ -140,7 +142,7 @@ def _node(axis: Axes, found: Circuit, node: Node, place: Point, pixels: np.ndarr
         axis.text(x, y, parts, size=8, va="center", **_TEXT)
     face = "none" if found.is_picture else "white"
     axis.add_patch(Rectangle((x - 0.5, y - 0.5), 1, 1, facecolor=face, edgecolor=colour, linewidth=1.5, zorder=4))
-    title = f"filter {node.filter.number}:  {node.score:+.3g}"
+    title = f"{node.filter.kind} {node.filter.number}:  {node.score:+.3g}"
     axis.text(x, y - 0.55, title, size=10, va="bottom", color=colour, weight="bold", bbox=_BACKING, **_TEXT)
     if maze is not None and node.place is not None:
         where = place_in_words(found.centre(node.site, node.place), maze)

@@ -35,6 +35,6 @@ def plot_before_and_after(maps: Mapping[int, tuple[PolicyMap, PolicyMap]]) -> Fi
     """For each level, the agent's policy and then the retrained one's."""
     figure, axes = grid(1, 2 * len(maps), (2.7, 2.9))
     for pair, (level, policies) in zip(axes.reshape(-1, 2), maps.items(), strict=True):
-        for axis, policy, who in zip(pair, policies, ("this agent", "retrained"), strict=True):
+        for axis, policy, who in zip(pair, policies, ("the original", "retrained"), strict=True):
             draw_policy(axis, policy, f"level {level}: {who}")
     return figure

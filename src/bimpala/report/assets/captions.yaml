@@ -63,7 +63,8 @@ attribute:
     - The kinds of level
     - >-
       A bar is the mean score of the training levels of one kind: red raised the behaviour, and blue lowered it. Its line
-      is an interval that allows for all the kinds tried, and the circle is the mean of all other levels.
+      is an interval that allows for all the kinds tried, and the circle is the mean of all other levels. The
+      clearest kind at each end is the outermost: it may hold smaller kinds, whose bars are longer but less certain.
   levels:
     - Single levels, and when they acted
     - >-

@@ -123,7 +123,7 @@ function showCircuit(episode, step, { circuit, action }, frame) {
       : `${chosen.name}${eigenvalue} carries ${fixed(chosen.score)} of the centred logit's ${fixed(output.score)}.`;
   $("looks").replaceChildren(...(chosen.map ? [looks(chosen, frame, episode.landmarks[step])] : bars(chosen.inputs)));
   if ($("box")) $("box").hidden = !chosen.box;
-  const words = { pixels: output.map ? "pixels, directly" : "inputs", remainder: `the other ${others.toLocaleString("en")} nodes` };
+  const words = { biases: "biases, directly", pixels: output.map ? "pixels, directly" : "inputs", remainder: `the other ${others.toLocaleString("en")} nodes` };
   const label = (source) =>
     nodes.some(({ name }) => name === source)
       ? element("button", { className: "link", onclick: () => choose(source) }, source)

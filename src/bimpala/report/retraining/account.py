@@ -93,6 +93,8 @@ def _outcome(found: Retraining) -> Iterator[str]:
     whose = f" for {_reference(found)}"
     for measure, contrast in found.contrasts.items():
         claim = measure.claim.replace("{}", _value(measure, contrast.after), 1)
+        if whose:
+            claim = claim.replace("It ", "The retrained agent ", 1)
         yield f"{claim}, against {_value(measure, contrast.before)}{whose}."
         whose = ""
     if len(found.group.members) > 1:
@@ -102,8 +104,8 @@ def _outcome(found: Retraining) -> Iterator[str]:
 def _reference(found: Retraining) -> str:
     runs = set(found.group.parents or found.own.members)
     if runs == {found.own.first}:
-        return "this agent"
-    return "the agents that it began as" if found.group.parents else f"this agent's {len(runs)} seeds"
+        return "the original"
+    return "the agents that it began as" if found.group.parents else f"the original's {len(runs)} seeds"
 
 
 def _sure(found: Retraining) -> Iterator[str]:
@@ -118,7 +120,7 @@ def _sure(found: Retraining) -> Iterator[str]:
             f"{_verdict(contrast)}: {_change(main, contrast)}."
         )
         if not found.group.parents and len(found.own.members) == 1:
-            yield "This agent's own training has one seed, which is taken to vary as much as those."
+            yield "The original's own training has one seed, which is taken to vary as much as those."
         if len(set(found.group.parents)) == 1:
             yield "All began as one agent, so this says nothing of others that were trained like it."
     else:
@@ -128,18 +130,18 @@ def _sure(found: Retraining) -> Iterator[str]:
             "noise of testing. That interval leaves out the luck of training, which can be far larger."
         )
     if found.own.first.unfinished:
-        yield f"This agent's own training stopped at step {found.own.first.steps:,} of {found.own.first.planned:,}."
+        yield f"The original's own training stopped at step {found.own.first.steps:,} of {found.own.first.planned:,}."
     yield from _confounds(found, main)
 
 
 def _confounds(found: Retraining, main: Measure) -> Iterator[str]:
     if not found.own.first.settings:
-        yield "This agent comes without its settings, so what else differs is not known."
+        yield "The original comes without its settings, so what else differs is not known."
     elif found.control:
         contrast = found.controlled[main]
         seeds = counted(len(found.control.members), "seed")
         yield (
-            f"The control ({found.control.name}, {seeds}) was trained alike, but with this agent's own choice of "
+            f"The control ({found.control.name}, {seeds}) was trained alike, but with the original's own choice of "
             f"levels, and has {_value(main, contrast.before)}: the choice makes a gap of {_change(main, contrast)}."
         )
     elif found.needs_control:
@@ -221,7 +223,9 @@ def _settings(found: Retraining) -> Table:
     keys = [key for key in _differing(found) if not INCIDENTAL.match(key)]
     if not found.own.first.settings:
         return Table("Its choice of levels", ["setting", "retrained"], _rows(filter(CHOICE.match, keys), sides[1:]))
-    return Table("Every setting that differs and affects learning", ["", "this agent", "retrained"], _rows(keys, sides))
+    return Table(
+        "Every setting that differs and affects learning", ["", "the original", "retrained"], _rows(keys, sides)
+    )
 
 
 def _incidental(found: Retraining) -> str:

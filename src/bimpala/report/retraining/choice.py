@@ -68,7 +68,7 @@ class Choice:
         try:
             count = int(parse_kind(kind).holds(env.facts(sample)).sum())
         except InputError:
-            return "This agent's environment lacks the facts of that kind."
+            return "The original's environment lacks the facts of that kind."
         which = "training levels" if len(sample) == self.pool.count else "training levels that were counted"
         usual = count / len(sample)
         return (
