@@ -58,6 +58,7 @@ def counting(logits, value, own):
 
 CONVERTED = {
     "probabilities": lambda logits, value, _: (logits.softmax(1), value),
+    "probabilities in float64": lambda logits, value, _: (logits.softmax(1).double(), value),
     "probabilities alone": lambda logits, value, _: logits.softmax(1),
     "a distribution alone": lambda logits, value, _: Categorical(probs=logits.softmax(1)),
     "squeezed": lambda logits, value, _: (logits.squeeze(), value.squeeze()),
@@ -68,6 +69,7 @@ REFUSED = {
     "needs `memory`.*Recurrent": Needing(),
     "keeps a state between calls": Expert(counting),
     "random numbers even in eval mode": Expert(lambda logits, value, _: (F.dropout(logits), value)),
+    "random numbers even in eval": Expert(lambda logits, value, _: (F.dropout(logits) - torch.tensor([1e8, 0]), value)),
     "rest of the batch": Expert(lambda logits, value, _: (logits.softmax(0), value)),
     "batch norm without": Expert(middle=nn.BatchNorm1d(2, track_running_stats=False)),
     "sample an action": Expert(lambda logits, value, _: (logits.argmax(1), value, logits.amax(1))),

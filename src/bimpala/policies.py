@@ -22,6 +22,7 @@ from bimpala.errors import InputError, first_line
 
 Answer = tuple[Float[Tensor, "batch actions"], Float[Tensor, " batch"] | None]
 Model = TypeVar("Model", bound=nn.Module)
+_MASK = 1e4  # a logit of this size masks an action, and says nothing of how the others round
 _EXAMPLES = 4
 _RECURRENT = (
     "Recurrent policies are not supported: use one that sees several frames at once, as "
@@ -255,7 +256,7 @@ def _is_value(output: Any, count: int) -> bool:
 
 
 def _are_probabilities(outputs: Float[Tensor, "batch actions"]) -> bool:
-    rounding = 8 * torch.finfo(outputs.dtype).eps
+    rounding = max(1e-3, 8 * torch.finfo(outputs.dtype).eps)  # many add a little, or clamp, to keep clear of 0
     return bool((outputs >= 0).all() and ((outputs.sum(dim=1) - 1).abs() <= rounding).all())
 
 
@@ -274,8 +275,10 @@ def _agree(first: list[Tensor], second: list[Tensor]) -> bool:
     """Up to rounding, which may differ from row to row of a batch."""
     for one, other in zip(first, second, strict=False):
         rounding = 8 * torch.finfo(one.dtype).eps if one.is_floating_point() else 0
-        size = float(one.double().nan_to_num(0, 0, 0).abs().max())
-        if not torch.allclose(one.double(), other.double(), 0, max(1e-4, rounding) * size + 1e-6, equal_nan=True):
+        share = max(1e-4, rounding)
+        sizes = one.double().nan_to_num(0, 0, 0).abs()
+        size = float(sizes.masked_fill(sizes >= _MASK, 0).max())
+        if not torch.allclose(one.double(), other.double(), share, share * size + 1e-6, equal_nan=True):
             return False
     return True
 

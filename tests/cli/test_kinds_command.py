@@ -9,6 +9,8 @@ import pytest
 from training import SMALL
 
 from bimpala import Run, analyses, dual
+from bimpala.analyses.behaviours import ask_behaviour
+from bimpala.analyses.subject import Subject
 from bimpala.dual.tables import Scores
 from bimpala.envs import ProcGen
 from bimpala.envs.behaviours import Return
@@ -125,3 +127,8 @@ def test_unlike_tables_are_not_averaged_in_silence():
 )
 def test_bad_input_gets_one_line(cli, trained, arguments, cause):
     assert cause in cli.refusal("attribute", trained, *arguments)
+
+
+def test_a_behaviour_says_how_many_of_the_levels_gave_its_frames(run, few_corner_frames):
+    _, behaviour, words = ask_behaviour("corner", Subject.open(run), levels=200)
+    assert words == f"frames from {len(set(behaviour.levels))} of 200 levels from 1,000,000"

@@ -46,6 +46,7 @@ def test_the_same_levels_are_read_however_they_are_saved(tmp_path, content):
         ("27, 1,043", "line 1 .* without separators"),
         ("27\n\n1.23457E+08\n", "line 3 .* rounded"),
         ("0\t27\n1\t5\n", "line 1 .* `level` column"),
+        ('level\tnote\n1\t"stuck\n3\tok\n', "line 3 .* no row of a table"),
         ("level\n2.5\n", "line 2 .* no level"),
         ("score,level\n1,5\n2\n", "line 3 .* no level"),
         ("level,Level\n1,2\n", "several `level` columns"),
@@ -76,3 +77,11 @@ def test_a_table_of_facts_keeps_numbers_truths_and_text_apart(tmp_path):
     (tmp_path / "facts.csv").write_text("Mine\n;Level;height;hard;colour\n0;27;1,5;TRUE;red\n1;5;2;false;7\n")
     expected = {"level": [27, 5], "height": [1.5, 2], "hard": [True, False], "colour": ["red", "7"]}
     assert read_table(tmp_path / "facts.csv").to_dict("list") == expected
+
+
+def test_a_fact_whose_comma_may_mark_thousands_is_refused(tmp_path):
+    (tmp_path / "facts.csv").write_text('level,steps\n1,950\n2,"1,200"\n')
+    with pytest.raises(InputError, match=r"line 3 .* thousands or decimals"):
+        read_table(tmp_path / "facts.csv")
+    (tmp_path / "facts.csv").write_text("level;steps\n1;0,950\n2;1,200\n")
+    assert read_table(tmp_path / "facts.csv")["steps"].tolist() == [0.95, 1.2]

@@ -137,6 +137,7 @@ def test_a_network_that_waits_for_the_host_is_kept_out_of_a_cuda_graph(habit):
 
 
 SCRIPT = """
+import copy
 import gymnasium
 from gymnasium.envs.classic_control import CartPoleEnv
 from bimpala import envs
@@ -163,6 +164,8 @@ games = [VectorEnv(Mine("OwnPole-v0", wrappers=["__main__.Doubled"]), [1, 2], wo
 for each in games:
     each.step([0, 1])
     each.close()
+copied = copy.deepcopy(Mine("OwnPole-v0", wrappers=["__main__.Doubled"]))
+assert copied.as_task().init_args["wrappers"] == ["__main__.Doubled"]
 gymnasium.registry.pop("OwnPole-v0")
 """
 

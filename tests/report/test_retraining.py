@@ -9,12 +9,15 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from lightning import Trainer, seed_everything
 from training import SMALL
 
 import bimpala
+from bimpala import InputError
 from bimpala.analyses.subject import Subject
 from bimpala.envs import ProcGen, play
 from bimpala.nn import Origin
+from bimpala.ppo import PPO, Rollouts
 from bimpala.report import examination
 from bimpala.report.retraining import choice
 from bimpala.report.retraining.account import account
@@ -141,3 +144,19 @@ def test_the_pages_commands_finish_a_run_and_make_its_other_seed_and_its_control
 def test_a_run_of_another_game_is_refused(cli, small_run, train):
     heist = train("--total_steps=64", "--recorder=null", "--data.env.game=heist")
     assert "another game" in cli.refusal("report", small_run, "--retrained", heist)
+
+
+def test_a_run_that_went_on_in_python_is_no_seed_of_its_parent_and_a_seed_counts_once(cli):
+    def fit(folder, network, seed):
+        seed_everything(seed)
+        data = Rollouts(ENV, num_envs=2, rollout_steps=2, minibatch_size=4, passes=1)
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        Trainer(accelerator="cpu", default_root_dir=folder, **quiet).fit(PPO(network, total_steps=4), data)
+
+    fit("parent", bimpala.Agent(channels=2, hidden=4, stride=4), 1)
+    fit("child", bimpala.load("parent"), 2)
+    own, tuned = read_groups(Subject.open("parent"), ["child"], None)
+    assert tuned.parents == own.members
+    fit("twin", bimpala.Agent(channels=2, hidden=4, stride=4), 1)
+    with pytest.raises(InputError, match="twin has the seed and the settings of parent"):
+        read_groups(Subject.open("parent"), ["twin"], None)

@@ -89,7 +89,12 @@ def ask_behaviour(
     options = {"agent": subject.agent, "max_steps": max_steps, "seed": seed}
     if (start_level := unseen_levels(subject, FRAMES)[0]) != HELD_OUT:
         options["start_level"] = start_level
-    return *find_behaviour(given, subject.env, visited=visited, levels=chosen, **options), words
+    name, behaviour = find_behaviour(given, subject.env, visited=visited, levels=chosen, **options)
+    if chosen and behaviour.levels is not None and not isinstance(behaviour, Return):
+        used = len(set(behaviour.levels.tolist()))
+        if used < len(set(chosen)):
+            words = f"frames from {used:,} of {words}"
+    return name, behaviour, words
 
 
 def reach_of(behaviour: Behaviour, run: Run, subject: Subject, into: nn.Module | None) -> list[Reach] | None:

@@ -46,6 +46,8 @@ class Gymnasium(Mixing, Environment):
         without_levels, more_of, more_share: As in `ProcGen`.
     """
 
+    _carried: list[Wrapper] | None = None  # in a copy, the wrappers with the script's own classes in them
+
     def __init__(
         self,
         id: str = "CartPole-v1",
@@ -91,7 +93,7 @@ class Gymnasium(Mixing, Environment):
         spec = registry.get(self.id) if isinstance(self.id, str) else None
         if spec is not None and isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
             spec = replace(spec, entry_point=load_env_creator(spec.entry_point))  # type: ignore[arg-type]
-        return _registered, (type(self), spec), vars(self) | {"wrappers": portable(self.wrappers)}
+        return _registered, (type(self), spec), vars(self) | {"_carried": self._carried or portable(self.wrappers)}
 
     @property
     def options(self) -> dict[str, Any]:
@@ -140,7 +142,7 @@ class Gymnasium(Mixing, Environment):
 
     def raw(self) -> Any:
         """A new `gymnasium.Env`. Override this for one that is not registered."""
-        return make_env(self.id, self.kwargs, self.wrappers)
+        return make_env(self.id, self.kwargs, self._carried or self.wrappers)
 
     def input_sizes(self) -> Frame:
         """The bounds of the observation space, where they are near what random play meets."""
@@ -184,7 +186,7 @@ class Gymnasium(Mixing, Environment):
         if "rgb_array" not in raw.metadata.get("render_modes", ()) or type(self).raw is not Gymnasium.raw:
             return None
         if isinstance(self.id, str):
-            return make_env(self.id, (self.kwargs or {}) | {"render_mode": "rgb_array"}, self.wrappers)
+            return make_env(self.id, (self.kwargs or {}) | {"render_mode": "rgb_array"}, self._carried or self.wrappers)
         raw.unwrapped.render_mode = "rgb_array"
         return raw
 

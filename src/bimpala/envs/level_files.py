@@ -64,7 +64,7 @@ def read_table(source: PathLike) -> "pd.DataFrame":
         raise InputError(f"{path} is neither UTF-8 nor UTF-16: save it as UTF-8")
     rows = list(_rows(path, text, header))
     names = {name: place for place, name in enumerate(header.names) if name}  # pandas' index has no name
-    columns = {name: _typed([row.cells[place] for row in rows]) for name, place in names.items() if name != "level"}
+    columns = {name: _typed(path, rows, place) for name, place in names.items() if name != "level"}
     return pd.DataFrame({"level": [_level(path, row.line, row.cells[names["level"]]) for row in rows], **columns})
 
 
@@ -106,9 +106,9 @@ def _text(path: Path) -> str:
     return raw.decode(json.detect_encoding(raw), errors="replace")
 
 
-def _split(path: Path, text: str, separator: str) -> Iterator[_Row]:
-    """The rows that are neither empty nor comments."""
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
+def _split(path: Path, text: str, separator: str, strict: bool = True) -> Iterator[_Row]:
+    """The rows that are neither empty nor comments. Unless `strict`, an open quote takes in all the rest."""
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True, strict=strict)
     try:
         for cells in reader:
             if "".join(cells).strip() and not (len(cells) == 1 and cells[0].startswith("#")):
@@ -122,7 +122,7 @@ def _header(path: Path, text: str) -> _Header | None:
     top = "".join(islice(io.StringIO(text, newline=None), _ABOVE_HEADER))[: csv.field_size_limit()]
     found = []
     for separator in _SEPARATORS:
-        for row in _split(path, top, separator):
+        for row in _split(path, top, separator, strict=False):
             names = ["level" if cell.strip().lower() == "level" else cell.strip() for cell in row.cells]
             if "level" in names:
                 found.append(_Header(row.line, separator, names))
@@ -177,10 +177,14 @@ def _level(path: Path, line: int, cell: str) -> int:
     return int(number)
 
 
-def _typed(cells: Sequence[str]) -> "pd.Series":
+def _typed(path: Path, rows: Sequence[_Row], place: int) -> "pd.Series":
     import pandas as pd
 
-    column = pd.Series([cell.strip() or None for cell in cells], dtype=object)
+    column = pd.Series([row.cells[place].strip() or None for row in rows], dtype=object)
+    commas = [row for row in rows if re.fullmatch(r"[+-]?\d+(,\d+)+", row.cells[place].strip())]
+    if commas and all(_GROUPED.fullmatch(row.cells[place].strip(" +-")) for row in commas):  # none shows a decimal
+        where = f"line {commas[0].line:,} of {path} has {commas[0].cells[place]!r}"
+        raise InputError(f"{where}, whose comma may mark thousands or decimals: write numbers without commas")
     if column.dropna().str.lower().isin(["true", "false"]).all():
         return column.str.lower().map({"true": True, "false": False})
     try:

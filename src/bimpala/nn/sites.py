@@ -250,7 +250,9 @@ def _subclass(kind: type) -> type:
 def _parts(seen: Mapping[str, tuple[nn.Module, Any, Tensor]], logits: Tensor, value: Tensor | None) -> dict[str, str]:
     found = {}
     for name, (_, _, output) in ((name, each) for name, each in seen.items() if isinstance(each[0], nn.Linear)):
-        if output.shape == logits.shape and output.log_softmax(1).allclose(logits.log_softmax(1), 1e-6, 1e-6):
+        if output.shape == logits.shape and output.log_softmax(1).allclose(
+            logits.to(output).log_softmax(1), 1e-6, 1e-6
+        ):
             found["logits"] = name
         if value is not None and output.shape == (len(value), 1) and output[:, 0].equal(value):
             found["value"] = name

@@ -107,12 +107,13 @@ def changed(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
 def read_groups(subject: Subject, folders: Sequence[PathLike], into: nn.Module | None) -> list[Group]:
     """The report's agent with its other seeds, and then each other training, in the order in which it was named."""
     check_range("the number of retrained runs", len(folders), 0, MAX_RUNS)
-    own = _trained(subject.name, subject.agent, subject.run, into)
-    everyone = [own]
-    for run in map(Run, folders):
-        other = _trained(str(run), wrap(run.agent(into=copy.deepcopy(into))), run, into)
-        _check(other, everyone, subject)
-        everyone.append(other)
+    agents = [(subject.name, subject.agent, subject.run)]
+    agents += [(str(run), wrap(run.agent(into=copy.deepcopy(into))), run) for run in map(Run, folders)]
+    finals = {fingerprint(agent.state_dict()) for _, agent, _ in agents}
+    everyone = [_trained(name, agent, run, into, finals) for name, agent, run in agents]
+    own = everyone[0]
+    for place in range(1, len(everyone)):
+        _check(everyone[place], everyone[:place], subject)
 
     seeds = [each for each in everyone if each is own or (_alike(each, own) and each.start == own.start)]
     by_weights = {each.weights: each for each in seeds}
@@ -136,17 +137,23 @@ def _alike(one: Trained, other: Trained) -> bool:
     return one.recipe == other.recipe and one.steps == other.steps
 
 
-def _trained(name: str, agent: Network, run: Run | None, into: nn.Module | None) -> Trained:
+def _trained(name: str, agent: Network, run: Run | None, into: nn.Module | None, finals: set[str]) -> Trained:
+    """A run that went on from another in Python does not say so, but its first weights are among the `finals`."""
     settings = run.settings if run and run.config_file.exists() else {}
+    weights = fingerprint(agent.state_dict())
     start = None
-    if run and settings.get(START):
-        start = fingerprint(wrap(run.agent(0, into=copy.deepcopy(into))).state_dict())
-    return Trained(name, agent, fingerprint(agent.state_dict()), run, settings, start)
+    if run and 0 in run.saved_agents():
+        first = fingerprint(wrap(run.agent(0, into=copy.deepcopy(into))).state_dict())
+        start = first if settings.get(START) or first in finals - {weights} else None
+    return Trained(name, agent, weights, run, settings, start)
 
 
 def _check(other: Trained, earlier: Sequence[Trained], subject: Subject) -> None:
     if twin := next((each for each in earlier if each.weights == other.weights), None):
         raise InputError(f"{other.name} has the same weights as {twin.name}, so it is no retraining")
+    for each in earlier:
+        if _alike(each, other) and (each.start, each.settings.get(SEED)) == (other.start, other.settings.get(SEED)):
+            raise InputError(f"{other.name} has the seed and the settings of {each.name}, so it is no other seed")
     if "data.num_envs" not in other.settings:
         raise InputError(f"{other.name} has no config.yaml of PPO, so how it was trained is not known")
     if subject.training and other.task and not other.task.same_game(subject.training):
