@@ -23,6 +23,7 @@ _NUMBERED = ["", *(f"-{i}" for i in range(DRAWN_QUERIES))]
 _ASKING = ("site", "level", "step", "seed", "image", "action", "versus", "channel", "direction", "at", "behaviour")
 _TESTING = ("levels", "kind", "failed", "visited", "max_steps")
 _CLEAR_LEAN = 0.2  # of `corner`; nearer to 0, a mouse is lost more than it leans
+_UNTESTED = "A kind says where the scores lie. Only training on it shows whether it is a cure."
 _BEHAVIOURS = {
     "return": "“return” is the policy gradient's estimate of the mean return, from episodes that the final agent "
     "played. For that agent it is the return itself. For earlier weights it is an extrapolation.",
@@ -174,6 +175,8 @@ class Attributed(Query, Numbers):
             yield ""
             if query.kinds:
                 yield from query.kinds.summary()
+                if self.cures:
+                    yield _UNTESTED
                 yield from (f"{cure.in_words()}:\n  {cure.command}" for cure in self.cures or ())
                 yield ""
 
@@ -229,6 +232,7 @@ class Attributed(Query, Numbers):
             details["How far the estimate holds"] = [self._reach_in_words()]
         if self.cures:
             details["What to train on"] = [f"{cure.in_words()}: `{cure.command}`" for cure in self.cures]
+            details["What to train on"].append(_UNTESTED)
         if self.eigenvectors:
             each = "; ".join(f"eigenvector {c.index} of “{c.action}”, {c.without:+.2f}" for c in self.eigenvectors)
             details["The eigenvectors that carry it"] = [

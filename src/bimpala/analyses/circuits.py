@@ -123,7 +123,9 @@ class Traced(Numbers):
     def _strongest(self) -> Table:
         placed = any(row.place for row in self.nodes)
         rows = [[row.node, f"{row.score:+.4g}", *[row.place or ""] * placed] for row in self.nodes[:_LISTED]]
-        title = f"The strongest of {self.all_nodes:,} nodes"
+        title = f"The strongest of {self.all_nodes:,} nodes" + ", as layer/filter@row,column" * any(
+            "@" in row[0] for row in rows
+        )
         return Table(title, ["node", "carries", *["where"] * placed], rows)
 
     def _chosen(self) -> Parts:

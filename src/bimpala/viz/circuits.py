@@ -104,6 +104,15 @@ def _colours(decision: Decision) -> str:
     return f"red is for “{decision.action}”, blue " + (f"for “{decision.versus}”" if decision.versus else "against")
 
 
+def _label_offset(place: tuple[float, float], above: bool, margin: int) -> tuple[int, int]:
+    """In points. A label that would leave the frame goes beside its landmark."""
+    x, y = place
+    room = y - margin if above else 63 - margin - y
+    if room > 0.18 * (64 - 2 * margin):
+        return 0, 24 if above else -24
+    return 38 if x < 32 else -38, 0
+
+
 def _frames(plain: Axes, mapped: Axes, found: Circuit, maze: Maze | None) -> None:
     frame = found.mean_frame
     show_frame(plain, frame, geometry=found.geometry)
@@ -116,7 +125,7 @@ def _frames(plain: Axes, mapped: Axes, found: Circuit, maze: Maze | None) -> Non
         label = axis.annotate(
             name,
             landmarks[name],
-            (0, 24 if name == highest else -24),
+            _label_offset(landmarks[name], name == highest, found.geometry.margin),
             textcoords="offset points",
             arrowprops={"arrowstyle": "-", "color": "black", "shrinkB": 7, "linewidth": 1},
             bbox={"boxstyle": "round,pad=0.15", "facecolor": "white", "linewidth": 0, "alpha": 0.85},

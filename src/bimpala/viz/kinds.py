@@ -19,7 +19,7 @@ def plot_kinds(kinds: Kinds, label: str = "the answer") -> Figure:
         return figure
     for row, (kind, colour) in enumerate(rows):
         axis.barh(row, kind.score / kind.levels, 0.6, color=colour)
-        axis.hlines(row, kind.low / kind.levels, kind.high / kind.levels, "black")
+        axis.hlines(row, kind.low / kind.levels, kind.high / kind.levels, "black", label="interval" * (row == 0))
     others = [kind.others / kind.levels for kind, _ in rows]
     axis.plot(others, range(len(rows)), "o", color=NEUTRAL, markerfacecolor="white", label="the other levels")
     axis.axvline(0, color=NEUTRAL, lw=0.6)
@@ -28,5 +28,5 @@ def plot_kinds(kinds: Kinds, label: str = "the answer") -> Figure:
     axis.set_ylim(len(rows) - 0.5, -0.5)
     axis.locator_params(axis="x", nbins=5)
     axis.set_xlabel("mean score of a level: above 0 raised it, below 0 lowered it", fontsize=9)
-    figure.legend(loc="outside lower left", frameon=False, fontsize=9)
+    figure.legend(loc="outside lower left", frameon=False, fontsize=9, ncols=2)
     return figure
