@@ -16,6 +16,18 @@ args = parser.parse_args()
 torch.set_num_threads(1)
 
 
+def carried(agent, frames):
+    """The shares of a move's logit, by covariance over frames, that its first term and its first four carry."""
+    x = eigen.layer_input(agent, "fc", frames)
+    shares = []
+    for move in envs.MOVES:
+        terms = eigen.decompose(agent, "fc", move).contributions(x)
+        terms -= terms.mean(dim=0)
+        logit = terms.sum(dim=1)
+        shares.append((logit @ terms / (logit @ logit)).cumsum(dim=0)[[0, 3]].tolist())
+    return np.mean(shares, axis=0).tolist()
+
+
 def study(agent, env, levels, max_steps):
     """Shares solved intact, with the top term and with a random one, and how well the top one keeps the logits."""
     levels, max_steps = (2, 2) if args.tiny else (levels, max_steps)
@@ -28,11 +40,11 @@ def study(agent, env, levels, max_steps):
     correlation = float(torch.corrcoef(torch.stack([whole.flatten(), cut.flatten()]))[0, 1])
     rank = float(np.mean([eigen.decompose(agent, "fc", move).effective_rank for move in envs.MOVES]))
     solved = [each.solved.mean for each in (found.intact, found.top[0], found.control[0])]
-    return [*solved, correlation, float(cut.std() / whole.std()), rank]
+    return [*solved, correlation, *carried(agent, frames), rank]
 
 
-print("| Agent | Intact | One eigenvector | One at random | Logits: r | Logits: spread kept | Effective rank |")
-print("| --- | --- | --- | --- | --- | --- | --- |")
+print("| Agent | Intact | One eigenvector | One at random | Logits: r | Carried by one | By four | Effective rank |")
+print("| --- | --- | --- | --- | --- | --- | --- | --- |")
 for step in list(args.runs[0].saved_agents())[-3:] if args.runs else ():
     seeds = np.array([study(run.agent(step), None, 500, 40) for run in args.runs])
     shares = [f"{intervals.mean(column, (0, 1)):.3f}" for column in seeds.T[:3]]
