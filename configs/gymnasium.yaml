@@ -1,6 +1,6 @@
 # Any Gymnasium task with discrete actions: `bimpala fit --config gymnasium --data.env.id Acrobot-v1`.
 base: ppo
-total_steps: 80e3
+total_steps: 200e3
 threads: 1
 model:
   network:
