@@ -11,6 +11,8 @@ from training import same_weights
 
 import bimpala
 from bimpala import InputError, Run, dual
+from bimpala.dual.replay.experience import Experience
+from bimpala.dual.replay.learner import Snapshot
 from bimpala.envs import Gymnasium, ProcGen
 from bimpala.envs.vector import VectorEnv
 from bimpala.nn import MLP
@@ -80,6 +82,17 @@ def test_a_level_is_gymnasiums_own_episode_for_that_seed():
     raw = gymnasium.make("CartPole-v1")
     seen = [raw.reset(seed=7)[0], *(raw.step(int(action))[0] for action in episode.actions)]
     assert np.array_equal(episode.frames, seen[:-1]) and not episode.solved
+
+
+def test_a_behaviour_over_some_steps_is_replayed_although_every_layer_is_recorded(train):
+    run = Run(train("--tape.every=1", base=CARTPOLE))
+    frames = run.env.make_level(1).frame[None]
+    question = dual.behaviour(run.agent(), frames, lambda logits, value: value)
+    (early,) = dual.attribute(run, question, steps=(0, 128), top=1)
+    earlier = run.agent()
+    earlier.load_state_dict(Snapshot(Experience(run), 2).weights)
+    assert (early.samples, early.coverage.last) == (128, 128)
+    assert early.base + early.table()["score"].sum() == pytest.approx(earlier(frames)[1].item(), abs=1e-4)
 
 
 @pytest.mark.slow
