@@ -63,7 +63,7 @@ SMALL_PPO += ["--data.passes=1", "--data.workers=0", "--trainer.accelerator=cpu"
 SMALL_PPO += ["--held_out=null", "--attention_maps=null", "--spectra=null"]
 TESTED_ELSEWHERE = {
     "bimpala report maze --complete",  # which cannot be made small: test_report_command.py
-    "bimpala report logs/corner --retrained logs/no-opposing",  # whose runs the tutorial's commands make
+    "bimpala report logs/rare --retrained logs/cured",  # whose runs the tutorial's commands make
 }
 
 

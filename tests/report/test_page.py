@@ -289,7 +289,7 @@ def test_the_mouse_and_the_cheese_are_marked_where_the_frame_has_them_and_stay_h
         if action == 4 or action > 8:
             stayed += 1
             assert set(page.locator(".action").all_inner_texts()) == {"“stay”"}
-            assert "7 actions do that" in page.inner_text("#chosen")
+            assert "has 7 such actions" in page.inner_text("#chosen")
         game.step(action)
         page.keyboard.press("ArrowRight")
     assert stayed and np.array_equal(pixels(page.get_attribute("#end img", "src")), game.frame)

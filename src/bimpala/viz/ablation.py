@@ -8,7 +8,7 @@ from bimpala.viz.style import CONTROL, MAIN, NEUTRAL, grid
 
 def plot_ablation(study: Ablation) -> Figure:
     """Share solved and mean steps against k, with 95% intervals, beside the control, the intact agent and chance."""
-    figure, axes = grid(1, 2, (4.2, 3.1))
+    figure, axes = grid(1, 2, (4.2, 3.5))
     curves = [(f"top k, by {study.rank_by}", study.top, MAIN, -0.03), ("k random", study.control, CONTROL, 0.03)]
     terms = "eigenvectors" if study.sites == ("fc",) else "eigenfilters"
     for axis, measure, label in zip(axes[0], ("solved", "mean_steps"), ("share solved", "mean steps"), strict=True):
@@ -30,7 +30,7 @@ def plot_ablation(study: Ablation) -> Figure:
         each = f"{'centred ' * study.centred}{study.basis.removesuffix('s')}"
         axis.set(xlabel=f"k, {terms} kept for each {each}", ylabel=label, xlim=(-0.3, len(study.keep) - 0.7))
         axis.set_ylim(0, 1.03 if measure == "solved" else None)
-    axes[0, 0].legend(frameon=False, fontsize=9)
+    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
     where = ", ".join(study.sites) if len(study.sites) < 4 else f"{len(study.sites)} layers"
     figure.suptitle(f"{where}; {len(study.intact.episodes):,} levels", fontsize=10, parse_math=False)
     return figure

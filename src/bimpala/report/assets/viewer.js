@@ -69,7 +69,7 @@ function showPolicy(episode, step, view) {
     `Actions are drawn at random, with these probabilities. It drew “${taken.name}”, at ${percent(chance)}` +
     (likeliest === taken ? "" : `, though “${likeliest.name}” was likelier`) +
     `, for a reward of ${reward(episode.rewards[step])}.` +
-    (count > 1 ? ` ${count} actions do that: the bar adds their probabilities, and the panels explain their mean logit.` : "");
+    (count > 1 ? ` The game has ${count} such actions: the bar adds their probabilities, and the panels explain their mean logit.` : "");
   $("outcome").textContent =
     `The reward that it expects, in training's scale: ${low.toFixed(2)} to ${high.toFixed(2)} over this episode.`;
   const steps = `${episode.steps.length} step${episode.steps.length > 1 ? "s" : ""}`;
