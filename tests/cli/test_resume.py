@@ -3,6 +3,8 @@ import os
 import shutil
 import signal
 import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -161,3 +163,32 @@ def test_two_processes_learn_resume_and_attribute_and_two_nodes_make_the_same_ru
     assert best.level % 3 == 1 and (best.action == 1) == (best.advantage > 0)
     (answer,) = dual.attribute(whole, question, env=Colours())
     assert answer.samples == 2048 and imbalance(answer) < ROUNDING and (whole / "history/records/rank1").is_dir()
+
+
+SECOND_FIT = """
+from pathlib import Path
+
+from lightning.pytorch import Trainer
+from plugins import Colours, MeanColour
+
+import bimpala
+from bimpala.ppo import PPO, Rollouts
+
+trainer = Trainer(accelerator="cpu", devices=2, strategy="ddp", default_root_dir="run", logger=False)
+try:
+    for _ in range(2):
+        data = Rollouts(Colours(), num_envs=2, rollout_steps=2, minibatch_size=4, passes=1)
+        trainer.fit(PPO(MeanColour(), total_steps=8), data)
+except bimpala.InputError as error:
+    Path(f"refusal{trainer.global_rank}").write_text(str(error))
+"""
+
+
+@pytest.mark.slow
+def test_every_process_hears_that_a_folder_is_refused(tmp_path):
+    (tmp_path / "script.py").write_text(SECOND_FIT)
+    variables = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT / "tests")}
+    subprocess.run([sys.executable, "script.py"], cwd=tmp_path, env=variables, check=True, timeout=300)
+    for file in (tmp_path / "refusal0", tmp_path / "refusal1"):
+        wait_for(lambda file=file: file.exists() and "make a new Trainer" in file.read_text(), 30)
+    assert bimpala.load(tmp_path / "run", into=MeanColour()).origin.steps == 8

@@ -127,6 +127,7 @@ def test_the_pages_commands_finish_a_run_and_make_its_other_seed_and_its_control
     text, commands = page(control[-1], "cured", seed[-1])
     assert [command[-1] for command in commands] == [f"{control[-1]}-seed2"]
     assert "2 seeds stand behind this" in text and f"The control ({control[-1]}, 1 seed)" in text
+    assert "weights_from not set own" in " ".join(text.split()) and str(Path.cwd()) not in text
 
     env = bimpala.Run("own").env
     assert f"Of 40 training levels, {40 - sum(env.facts(range(40))['cheese_in_corner'])} are of that kind" in text

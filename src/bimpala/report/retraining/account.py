@@ -9,7 +9,7 @@ from bimpala.display import Table, estimate
 from bimpala.envs import Environment
 from bimpala.report.retraining.choice import Choice
 from bimpala.report.retraining.contrast import Contrast
-from bimpala.report.retraining.runs import CHOICE, INCIDENTAL, SEED, Group, Trained, changed
+from bimpala.report.retraining.runs import CHOICE, INCIDENTAL, SEED, START, Group, Trained, changed
 from bimpala.report.retraining.study import Measure, Retraining, Study
 from bimpala.words import counted, listed
 
@@ -223,9 +223,10 @@ def _settings(found: Retraining) -> Table:
     keys = [key for key in _differing(found) if not INCIDENTAL.match(key)]
     if not found.own.first.settings:
         return Table("Its choice of levels", ["setting", "retrained"], _rows(filter(CHOICE.match, keys), sides[1:]))
-    return Table(
-        "Every setting that differs and affects learning", ["", "the original", "retrained"], _rows(keys, sides)
-    )
+    rows = _rows(keys, sides)
+    if found.group.parents and START in keys:  # a config has the whole path, which means nothing to a page's readers
+        rows[keys.index(START)][-1] = "; ".join(dict.fromkeys(parent.name for parent in found.group.parents))
+    return Table("Every setting that differs and affects learning", ["", "the original", "retrained"], rows)
 
 
 def _incidental(found: Retraining) -> str:
