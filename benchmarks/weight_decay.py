@@ -66,6 +66,7 @@ if __name__ == "__main__":
                 found[name].append(value)
         print(f"{gate}, weight decay {decay}")
         for name, values in found.items():
-            print(f"  {name:24} {intervals.mean(values):.3f}  ", *(f"{value:.3f}" for value in values), flush=True)
+            mean = intervals.mean(values, (0, 1) if name.startswith("solved") else intervals.UNLIMITED)
+            print(f"  {name:24} {mean:.3f}  ", *(f"{value:.3f}" for value in values), flush=True)
     env = ProcGen.of(agent)
     print(f"random actions solve {evaluate(random_policy(env), env=env, **PLAY).solved:.3f}")
