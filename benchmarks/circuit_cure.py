@@ -15,13 +15,14 @@ import torch
 from measure import parser
 
 import bimpala
-from bimpala import eigen, envs, intervals, viz
+from bimpala import eigen, envs, viz
 from bimpala.eigen.circuits.decision import Policy
 from bimpala.eigen.circuits.finding import pixel_maps
 from bimpala.eigen.circuits.regions import regions
 from bimpala.envs.base import HELD_OUT
 from bimpala.envs.maze import render
 from bimpala.envs.play import outputs
+from bimpala.results import intervals
 
 
 def forks(env, count):

@@ -14,11 +14,12 @@ from measure import parser
 from scipy.stats import rankdata
 
 import bimpala
-from bimpala import envs, intervals
+from bimpala import envs
 from bimpala.eigen.circuits.finding import make_tracer
 from bimpala.eigen.circuits.interventions import run_masked
 from bimpala.envs.base import HELD_OUT
 from bimpala.envs.maze import render
+from bimpala.results import intervals
 from bimpala.viz.eigenfilters import show_map
 from bimpala.viz.style import grid, mark, show_frame
 

@@ -24,7 +24,7 @@ from bimpala.eigen.circuits.regions import regions
 from bimpala.envs.base import HELD_OUT
 from bimpala.envs.maze import Maze
 from bimpala.envs.play import outputs
-from bimpala.intervals import clustered_mean
+from bimpala.results.intervals import clustered_mean
 
 KEPT, LOST, PATH_STEPS = 50, 20, 8
 

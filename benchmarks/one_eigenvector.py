@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 import bimpala
-from bimpala import eigen, envs, intervals
+from bimpala import eigen, envs
+from bimpala.results import intervals
 
 parser = measure.parser(__doc__)
 parser.add_argument("runs", nargs="*", type=bimpala.Run, help="finished runs of the quickstart, with different seeds")

@@ -11,7 +11,8 @@ from pathlib import Path
 from measure import TINY_FIT, Job, folder_bytes, parser, race
 
 import bimpala
-from bimpala import envs, intervals
+from bimpala import envs
+from bimpala.results import intervals
 
 options = parser(__doc__)
 options.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])

@@ -15,9 +15,10 @@ import torch
 from measure import TINY_FIT, parser
 
 import bimpala
-from bimpala import eigen, intervals
+from bimpala import eigen
 from bimpala.cli import main
 from bimpala.envs import MOVES, ProcGen, evaluate, random_policy
+from bimpala.results import intervals
 
 AGENTS = [("bilinear", 0), ("bilinear", 0.5), ("bilinear", 2), ("relu", 0)]
 TRAINING = ["--config=quickstart", "--total_steps=150e3", "--data.workers=0", "--recorder=null", "--tape=null"]

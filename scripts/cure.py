@@ -20,10 +20,9 @@ from studies import Study
 from torch.func import functional_call, jvp
 
 import bimpala
-from bimpala import Run, dual, envs, intervals
+from bimpala import Run, dual, envs
 from bimpala.analyses.behaviours import ask_behaviour
 from bimpala.analyses.subject import Subject
-from bimpala.cores import usable_cores
 from bimpala.dual.kinds import ScoredKind, fact_names, find_kinds
 from bimpala.dual.replay.experience import Experience
 from bimpala.dual.replay.learner import Snapshot
@@ -31,9 +30,11 @@ from bimpala.dual.replay.updates import Updates
 from bimpala.envs.behaviours import Behaviour
 from bimpala.envs.kinds import Comparison
 from bimpala.envs.policy_map import policy_map
-from bimpala.files import atomic, write_bytes
-from bimpala.paths import as_path
+from bimpala.hardware.cores import usable_cores
 from bimpala.ppo.loss import ppo_loss
+from bimpala.results import intervals
+from bimpala.storage.files import atomic, write_bytes
+from bimpala.storage.paths import as_path
 from bimpala.viz.cure import plot_cure
 
 TEST_LEVELS = 3_000_000  # where the mazes begin that no question uses

@@ -23,8 +23,7 @@ from studies import Study
 from torch.func import functional_call, jvp
 
 import bimpala
-from bimpala import Run, dual, intervals
-from bimpala.cores import usable_cores
+from bimpala import Run, dual
 from bimpala.dual.replay.experience import Experience
 from bimpala.dual.replay.learner import Snapshot
 from bimpala.dual.replay.updates import Updates
@@ -32,9 +31,11 @@ from bimpala.eigen.logit_terms import LogitTerms
 from bimpala.envs import ProcGen
 from bimpala.envs.base import HELD_OUT
 from bimpala.envs.behaviours import Corner
-from bimpala.files import atomic, write_bytes
-from bimpala.paths import as_path
+from bimpala.hardware.cores import usable_cores
 from bimpala.ppo.loss import ppo_loss
+from bimpala.results import intervals
+from bimpala.storage.files import atomic, write_bytes
+from bimpala.storage.paths import as_path
 from bimpala.viz.misgeneralisation import plot_over_training, plot_story
 
 CONFIG = Path(__file__).parent.parent / "configs" / "corner.yaml"

@@ -16,7 +16,8 @@ from pathlib import Path
 
 from bimpala import Agent, InputError, load
 from bimpala.errors import choice
-from bimpala.files import atomic, fingerprint, write_bytes
+from bimpala.storage.files import atomic, write_bytes
+from bimpala.storage.tensors import fingerprint
 from bimpala.viz.diagrams import plot_architecture, plot_derivation
 
 #: Each figure's step, its file in that step's folder, and what it shows. Training the grid is slowest, so it is last.

@@ -13,8 +13,8 @@ import torch
 
 import bimpala
 from bimpala.cli.allocator import keep_freed_memory
-from bimpala.files import write_bytes
-from bimpala.progress import progress
+from bimpala.display.progress import progress
+from bimpala.storage.files import write_bytes
 
 Job = Callable[..., Any]  # takes the study's options, its own name and its arguments, and returns plain data
 

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from bimpala import InputError, analyses
-from bimpala.analyses.commands import ANALYSES
+from bimpala.analyses.old_commands import ANALYSES
 from bimpala.analyses.outputs import LEDGER, Outputs
 from bimpala.viz.png import Picture, png
 
@@ -20,7 +20,7 @@ COMMANDS = {
     "ablate": ("--levels 1", "eigen.ablate", "result.json ablation.png"),
     "probe": ("--sites fc", "probes.Concept.examples", "result.json scores.png probes/fc.safetensors probes"),
     "explain": ("", "probes.Concept.contrasts", "result.json policy.png probe.safetensors"),
-    "compare": ("", "analyses.comparison.compare_runs", "result.json curves.png"),
+    "compare": ("", "analyses.commands.compare.compare_runs", "result.json curves.png"),
 }
 QUICK_PROBE = ("--pairs", 20, "--sites", "fc", "--out", "o")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from bimpala import InputError, analyses, report
+from bimpala import InputError, analyses
 from bimpala.analyses.numbers import OPTIONAL, to_data
 
 STORED = Path(__file__).parents[1] / "stored" / "analyses"
@@ -32,7 +32,7 @@ def test_typed_numbers_hold_every_stored_key_and_print_as_they_did(folder):
 def test_every_stored_analysis_has_its_summary_table_and_finding(folder):
     analysis = pickle.loads(pickle.dumps(analyses.load(folder)))
     assert analysis.command == folder.name.replace("behaviour", "attribute")
-    assert any(not isinstance(part, str) and part.rows for part in report.summarise(analysis))
+    assert any(not isinstance(part, str) and part.rows for part in analysis.summary())
     assert len(analysis.table()) and analysis.table().select_dtypes("number").notna().any().any()
     assert (analysis.numbers.finding() is None) == (folder.name in ("evaluate", "attribute", "compare"))
 

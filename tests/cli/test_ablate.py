@@ -5,7 +5,7 @@ import pytest
 
 import bimpala
 from bimpala import eigen
-from bimpala.files import fingerprint
+from bimpala.storage.tensors import fingerprint
 
 PLAY = ("--levels", 4, "--max_steps", 12)
 

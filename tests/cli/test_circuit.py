@@ -9,8 +9,8 @@ from PIL import Image
 import bimpala
 from bimpala import analyses, envs
 from bimpala.eigen.circuits.regions import regions
+from bimpala.envs.geometry import Geometry
 from bimpala.envs.maze import Maze, render
-from bimpala.geometry import Geometry
 from bimpala.nn import MLP
 
 LEVEL = ("--level", 1_000_009)

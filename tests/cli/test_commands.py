@@ -10,7 +10,7 @@ from training import ROOT
 
 import bimpala
 from bimpala import analyses
-from bimpala.analyses.commands import ANALYSES, Command, Entry
+from bimpala.analyses.old_commands import ANALYSES, Command, Entry
 from bimpala.analyses.options import SHARED
 from bimpala.cli.arguments import parser_for
 

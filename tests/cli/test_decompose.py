@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 import bimpala
 from bimpala import eigen
-from bimpala.files import fingerprint
+from bimpala.storage.tensors import fingerprint
 
 SITE = "stage0.block0.gate"
 

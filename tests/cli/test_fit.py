@@ -99,7 +99,7 @@ def test_a_slow_machine_does_not_advise_the_quickstart_to_use_the_quickstart(cli
 def test_compiling_without_the_tools_is_refused_before_training(cli, tmp_path, monkeypatch, broken, cause):
     monkeypatch.setenv("CXX", "no-such-compiler" if broken == "compiler" else sys.executable)
     monkeypatch.setattr(
-        "bimpala.devices.sysconfig", SimpleNamespace(get_path=lambda _: tmp_path, get_python_version=str)
+        "bimpala.hardware.devices.sysconfig", SimpleNamespace(get_path=lambda _: tmp_path, get_python_version=str)
     )
     message = cli.refusal("fit", *TINY, "--model.compile=true")
     assert cause in message and "--model.compile false" in message and not list(tmp_path.glob("logs/*/*"))

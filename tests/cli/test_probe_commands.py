@@ -8,11 +8,11 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import bimpala
+from bimpala.display.words import VERDICTS
 from bimpala.envs import ProcGen
-from bimpala.files import fingerprint
 from bimpala.nn import SITES, Origin
 from bimpala.probes import Concept, Probe, fit_probe
-from bimpala.words import VERDICTS
+from bimpala.storage.tensors import fingerprint
 
 pytestmark = pytest.mark.usefixtures("blank_figures")
 
@@ -24,7 +24,7 @@ QUICK = ("--levels", 2, "--max_steps", 3, "--remove", 2)
 def agent(cli):
     torch.manual_seed(0)
     agent = bimpala.Agent(channels=4, hidden=8)
-    agent.origin = Origin("maze", backgrounds=False)
+    agent.origin = Origin(bimpala.envs.ProcGen("maze", backgrounds=False).as_task())
     bimpala.save(agent, AGENT)
     return agent
 

@@ -68,7 +68,7 @@ def test_another_game_or_network_takes_the_place_of_what_suits_only_these(train,
     agent = bimpala.load(train("--data.env.game=Heist", "--total_steps=64", base=SMALL))
     assert (agent.options["actions"], agent.options["crop"], agent.origin.game) == (15, 64, "heist")
     origin = bimpala.load(train(base=starting_from("maze", tmp_path, SMALL))).origin
-    assert (origin.four_moves, origin.max_size) == (False, 7)
+    assert (origin.task.init_args["four_moves"], origin.task.init_args["max_size"]) == (False, 7)
 
 
 def test_every_site_has_its_shape_and_every_layer_is_attributed(run):

@@ -20,7 +20,7 @@ from bimpala.eigen.logit_terms import LogitTerms
 from bimpala.envs import ProcGen
 from bimpala.envs.behaviours import Corner
 from bimpala.envs.maze import Maze, render
-from bimpala.intervals import clustered_mean, mean
+from bimpala.results.intervals import clustered_mean, mean
 
 pytestmark = pytest.mark.usefixtures("blank_figures")
 

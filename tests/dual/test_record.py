@@ -16,8 +16,8 @@ from torch.optim import SGD, Adam, AdamW, RMSprop
 import bimpala
 from bimpala import InputError, dual
 from bimpala.dual.recording import recording
+from bimpala.hardware.tf32 import TF32
 from bimpala.ppo import PPO, Rollouts
-from bimpala.tf32 import TF32
 
 RANDOM = torch.Generator().manual_seed(0)
 X = torch.randn(24, 4, generator=RANDOM)

@@ -23,8 +23,8 @@ from bimpala.dual.recording import history as recorded_module
 from bimpala.dual.recording import recording
 from bimpala.dual.recording.history import Recorded
 from bimpala.dual.replay.history import distance
-from bimpala.files import read_tensors, write_tensors
 from bimpala.nn import GatedConv2d, GatedLinear
+from bimpala.storage.tensors import read_tensors, write_tensors
 
 LAYERS = ["conv", "strided", "gate", "glu", "rows", "fc", "relu", "out"]
 OPTIMIZERS = {

@@ -14,7 +14,7 @@ from bimpala.dual.replay.experience import Experience
 from bimpala.dual.replay.history import Replayed
 from bimpala.dual.replay.learner import Learner
 from bimpala.dual.retraining import without
-from bimpala.files import read_tensors, write_tensors
+from bimpala.storage.tensors import read_tensors, write_tensors
 
 
 @pytest.fixture(scope="module")

@@ -3,6 +3,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import bimpala
 from bimpala import Agent, InputError, eigen
 from bimpala.nn import GatedLinear, Origin
 
@@ -26,7 +27,7 @@ def test_a_named_direction_reads_what_the_heads_give(maze, frames):
 
 
 def test_outside_the_maze_left_is_one_row(maze):
-    maze.origin = Origin("heist")
+    maze.origin = Origin(bimpala.envs.ProcGen("heist").as_task())
     assert eigen.action_weights(maze, "left").tolist() == [0, 1] + [0] * 13
 
 

@@ -5,8 +5,8 @@ from torch.testing import assert_close
 
 import bimpala
 from bimpala import Agent, InputError, eigen
-from bimpala.files import fingerprint
 from bimpala.nn import GatedConv2d, GatedLinear
+from bimpala.storage.tensors import fingerprint
 
 SITE = "stage1.block0.gate"
 

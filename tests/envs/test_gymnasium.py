@@ -125,7 +125,7 @@ def test_a_network_that_does_not_fit_leaves_its_folder_free(cli):
 def test_a_stored_environment_never_imports(tmp_path):
     for options in ('{"id": "this:CartPole-v1"}', '{"id": "CartPole-v1", "wrappers": ["this.Wrapper"]}'):
         agent = MLP(4, actions=2)
-        agent.origin = bimpala.nn.Origin(gymnasium_options=options)
+        agent.origin = bimpala.nn.Origin.from_stored({"gymnasium_options": options})
         with pytest.raises(InputError, match="needs imports"):
             bimpala.envs.evaluate(agent)
 

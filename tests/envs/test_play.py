@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from bimpala import intervals
 from bimpala.envs import ProcGen, evaluate, play
+from bimpala.results import intervals
 
 
 def test_play_equals_a_plain_loop_without_batches_or_a_cache():

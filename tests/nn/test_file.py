@@ -6,8 +6,8 @@ import torch
 
 import bimpala
 from bimpala import Agent, InputError
-from bimpala.files import write_tensors
 from bimpala.nn.file import describe
+from bimpala.storage.tensors import write_tensors
 
 
 def test_an_agent_comes_back_as_it_was_saved(tmp_path, frames):
@@ -21,7 +21,7 @@ def test_an_agent_comes_back_as_it_was_saved(tmp_path, frames):
 def test_a_run_gives_its_last_agent_its_checkpoint_and_earlier_agents(small_run):
     last, checkpoint = bimpala.load(small_run), bimpala.load(small_run / "checkpoints" / "last.ckpt")
     assert torch.equal(last.fc.left.weight, checkpoint.fc.left.weight)
-    assert last.origin == checkpoint.origin == bimpala.nn.Origin("maze", "easy", False, 512)
+    assert last.origin == checkpoint.origin == bimpala.nn.Origin(bimpala.Run(small_run).env.as_task(), 512)
     assert [bimpala.load(small_run, step=n).origin.steps for n in (0, 64, 255, 256, 10**9)] == [0, 64, 128, 256, 512]
 
 

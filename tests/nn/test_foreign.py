@@ -11,7 +11,7 @@ from torch import nn
 
 import bimpala
 from bimpala import InputError, dual, eigen, probes
-from bimpala.analyses.commands import ANALYSES
+from bimpala.analyses.old_commands import ANALYSES
 from bimpala.nn import GatedLinear, Impala
 from bimpala.nn.bilinear_impala import BilinearImpala
 from bimpala.nn.layouts import HardMode

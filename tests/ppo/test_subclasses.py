@@ -10,9 +10,9 @@ from plugins import Colours, MeanColour
 from training import ROUNDING, imbalance
 
 from bimpala import Agent, InputError, dual, envs
+from bimpala.hardware.tf32 import TF32
 from bimpala.ppo import PPO, Rollouts
 from bimpala.ppo.actor import graph_obstacle
-from bimpala.tf32 import TF32
 
 pytestmark = pytest.mark.usefixtures("cli")
 

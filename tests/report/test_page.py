@@ -315,7 +315,7 @@ def test_names_stay_text_and_nothing_overflows_a_phone(run, visit):
 
 def test_a_relu_agent_of_another_game_has_only_the_parts_that_apply(visit, tmp_path):
     agent = bimpala.Agent(gate="relu", channels=4, hidden=8)
-    agent.origin = Origin("plunder")
+    agent.origin = Origin(bimpala.envs.ProcGen("plunder").as_task())
     bimpala.save(agent, tmp_path / "relu.safetensors")
     report = write_report(tmp_path / "relu.safetensors", tmp_path / "relu.html", levels=[1], max_steps=2)
     page = visit(report.path)

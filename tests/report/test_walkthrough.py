@@ -30,7 +30,7 @@ def test_every_step_leads_to_its_own_frame_and_action(small_run):
 
 def test_each_decision_has_the_circuit_of_the_action_that_was_taken():
     agent = bimpala.Agent(channels=4, hidden=8, stride=4, bias=True)
-    agent.origin = Origin("heist")
+    agent.origin = Origin(bimpala.envs.ProcGen("heist").as_task())
     torch.nn.init.normal_(agent.logits.bias)
     walk = walk_through(agent, [1], 3, 0)
     (episode,) = walk.episodes
@@ -41,6 +41,6 @@ def test_each_decision_has_the_circuit_of_the_action_that_was_taken():
 
 def test_a_network_without_a_circuit_is_still_played():
     agent = bimpala.Agent(channels=4, hidden=8, stride=4, gate="silu")
-    agent.origin = Origin("maze")
+    agent.origin = Origin(bimpala.envs.ProcGen("maze").as_task())
     walk = walk_through(agent, [1], 2, 0)
     assert walk.decisions and not walk.circuits and "silu gate" in walk.no_circuit

@@ -1,9 +1,5 @@
 """One function for each command. It takes the command's options, computes, saves, and returns an `Analysis`."""
 
-from bimpala.analyses.commands import ANALYSES
-from bimpala.lazy import exports
+import lazy_loader
 
-_HOMES = {name: entry.module for name, entry in ANALYSES.items()}
-_HOMES |= {"Analysis": "analyses.results", "load": "analyses.results"}
-__all__ = list(_HOMES)
-__getattr__, __dir__ = exports(__name__, _HOMES)
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -10,10 +10,10 @@ from bimpala.analyses.behaviours import Reach
 from bimpala.analyses.cure import Cure
 from bimpala.analyses.numbers import OPTIONAL, Finding, Numbers
 from bimpala.display import Parts, Table, estimate, number
+from bimpala.display.words import span
 from bimpala.dual import Attribution, Kinds, Sample, Verification
 from bimpala.dual.results import Coverage, Timeline, account, listing
-from bimpala.geometry import WHOLE_FRAME, Geometry
-from bimpala.words import span
+from bimpala.envs.geometry import WHOLE_FRAME, Geometry
 
 if TYPE_CHECKING:
     from pandas import DataFrame

@@ -13,10 +13,9 @@ from bimpala.analyses.subject import Subject
 from bimpala.envs import Environment
 from bimpala.envs.base import HELD_OUT
 from bimpala.envs.behaviours import FRAMES, LEVELS, Behaviour, Corner, Return, ShortestPath, Visited
-from bimpala.errors import InputError, choice
-from bimpala.intervals import Estimate
-from bimpala.lazy import imported
+from bimpala.errors import InputError, choice, imported
 from bimpala.nn import wrap
+from bimpala.results.intervals import Estimate
 from bimpala.run import Run
 
 BUILT_IN = {"return": Return, "shortest_path": ShortestPath, "corner": Corner}

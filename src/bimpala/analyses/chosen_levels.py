@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 
 from bimpala.analyses.subject import Subject
+from bimpala.display.progress import progress
 from bimpala.envs import Environment, play
 from bimpala.envs.base import HELD_OUT
 from bimpala.envs.kinds import parse_kind
 from bimpala.envs.level_lists import as_ids
 from bimpala.envs.levels import MAX_SEED
-from bimpala.envs.play import MAX_LEVELS
 from bimpala.envs.task import UnseenLevels
+from bimpala.envs.testing import MAX_LEVELS
 from bimpala.errors import InputError, check_range, integer
-from bimpala.progress import progress
 
 SEARCHED = 100_000  # held-out levels, for those of a kind
 USUAL_LIMIT = 64  # steps in ProcGen, for an agent whose run set none
@@ -57,7 +57,7 @@ def usual_step_limit(subject: Subject) -> int:
     """That of the run's own tests. Given long enough, an agent solves a small maze by wandering."""
     run = subject.run
     own = run.settings.get("held_out.max_steps") if run and run.config_file.exists() else None
-    return own or subject.step_limit(USUAL_LIMIT)
+    return own or subject.old_step_limit(USUAL_LIMIT)
 
 
 def failed_levels(subject: Subject, levels: Sequence[int], max_steps: int | None, seed: int) -> list[int]:

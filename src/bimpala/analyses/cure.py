@@ -15,8 +15,8 @@ from bimpala.envs.level_files import read_table
 from bimpala.envs.level_lists import MAX_LEVELS
 from bimpala.envs.mixing import Mixing
 from bimpala.errors import InputError
-from bimpala.paths import PathLike
 from bimpala.run import Run
+from bimpala.storage.paths import PathLike
 
 #: Where a kind's levels are listed, if the environment lacks the facts to find them.
 LEVEL_FILES = {"raise": "supporting_levels.csv", "lower": "opposing_levels.csv"}

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from bimpala.analyses.concepts import Asked
 from bimpala.display import estimate, number
+from bimpala.display.words import MEASURES, intervention_name
 from bimpala.probes import verdicts
 from bimpala.probes.verdicts import Effect
-from bimpala.words import MEASURES, intervention_name
 
 _DONE = {
     "removal": "The eigenfilters of {gate} that add most to the probe's output are removed. The control removes "

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import AbstractArray, Int
 
 from bimpala.display import Shown
-from bimpala.files import plain
+from bimpala.storage.plain import plain
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -6,8 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal
 
-from bimpala.errors import InputError, first_line
-from bimpala.lazy import imported
+from bimpala.errors import InputError, first_line, imported
 
 
 @dataclass(frozen=True)

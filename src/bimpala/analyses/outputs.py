@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bimpala.errors import InputError
-from bimpala.files import atomic
+from bimpala.storage.files import atomic
 
 LEDGER = ".bimpala-outputs"
 FORMAT = 1

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from bimpala import viz
-from bimpala.analyses.commands import ANALYSES
 from bimpala.analyses.numbers import Numbers, from_data, to_data
+from bimpala.analyses.old_commands import ANALYSES
 from bimpala.analyses.outputs import Outputs
 from bimpala.display import Parts, Shown
 from bimpala.errors import InputError, choice, first_line
-from bimpala.files import check_format
-from bimpala.paths import PathLike, as_path
+from bimpala.storage.files import check_format
+from bimpala.storage.paths import PathLike, as_path
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

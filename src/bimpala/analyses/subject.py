@@ -6,32 +6,34 @@ import math
 import os
 import re
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from bimpala.analyses import results
+from bimpala.analyses.analysis import Destination
 from bimpala.analyses.numbers import Numbers
 from bimpala.analyses.outputs import Outputs
-from bimpala.devices import find_device
 from bimpala.envs import GAMES, Environment, Gymnasium, ProcGen
 from bimpala.envs.gymnasium_env import as_environment
-from bimpala.envs.origins import environment_of, make_again
-from bimpala.envs.task import Task, task_of
-from bimpala.errors import InputError, choice
-from bimpala.files import fingerprint, write_bytes
+from bimpala.envs.origins import can_make, environment_of, make_again
+from bimpala.envs.task import GYMNASIUM, PROCGEN, Task, task_of
+from bimpala.envs.testing import TestLevels, choose_levels, step_limit
+from bimpala.errors import InputError, choice, instance
+from bimpala.hardware.devices import find_device
 from bimpala.nn import Origin, wrap
 from bimpala.nn.layouts import HardMode
 from bimpala.nn.sites import admit
-from bimpala.paths import PathLike, as_path
-from bimpala.policies import copy_network
+from bimpala.policies.contract import copy_network
 from bimpala.run import Run, load
 from bimpala.run.agents import locate
+from bimpala.storage.files import write_bytes
+from bimpala.storage.paths import PathLike, as_path
+from bimpala.storage.tensors import fingerprint
 
 Source = PathLike | nn.Module
 Device = str | torch.device | None
@@ -45,6 +47,7 @@ class Subject:
     Attributes:
         name: As the user gave it.
         run: The run whose last agent it is, if any.
+        holder: The run that holds it, as its last agent or an earlier one.
         home: The folder of its analyses.
         own_task: The title of the environment that it names itself, if any.
         flags: What a command needs besides its name, to open it in the same way.
@@ -54,6 +57,7 @@ class Subject:
     name: str
     weights: str
     run: Run | None
+    holder: Run | None
     home: Path
     given_env: Environment | None
     own_task: str | None
@@ -63,23 +67,37 @@ class Subject:
     def open(
         cls,
         source: Source,
-        device: Device = None,
-        into: nn.Module | None = None,
-        game: str | None = None,
-        env: Environment | None = None,
+        *,
         at: int | None = None,
-        example: np.ndarray | None = None,
+        game: str | None = None,
         mode: str | None = None,
+        env: Environment | str | None = None,
+        into: nn.Module | str | None = None,
+        device: Device = None,
     ) -> "Subject":
-        """`env` may be one of ours, a `gymnasium.Env` or an id. `example` has frames for an agent that has no task."""
+        """Load an agent. Every command hands its further options on to this.
+
+        Args:
+            source: A bundled name, a run folder, a file, or a network.
+            at: For a run folder, take its last agent at or before this environment step.
+            game: The ProcGen game, if the agent names none or another.
+            mode: ProcGen's easy or hard. By default, the agent's own.
+            env: Another environment: a Gymnasium id, or a `package.Class` or function that makes one without
+                arguments. In Python, also the environment itself.
+            into: A network of your own to load the weights into: a `package.Class` that takes no arguments, or in
+                Python an instance.
+            device: cpu (the default), cuda, or cuda:N.
+        """
         if env is not None and mode is not None:
             raise InputError("give either `env` or `mode`")
         named = {"--game": game, "--mode": mode, "--into": _class_path(into), "--env": _env_name(env)}
         flags = tuple(word for pair in named.items() if pair[1] for word in pair if word)
-        env = None if env is None else as_environment(env)
+        into = instance(into)
+        env = None if env is None else _environment(env)
 
         agent: Any
-        run = None
+        example = None
+        run = holder = None
         parent = Path("analyses")
         if isinstance(source, nn.Module):
             agent = copy_network(source).eval()
@@ -90,7 +108,7 @@ class Subject:
             with warnings.catch_warnings():
                 if mode or env:
                     warnings.simplefilter("ignore", HardMode)
-                agent = load(file, into=into)  # type: ignore[type-var]
+                agent = load(file, into=into)
             name = os.fspath(source)
             stem = file.stem
             if holder := Run.holding(file):
@@ -105,11 +123,16 @@ class Subject:
         agent.origin = origin
         weights = fingerprint(agent.state_dict())
         home = run.analyses if run else _own_folder(parent, stem, weights)
-        return cls(agent.to(find_device(device or "cpu")), name, weights, run, home, env, own_task, flags)
+        return cls(agent.to(find_device(device or "cpu")), name, weights, run, holder, home, env, own_task, flags)
 
     @property
     def has_env(self) -> bool:
-        return bool(self.given_env or self.agent.origin.game or self.agent.origin.gymnasium_options)
+        return bool(self.given_env or self.agent.origin.game or can_make(self.agent.origin.task) or self._needs_imports)
+
+    @property
+    def _needs_imports(self) -> bool:
+        task = self.agent.origin.task
+        return task is not None and task.class_path == GYMNASIUM
 
     @property
     def env(self) -> Any:
@@ -139,7 +162,33 @@ class Subject:
             words = f"{len(met):,} of these {len(levels):,} levels are training levels of {self.name}"
             warnings.warn(f"{words}: its held-out ones begin at --start_level {start}", stacklevel=3)
 
-    def step_limit(self, usual: int) -> int:
+    @property
+    def about(self) -> dict[str, Any]:
+        """What every result says of its agent."""
+        return {"weights": self.weights, "environment": self.task}
+
+    def destination(self, words: Sequence[object], settings: Mapping[str, Any], out: PathLike | None) -> Destination:
+        """Where to save a result about this agent. See `Destination.choose`."""
+        return Destination.choose(self.home, words, self.about | dict(settings), out)
+
+    def choose_levels(
+        self,
+        count: int,
+        start_level: int | None = None,
+        *,
+        kind: str | None = None,
+        listed: int | Sequence[int] | None = None,
+    ) -> TestLevels:
+        """The levels on which to test it. See `envs.testing.choose_levels`."""
+        return choose_levels(self.agent, self.env, count, start_level, kind=kind, listed=listed)
+
+    def step_limit(self, given: int | None = None) -> int:
+        """The steps that a test episode is allowed: those given, or else as in the run's own tests."""
+        if given is None and self.holder and self.holder.config_file.exists() and self.task == self.own_task:
+            given = self.holder.settings.get("held_out.max_steps")
+        return step_limit(self.env, given)
+
+    def old_step_limit(self, usual: int) -> int:
         """A usual limit suits ProcGen. Elsewhere it may end episodes before they can be solved."""
         return usual if isinstance(env := self.env, ProcGen) or math.isinf(env.timeout) else int(env.timeout)
 
@@ -183,11 +232,19 @@ def _task_of(agent: nn.Module) -> str | None:
 
 def _moved(origin: Origin, game: str | None, mode: str | None) -> Origin:
     """As if the agent were at home in this game and mode."""
-    if game:
-        origin = replace(origin, game=choice("game", game, GAMES), subclass=None)
-    if mode and not origin.game:
+    if not game and not mode:
+        return origin
+    if not game and not origin.game:
         raise InputError("--mode is ProcGen's, and this agent names no game of it: add --game")
-    return replace(origin, mode=ProcGen(origin.game, mode=mode).mode) if mode and origin.game else origin
+    game = game and choice("game", game, GAMES)
+    mode = mode and choice("mode", mode, ("easy", "hard"))
+    return replace(origin, task=(origin.task or Task(PROCGEN)).in_game(game, mode))
+
+
+def _environment(given: Any) -> Environment:
+    """A Gymnasium id has a version after a dash, and so is no import path."""
+    is_import_path = isinstance(given, str) and re.fullmatch(r"[\w.]+[.:]\w+", given)
+    return as_environment(instance(given) if is_import_path else given)
 
 
 def _env_name(env: object) -> str | None:
@@ -200,7 +257,9 @@ def _env_name(env: object) -> str | None:
 
 
 def _class_path(given: object) -> str | None:
-    return None if given is None else f"{type(given).__module__}.{type(given).__qualname__}"
+    if given is None or isinstance(given, str):
+        return given
+    return f"{type(given).__module__}.{type(given).__qualname__}"
 
 
 def _own_folder(parent: Path, stem: str, weights: str) -> Path:

@@ -1,24 +1,24 @@
 """The episodes that `evaluate --video` shows."""
 
+import sys
 from collections.abc import Sequence
-from functools import partial
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
-from bimpala.analyses.outputs import Outputs
+from bimpala.display.words import counted
 from bimpala.eigen.circuits.finding import pixel_maps
 from bimpala.envs import Environment, Episode
 from bimpala.envs.base import Frame
+from bimpala.envs.geometry import geometry_of
 from bimpala.envs.pictures import is_image, shown
 from bimpala.envs.visits import last_frame, steps_of
 from bimpala.errors import InputError
-from bimpala.geometry import geometry_of
 from bimpala.nn.sites import Network
-from bimpala.paths import PathLike, as_path
+from bimpala.storage.files import atomic, check_new
+from bimpala.storage.paths import PathLike, as_path
 from bimpala.viz.pixel_maps import lay_over
-from bimpala.words import counted
 
 
 class Video:
@@ -31,8 +31,7 @@ class Video:
         if pixel_map and not is_image(env.make_level(0).frame):
             raise InputError(f"the frames of {env.title} are not pictures, so they have no pixel map: try `circuit`")
         self._pixel_map = pixel_map
-        self._outputs = Outputs(self.path.parent, "evaluate --video", "--video")
-        self._outputs.check([self.path.name])
+        check_new(self.path, "--video")
 
     def write(self, episodes: Sequence[Episode], env: Environment, agent: Network) -> None:
         """Show the first of these episodes, which are played again from their actions."""
@@ -52,8 +51,10 @@ class Video:
             ending = f"{'solved in' if episode.solved else 'not solved in'} {counted(steps, 'step')}"
             images = [enlarged(picture, geometry_of(agent)) for picture in pictures]
             clips.append(Clip(f"level {episode.level}", images, ending, episode.solved))
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        self._outputs.write(self.path.name, partial(write_video, clips))
+        check_new(self.path, "--video")
+        with atomic(self.path) as scratch:
+            write_video(clips, scratch)
+        print(f"Wrote {self.path}", file=sys.stderr)
 
 
 def _with_maps(agent: Network, frames: Sequence[Frame], actions: Sequence[int]) -> list[Frame]:

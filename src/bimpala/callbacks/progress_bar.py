@@ -8,9 +8,9 @@ import torch
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 
-from bimpala.policies import copy_network
+from bimpala.display.progress import duration, progress
+from bimpala.policies.contract import copy_network
 from bimpala.ppo import PPO
-from bimpala.progress import duration, progress
 
 _FEW_STEPS = 2_000  # are not worth timing
 _LONG_SECONDS = 20 * 60

@@ -4,7 +4,7 @@ import bimpala
 from bimpala.cli.allocator import lasting_imports
 from bimpala.cli.arguments import Parser
 from bimpala.errors import InputError
-from bimpala.paths import as_path
+from bimpala.storage.paths import as_path
 
 
 def run_fit(argv: list[str]) -> None:

@@ -7,14 +7,13 @@ import warnings
 from collections.abc import Sequence
 
 import bimpala
-from bimpala.analyses.commands import ANALYSES, Entry
+from bimpala.analyses import catalogue
 from bimpala.cli.allocator import keep_freed_memory, lasting_imports
 from bimpala.cli.arguments import Parser, parser_for
 from bimpala.cli.fit import run_fit
+from bimpala.cli.old_arguments import parser_for as old_parser_for
 from bimpala.cli.printing import show
 from bimpala.errors import InputError, RunError, first_line
-
-COMMANDS = ANALYSES | {"report": Entry("report.page", "one HTML page that explains an agent")}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -50,19 +49,24 @@ def _dispatch(argv: list[str]) -> None:
     parser = Parser(prog="bimpala", description="Train bilinear RL agents, and find out how they work.")
     parser.add_argument("--version", action="version", version=bimpala.__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    commands.add_parser("fit", help="train an agent, or any other Lightning module, from a config")
-    for name, entry in COMMANDS.items():
-        commands.add_parser(name, help=entry.summary)
+    commands.add_parser("fit", help="Train an agent, or any other Lightning module, from a config.")
+    for name in catalogue.names():
+        commands.add_parser(name, help=catalogue.summary(name))
+    commands.add_parser("report", help="Write one HTML page that explains an agent.")
     name = parser.parse_args(argv[:1]).command
     keep_freed_memory()
     if name == "fit":
         return run_fit(argv[1:])
     with lasting_imports():
-        command = COMMANDS[name].load()
-    options = vars(parser_for(name, command).parse_args(argv[1:]))
+        function = bimpala.report.write_report if name == "report" else catalogue.function(name)
+    if command := getattr(sys.modules[function.__module__], "COMMAND", None):  # TEMPORARY
+        function = command.function
+        options = vars(old_parser_for(name, command).parse_args(argv[1:]))
+    else:
+        options = vars(parser_for(name, function).parse_args(argv[1:]))
     as_json = options.pop("json")
     with contextlib.redirect_stdout(sys.stderr):  # stdout carries the result alone, whatever a library prints
-        result = command.function(**options)
+        result = function(**options)
     show(result, as_json)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Float
 
-from bimpala.intervals import Estimate
+from bimpala.results.intervals import Estimate
 
 RESAMPLES = 10_000
 

@@ -14,10 +14,10 @@ from jaxtyping import Float
 
 from bimpala.compare import bootstrap
 from bimpala.compare.runs import Trial, read_trial
+from bimpala.display.progress import progress
 from bimpala.errors import InputError, check_range, choice
-from bimpala.intervals import Estimate
-from bimpala.paths import PathLike
-from bimpala.progress import progress
+from bimpala.results.intervals import Estimate
+from bimpala.storage.paths import PathLike
 
 #: The returns that count as 0 and as 1, in easy mode.
 RANGES = {"maze": (5, 10), "heist": (3.5, 10), "plunder": (4.5, 30), "dodgeball": (1.5, 19)}

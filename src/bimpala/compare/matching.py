@@ -14,6 +14,7 @@ from jaxtyping import Float, UInt8
 from torch import Tensor
 
 from bimpala import eigen
+from bimpala.display.progress import progress
 from bimpala.eigen.survey import moves_and_value
 from bimpala.envs import Environment, play, random_policy
 from bimpala.envs.base import HELD_OUT
@@ -21,7 +22,6 @@ from bimpala.envs.origins import environment_of
 from bimpala.errors import InputError, check_range
 from bimpala.nn import Agent
 from bimpala.nn.agent import Frames
-from bimpala.progress import progress
 
 MAX_AGENTS, MAX_TOP, MIN_FRAMES, MAX_FRAMES = 32, 16, 16, 10_000
 STRONG = 0.5

@@ -13,8 +13,8 @@ from bimpala.envs import ProcGen
 from bimpala.envs.procgen import TIMEOUTS
 from bimpala.errors import InputError
 from bimpala.nn.file import read_description
-from bimpala.paths import PathLike
 from bimpala.run import Run
+from bimpala.storage.paths import PathLike
 
 TAGS = {
     "return": "charts/episodic_return",

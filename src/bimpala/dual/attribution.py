@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from bimpala.display.progress import progress
 from bimpala.dual.core.behaviour import BehaviourMean
 from bimpala.dual.core.history import CAUSES, History, Settled
 from bimpala.dual.core.layers import Weights
@@ -28,14 +29,13 @@ from bimpala.dual.tables import Scores
 from bimpala.dual.totals import Totals, open_totals
 from bimpala.envs import Environment
 from bimpala.envs.actions import action_names
+from bimpala.envs.geometry import geometry_of
 from bimpala.errors import InputError, RunError, check_range, integer
-from bimpala.files import fingerprint, read_tensors
-from bimpala.geometry import geometry_of
 from bimpala.nn.file import FORMAT as AGENT_FORMAT
-from bimpala.paths import PathLike, as_path
 from bimpala.ppo import PPO
-from bimpala.progress import progress
 from bimpala.run import Run
+from bimpala.storage.paths import PathLike, as_path
+from bimpala.storage.tensors import fingerprint, read_tensors
 
 if TYPE_CHECKING:
     import pandas as pd

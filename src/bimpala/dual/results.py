@@ -11,8 +11,8 @@ from jaxtyping import Float, Int, UInt8
 from bimpala import viz
 from bimpala.display import Parts, Shown, Table, number
 from bimpala.dual.kinds import NO_FACTS, Facts, Kinds, fact_names, find_kinds, with_facts
+from bimpala.envs.geometry import WHOLE_FRAME, Geometry
 from bimpala.errors import InputError
-from bimpala.geometry import WHOLE_FRAME, Geometry
 
 if TYPE_CHECKING:
     import pandas

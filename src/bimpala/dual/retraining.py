@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from bimpala.display.progress import progress
 from bimpala.dual.attribution import attribute, fingerprint_of, open_history
 from bimpala.dual.core.questions import Question
 from bimpala.dual.replay.history import Replayed
@@ -24,10 +25,9 @@ from bimpala.dual.results import Attribution
 from bimpala.envs import Environment
 from bimpala.envs.level_lists import as_ids
 from bimpala.errors import InputError, check_range
-from bimpala.paths import PathLike
 from bimpala.ppo import PPO
-from bimpala.progress import progress
 from bimpala.run import Run
+from bimpala.storage.paths import PathLike
 
 if TYPE_CHECKING:
     from pandas import DataFrame

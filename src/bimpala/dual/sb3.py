@@ -18,7 +18,7 @@ from bimpala.dual.recording.recording import BUDGET, Storage
 from bimpala.errors import InputError
 from bimpala.nn.actor_critic import ACTIVATIONS, ActorCritic
 from bimpala.nn.stable_baselines import sizes
-from bimpala.paths import PathLike
+from bimpala.storage.paths import PathLike
 
 try:
     from stable_baselines3 import A2C, PPO

@@ -13,8 +13,8 @@ from bimpala.dual.kinds import NOT_FACTS
 from bimpala.dual.replay.experience import Experience
 from bimpala.envs import Environment
 from bimpala.errors import InputError, choice
-from bimpala.files import atomic
-from bimpala.paths import PathLike, as_path
+from bimpala.storage.files import atomic
+from bimpala.storage.paths import PathLike, as_path
 
 if TYPE_CHECKING:
     import pandas as pd

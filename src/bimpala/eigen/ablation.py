@@ -8,14 +8,14 @@ from torch import Tensor, nn
 
 from bimpala import viz
 from bimpala.display import Parts, Shown, Table, estimate
+from bimpala.display.progress import progress
 from bimpala.eigen.edits import Truncator
 from bimpala.envs import Environment, Episode, Evaluation, evaluate, play, random_policy
 from bimpala.envs.base import HELD_OUT
 from bimpala.envs.gymnasium_env import as_environment
 from bimpala.envs.origins import environment_of
 from bimpala.errors import check_range, choice
-from bimpala.intervals import Estimate
-from bimpala.progress import progress
+from bimpala.results.intervals import Estimate
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

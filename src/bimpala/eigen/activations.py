@@ -8,13 +8,13 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
+from bimpala.display.progress import progress
 from bimpala.eigen.directions import Direction, as_direction
 from bimpala.eigen.layers import as_float64, find_gate
 from bimpala.eigen.spectrum import Spectrum, decompose
+from bimpala.envs.geometry import WHOLE_FRAME, Geometry, geometry_of
 from bimpala.errors import InputError, check_range
-from bimpala.geometry import WHOLE_FRAME, Geometry, geometry_of
-from bimpala.policies import evaluating
-from bimpala.progress import progress
+from bimpala.policies.contract import evaluating
 
 _BATCH = 32
 

@@ -20,8 +20,8 @@ from bimpala.eigen.directions import Direction, as_direction
 from bimpala.eigen.layers import as_float64, bilinear_sites, find_gate
 from bimpala.eigen.spectrum import Spectrum, decompose
 from bimpala.envs.base import Frame
+from bimpala.envs.geometry import WHOLE_FRAME, Geometry
 from bimpala.errors import InputError, check_range, choice
-from bimpala.geometry import WHOLE_FRAME, Geometry
 from bimpala.nn import Agent
 from bimpala.nn.agent import Normalise
 

@@ -14,8 +14,8 @@ from bimpala.eigen.layers import as_float64, find_gate, last_gate
 from bimpala.envs.actions import find_actions
 from bimpala.errors import InputError, check_range, first_line
 from bimpala.nn.sites import lacks, part
-from bimpala.paths import as_path
-from bimpala.torch_files import read_torch
+from bimpala.storage.paths import as_path
+from bimpala.storage.torch_files import read_torch
 
 Direction = int | str | Path | Tensor | np.ndarray | Sequence[str] | Sequence[float] | Sequence[Sequence[float]]
 MAX_FILE_BYTES = 16 * 2**20

@@ -18,7 +18,7 @@ from bimpala.eigen.spectrum import Spectrum, decompose
 from bimpala.errors import InputError, check_range, choice
 from bimpala.nn import Gate, GatedConv2d
 from bimpala.nn.gates import Edit
-from bimpala.policies import copy_network
+from bimpala.policies.contract import copy_network
 
 Model = TypeVar("Model", bound=nn.Module)
 Chosen = Sequence[int] | Tensor | np.ndarray

@@ -2,9 +2,10 @@
 
 from bimpala.envs.actions import MOVES
 from bimpala.envs.base import Environment, Game
+from bimpala.envs.evaluation import Evaluation, evaluate
 from bimpala.envs.gymnasium_env import Gymnasium
 from bimpala.envs.levels import TrainingLevels
-from bimpala.envs.play import Episode, Evaluation, evaluate, play, random_policy
+from bimpala.envs.play import Episode, play, random_policy
 from bimpala.envs.procgen import GAMES, ProcGen
 
 __all__ = [

@@ -1,8 +1,8 @@
 """What an agent's actions are called, and what they do in the maze."""
 
-from types import SimpleNamespace
 from typing import Any
 
+from bimpala.envs.task import GYMNASIUM, PROCGEN, Task
 from bimpala.errors import choice
 
 #: The actions that move the maze's mouse each way. In other games 0, 2, 6 and 8 are diagonals.
@@ -17,17 +17,18 @@ FOUR_MOVES = tuple(ACTION_NAMES.index(move) for move in MOVES)
 
 
 def action_names(count: int, task: Any) -> list[str]:
-    """What each of `count` actions does in a task, which is an `Origin` or an `Environment`. Some share a name.
+    """What each of `count` actions does in a task, given as a `Task`, an `Origin` or an `Environment`.
 
-    >>> from bimpala.nn import Origin
-    >>> action_names(15, Origin("maze"))[:5], action_names(15, Origin("heist"))[:2], action_names(2, None)
+    >>> from bimpala.envs import ProcGen
+    >>> action_names(15, ProcGen("maze"))[:5], action_names(15, ProcGen("heist"))[:2], action_names(2, None)
     (['left', 'left', 'left', 'down', 'stay'], ['left-down', 'left'], ['0', '1'])
     """
-    if count == len(MOVES) and getattr(task, "four_moves", False):
+    task = task.as_task() if hasattr(task, "as_task") else getattr(task, "task", task)
+    if count == len(MOVES) and task and task.init_args.get("four_moves"):
         return list(MOVES)
-    if count != len(ACTION_NAMES) or getattr(task, "gymnasium_options", None):
+    if count != len(ACTION_NAMES) or (task and task.class_path == GYMNASIUM):
         return [str(action) for action in range(count)]
-    if getattr(task, "game", None) != "maze":
+    if task is None or task.game != "maze":
         return list(ACTION_NAMES)
     return [next((move for move in MOVES if action in MOVES[move]), STAY) for action in range(count)]
 
@@ -49,5 +50,5 @@ def find_actions(name: str | int, count: int, task: Any) -> list[int]:
 
 def maze_moves(count: int) -> dict[str, list[int]]:
     """The actions that move the mouse each way, for a policy with this many logits; empty if it fits no maze."""
-    groups = action_groups(count, SimpleNamespace(game="maze", four_moves=True))
+    groups = action_groups(count, Task(PROCGEN, {"game": "maze", "four_moves": True}))
     return {move: groups[move] for move in MOVES if move in groups}

@@ -18,7 +18,7 @@ from bimpala.envs.play import Episode, Policy, first_frames, outputs, play
 from bimpala.envs.procgen import ProcGen
 from bimpala.envs.visits import credits, some_steps
 from bimpala.errors import InputError, integer
-from bimpala.intervals import UNLIMITED, Estimate, Limits, clustered_mean, mean
+from bimpala.results.intervals import UNLIMITED, Estimate, Limits, clustered_mean, mean
 
 __all__ = ["Behaviour", "Corner", "Return", "ShortestPath", "Visited"]
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from bimpala.envs.quiet import import_quietly
 from bimpala.errors import check_range
-from bimpala.lazy import import_quietly
 
 
 @functools.cache

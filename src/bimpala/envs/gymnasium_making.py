@@ -7,8 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from bimpala.errors import InputError, first_line
-from bimpala.lazy import imported
+from bimpala.errors import InputError, first_line, imported
 
 Wrapper = str | dict[str, Any]
 _MINIGRID_IDS = ("MiniGrid-", "BabyAI-")

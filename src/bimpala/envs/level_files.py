@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bimpala.errors import InputError, check_range, first_line
-from bimpala.paths import PathLike, as_path
+from bimpala.storage.paths import PathLike, as_path
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from bimpala.display.progress import progress
 from bimpala.envs.kinds import parse_kind
 from bimpala.envs.level_lists import read_levels
 from bimpala.envs.levels import HELD_OUT, MAX_SEED, Mix, TrainingLevels
 from bimpala.errors import InputError, check_range
-from bimpala.progress import progress
 
 #: A kind's levels are the first `MOST_OF_A_KIND` that have it, among the first `SEARCHED` training levels.
 #: Stored runs depend on both numbers.

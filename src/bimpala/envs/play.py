@@ -1,19 +1,16 @@
 """Playing episodes. Each level is played once and to its end, so short episodes are not favoured."""
 
-import math
-import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jaxtyping import Float, Int, Shaped
 
-from bimpala import intervals, viz
-from bimpala.display import Parts, Shown, Table, estimate
+from bimpala.display.progress import progress
 from bimpala.envs.actions import FOUR_MOVES
-from bimpala.envs.base import HELD_OUT, Environment, Frame, Game
+from bimpala.envs.base import Environment, Frame, Game
 from bimpala.envs.gymnasium_env import as_environment
 from bimpala.envs.levels import MAX_SEED
 from bimpala.envs.maze.tile_game import TileGame
@@ -21,21 +18,15 @@ from bimpala.envs.maze.tiles import draw_mazes
 from bimpala.envs.origins import environment_of
 from bimpala.envs.pictures import SIDE, shown
 from bimpala.envs.procgen_game import ProcGenGame
+from bimpala.envs.testing import step_limit
 from bimpala.errors import InputError, integer
-from bimpala.intervals import Estimate
-from bimpala.progress import progress
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-    from pandas import DataFrame
     from torch import Tensor
 
-    from bimpala.policies import Player
+    from bimpala.policies.contract import Player
 
 Policy = Callable[[Any], Any]  # from frames to logits and values, in any form that `policies` reads
-MAX_LEVELS = 1_000_000
-STEP_LIMIT = 10_000  # of an episode, where neither the task nor the caller sets one
-_MANY = 20  # returns, whose range then stands in for limits that are not known
 _SIDE_BY_SIDE = 32  # larger batches fall out of a CPU's cache
 
 
@@ -60,68 +51,6 @@ class Episode:
         chosen = range(len(self.frames)) if steps is None else steps
         frames = {step: self.frames[step] for step in chosen}
         return shown(as_environment(env), self.level, self.actions.tolist(), frames, side)
-
-
-@dataclass(frozen=True)
-class Evaluation(Shown):
-    """Means over levels, with 95% intervals. An unsolved level counts with all the steps that it was given."""
-
-    episodes: tuple[Episode, ...] = field(repr=False)
-    mean_return: Estimate
-    solved: Estimate
-    mean_steps: Estimate
-
-    @classmethod
-    def of(
-        cls, episodes: Sequence[Episode], max_steps: int | None = None, env: Environment | None = None
-    ) -> "Evaluation":
-        """With the episode limit and the environment, no interval reaches past what they allow."""
-        returns, solved, steps = zip(*((e.rewards.sum(), e.solved, len(e.actions)) for e in episodes), strict=True)
-        low, high = env.return_limits if env else intervals.UNLIMITED
-        longest = min(max_steps or math.inf, env.timeout if env else math.inf)
-        if (low, high) == intervals.UNLIMITED and len(returns) >= _MANY:
-            low, high = min(returns), max(returns)
-        estimates = intervals.mean(returns, (low, high)), intervals.share(solved), intervals.mean(steps, (1, longest))
-        return cls(tuple(episodes), *estimates)
-
-    @property
-    def stopped(self) -> int:
-        """How many episodes reached the limit on steps before their end."""
-        return sum(episode.stopped for episode in self.episodes)
-
-    def estimates(self) -> dict[str, Estimate]:
-        return {"mean_return": self.mean_return, "solved": self.solved, "mean_steps": self.mean_steps}
-
-    def rows(self) -> list[dict[str, Any]]:
-        return [
-            {"level": each.level, "return": each.rewards.sum(), "solved": each.solved, "steps": len(each.actions)}
-            for each in self.episodes
-        ]
-
-    def summary(self) -> Parts:
-        rows = [(name, estimate(found, ".3f")) for name, found in self.estimates().items()]
-        yield Table(f"{len(self.episodes):,} levels", ("", "mean [95% interval]"), rows)
-        if self.stopped:
-            yield stopped_early(self.stopped, len(self.episodes), max(len(each.actions) for each in self.episodes))
-
-    def table(self) -> "DataFrame":
-        """A row for each level: its return, whether it was solved, and its steps."""
-        from pandas import DataFrame
-
-        return DataFrame(self.rows())
-
-    def plot(self) -> "Figure":
-        """The three means, with their intervals."""
-        return viz.plot_evaluation({"": self.estimates()}, f"{len(self.episodes):,} levels")
-
-
-def stopped_early(stopped: int, episodes: int, limit: int) -> str:
-    return f"{stopped:,} of {episodes:,} episodes were stopped at the limit of {limit:,} steps."
-
-
-def step_limit(env: Environment, max_steps: int | None) -> int | None:
-    """The steps that an episode is allowed. None leaves that to a task that has its own timeout."""
-    return STEP_LIMIT if max_steps is None and math.isinf(env.timeout) else max_steps
 
 
 def level_range(start_level: int, levels: int, most: int) -> range:
@@ -152,26 +81,6 @@ def random_policy(env: Environment) -> Policy:
     return lambda frames: (torch.zeros(len(frames), actions), torch.zeros(len(frames)))
 
 
-def evaluate(
-    agent: Policy,
-    *,
-    levels: int = 200,
-    start_level: int = HELD_OUT,
-    max_steps: int | None = None,
-    seed: int = 0,
-    greedy: bool = False,
-    env: Environment | None = None,
-) -> Evaluation:
-    """Play `levels` consecutive levels once each, by default in the agent's own game and until its own timeout.
-
-    `env` may also be a `gymnasium.Env`, or the id of one. A task without a timeout is allowed 10,000 steps.
-    """
-    chosen = level_range(start_level, levels, MAX_LEVELS)
-    env = environment_of(agent) if env is None else as_environment(env)
-    episodes = play(agent, chosen, max_steps=max_steps, seed=seed, greedy=greedy, env=env, keep_frames=False)
-    return Evaluation.of(episodes, step_limit(env, max_steps), env)
-
-
 def play(
     agent: Policy,
     levels: Sequence[int],
@@ -183,18 +92,14 @@ def play(
     keep_frames: bool = True,
 ) -> list[Episode]:
     """Play each level once. A level's random numbers depend only on `seed` and that level."""
-    from bimpala.policies import Player
+    from bimpala.policies.contract import Player
 
     env = environment_of(agent) if env is None else as_environment(env)
     env.check_in_view(agent)
     games = map(env.fastest().make_level, levels)
     limit = step_limit(env, max_steps)
     player = Player(agent, env.actions)
-    played = play_games(player, games, len(levels), max_steps=limit, seed=seed, greedy=greedy, keep_frames=keep_frames)
-    if max_steps is None and (stopped := sum(episode.stopped for episode in played)):
-        said = stopped_early(stopped, len(played), STEP_LIMIT)
-        warnings.warn(f"{env.title} has no timeout of its own. {said} Set another with `max_steps`", stacklevel=2)
-    return played
+    return play_games(player, games, len(levels), max_steps=limit, seed=seed, greedy=greedy, keep_frames=keep_frames)
 
 
 def play_games(
@@ -249,7 +154,7 @@ def outputs(agent: Policy, frames: Shaped[np.ndarray, "frame ..."]) -> tuple["Te
 
 
 def _as_player(agent: Policy) -> "Player":
-    from bimpala.policies import Player
+    from bimpala.policies.contract import Player
 
     return agent if isinstance(agent, Player) else Player(agent)
 

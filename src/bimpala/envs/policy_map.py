@@ -7,10 +7,10 @@ import numpy as np
 from jaxtyping import Float, UInt8
 
 from bimpala.envs.actions import maze_moves
+from bimpala.envs.geometry import check_in_view
 from bimpala.envs.maze import Cell, Maze, render
 from bimpala.envs.play import Policy, outputs
 from bimpala.errors import InputError
-from bimpala.geometry import check_in_view
 
 __all__ = ["PolicyMap", "policy_map"]
 

@@ -10,6 +10,7 @@ import numpy as np
 from bimpala.envs.actions import FOUR_MOVES
 from bimpala.envs.actions import MOVES as MOVES
 from bimpala.envs.base import Environment
+from bimpala.envs.geometry import check_in_view
 from bimpala.envs.levels import MAX_SEED, Draws
 from bimpala.envs.maze.editor import Maze
 from bimpala.envs.maze.facts import OF_THE_START, maze_facts
@@ -21,7 +22,6 @@ from bimpala.envs.mixing import Mixing
 from bimpala.envs.procgen_game import ChosenGame, ProcGenGame, Rules
 from bimpala.envs.task import PROCGEN, Task, task_of
 from bimpala.errors import InputError, check_range, choice, integer
-from bimpala.geometry import check_in_view
 
 GAMES = (
     *("bigfish", "bossfight", "caveflyer", "chaser", "climber", "coinrun", "dodgeball", "fruitbot"),

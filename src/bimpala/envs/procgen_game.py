@@ -21,8 +21,8 @@ from bimpala.envs import procgen_state
 from bimpala.envs.actions import ACTION_NAMES, FOUR_MOVES
 from bimpala.envs.base import Game
 from bimpala.envs.levels import Draws
+from bimpala.envs.quiet import import_quietly
 from bimpala.errors import InputError, RunError, first_line
-from bimpala.lazy import import_quietly
 
 _FORCED_RESET = np.array([-1])
 

@@ -3,7 +3,6 @@
 It is plain data. Agent files, checkpoints and tapes hold all of it, and a config holds its first two fields.
 """
 
-import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -13,8 +12,6 @@ from bimpala.errors import InputError
 
 PROCGEN = "bimpala.envs.ProcGen"
 GYMNASIUM = "bimpala.envs.Gymnasium"
-#: The options of ProcGen that an `Origin` has as fields of its own. They decide what each level is like.
-ORIGIN_OPTIONS = ("game", "mode", "backgrounds", "four_moves", "max_size", "random_start", "corner_share", "min_size")
 
 
 @dataclass(frozen=True)
@@ -67,20 +64,20 @@ class Task:
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"the description of the task is damaged ({error!r})") from error
 
-    def origin_fields(self) -> dict[str, Any]:
-        """What an `Origin` says of it in fields of its own."""
-        if self.class_path == PROCGEN:
-            return {name: self.init_args[name] for name in ORIGIN_OPTIONS if name in self.init_args} | {
-                "subclass": self.subclass
-            }
-        if self.class_path == GYMNASIUM:
-            return {"gymnasium_options": json.dumps({} if self.subclass else self.init_args)}
-        return {}
+    def in_game(self, game: str | None = None, mode: str | None = None) -> "Task":
+        """The like of this task in another game of ProcGen, or another mode, where nothing is known to have trained."""
+        options = dict(self.init_args) if self.game else {}
+        options["game"] = game or self.game
+        if mode:
+            options["mode"] = mode
+        if options == self.init_args:
+            return self
+        return Task(PROCGEN, options, subclass=None if game else self.subclass)
 
 
 def task_of(agent: object) -> Task | None:
     """What an agent was trained on, if it says."""
-    return getattr(getattr(agent, "origin", None), "described", None)
+    return getattr(getattr(agent, "origin", None), "task", None)
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
-from bimpala.cores import usable_cores
 from bimpala.envs.base import Environment
 from bimpala.envs.workers import Worker
 from bimpala.errors import InputError
+from bimpala.hardware.cores import usable_cores
 
 _COLUMNS = np.dtype(
     [

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int, Shaped
 
+from bimpala.display.progress import progress
 from bimpala.envs.base import Environment, Frame, Game
 from bimpala.envs.maze import Maze, landmarks_along, render
 from bimpala.envs.pictures import shown
 from bimpala.envs.play import Episode
-from bimpala.progress import progress
 
 
 class Visits(NamedTuple):

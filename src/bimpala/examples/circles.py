@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader, StackDataset
 
 from bimpala.dual import attribute, layer_output
 from bimpala.errors import InputError, check_range
-from bimpala.files import atomic
 from bimpala.run.writer import run_of
+from bimpala.storage.files import atomic
 from bimpala.viz.circles import plot_circles
 
 _RADII = (1.0, 0.5)  # of class 0 and of class 1

@@ -1,6 +1,5 @@
 """Gated layers, the networks and their named sites, and the agent file."""
 
-from bimpala.lazy import exports
 from bimpala.nn.agent import SITES, Agent
 from bimpala.nn.file import save
 from bimpala.nn.gates import Gate, GatedConv2d, GatedLinear
@@ -9,5 +8,4 @@ from bimpala.nn.mlp import MLP
 from bimpala.nn.origin import Origin
 from bimpala.nn.sites import wrap
 
-__all__ = ["MLP", "SITES", "Agent", "Gate", "GatedConv2d", "GatedLinear", "Impala", "Origin", "load", "save", "wrap"]
-__getattr__, __dir__ = exports(__name__, {"load": "run"})
+__all__ = ["MLP", "SITES", "Agent", "Gate", "GatedConv2d", "GatedLinear", "Impala", "Origin", "save", "wrap"]

@@ -8,8 +8,8 @@ import torch
 from jaxtyping import Float, UInt8
 from torch import Tensor, nn
 
+from bimpala.envs.geometry import Geometry
 from bimpala.errors import InputError, choice, integer
-from bimpala.geometry import Geometry
 from bimpala.nn.gates import ACTIVATIONS, GatedConv2d, GatedLinear
 from bimpala.nn.origin import Origin
 from bimpala.nn.sites import Network, as_tensor

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from bimpala.errors import InputError
-from bimpala.files import check_format, foreign_tensors, is_safetensors, plain, read_tensors, write_tensors
 from bimpala.nn import layouts, stable_baselines
 from bimpala.nn.actor_critic import ActorCritic
 from bimpala.nn.agent import Agent
@@ -19,10 +18,13 @@ from bimpala.nn.impala import Impala
 from bimpala.nn.mlp import MLP
 from bimpala.nn.origin import Origin
 from bimpala.nn.state_dicts import Saved
-from bimpala.paths import PathLike, as_path
-from bimpala.torch_files import is_torch_file, more_than_data, read_torch, read_torch_skipping, what_else
+from bimpala.storage.files import check_format
+from bimpala.storage.paths import PathLike, as_path
+from bimpala.storage.plain import plain
+from bimpala.storage.tensors import foreign_tensors, is_safetensors, read_tensors, write_tensors
+from bimpala.storage.torch_files import is_torch_file, more_than_data, read_torch, read_torch_skipping, what_else
 
-FORMAT = 4
+FORMAT = 5
 KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Agent, Impala, MLP, ActorCritic, BilinearImpala)}
 _Structure = tuple[list[tuple[str, type, str]], set[str]]
 

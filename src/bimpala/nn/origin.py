@@ -2,59 +2,55 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass
 from typing import Any
 
-from bimpala.envs.task import GYMNASIUM, ORIGIN_OPTIONS, PROCGEN, Task
+from bimpala.envs.task import GYMNASIUM, PROCGEN, Task
+
+#: Formats 1 to 3 have no task, but some of these options of ProcGen. The values are what those releases meant without.
+_EARLY_OPTIONS = {
+    "game": None,
+    "mode": "easy",
+    "backgrounds": True,
+    "four_moves": False,
+    "max_size": None,
+    "random_start": False,
+    "corner_share": None,
+    "min_size": None,
+}
 
 
 @dataclass(frozen=True)
 class Origin:
-    """What an agent was trained on, and for how many environment steps.
+    """What an agent was trained on.
 
     Attributes:
-        task: The whole description, if training wrote one. The other fields repeat parts of it, and an origin that is
-            made by hand needs only those. `described` reads either.
-        game: None outside ProcGen.
-        subclass: The name of a subclass of `ProcGen` that makes its own games, which may play differently.
-        gymnasium_options: For a `Gymnasium` environment, its arguments as JSON.
+        task: None if that is not known.
+        steps: The environment steps for which it was trained.
     """
 
-    game: str | None = None
-    mode: str = "easy"
-    backgrounds: bool = True
+    task: Task | None = None
     steps: int = 0
-    four_moves: bool = False
-    max_size: int | None = None
-    random_start: bool = False
-    subclass: str | None = None
-    corner_share: float | None = None
-    min_size: int | None = None
-    gymnasium_options: str | None = None
-    task: Task | None = field(default=None, repr=False, compare=False)
-
-    @classmethod
-    def of(cls, task: Task, steps: int) -> "Origin":
-        return cls(**task.origin_fields(), steps=steps, task=task)
 
     @property
-    def described(self) -> Task | None:
-        """The task. It has no `levels` if it comes from the other fields, as an earlier release or a user set them."""
-        if self.task is not None and self == self.of(self.task, self.steps):
-            return self.task
-        if self.game is not None:
-            return Task(PROCGEN, {name: getattr(self, name) for name in ORIGIN_OPTIONS}, subclass=self.subclass)
-        if self.gymnasium_options is not None:
-            return Task(GYMNASIUM, json.loads(self.gymnasium_options))
-        return None
+    def game(self) -> str | None:
+        """ProcGen's name for the task, if it is one of those games."""
+        return self.task.game if self.task else None
 
     def stored(self) -> dict[str, Any]:
-        return vars(self) | {"task": self.task and self.task.stored()}
+        return {"task": self.task and self.task.stored(), "steps": self.steps}
 
     @classmethod
     def from_stored(cls, metadata: Mapping[str, Any]) -> "Origin":
-        """Formats before 4 have no task, and lack the later fields."""
-        known = {each.name: metadata[each.name] for each in fields(cls) if each.name in metadata}
-        if known.get("task"):
-            known["task"] = Task.from_stored(known["task"])
-        return cls(**known)
+        task = Task.from_stored(metadata["task"]) if metadata.get("task") else _early_task(metadata)
+        return cls(task, metadata.get("steps", 0))
+
+
+def _early_task(metadata: Mapping[str, Any]) -> Task | None:
+    """It has no `levels`, since those formats do not say which trained."""
+    if metadata.get("game"):
+        options = {name: metadata.get(name, default) for name, default in _EARLY_OPTIONS.items()}
+        return Task(PROCGEN, options, subclass=metadata.get("subclass"))
+    if metadata.get("gymnasium_options"):
+        return Task(GYMNASIUM, json.loads(metadata["gymnasium_options"]))
+    return None

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from bimpala.envs import GAMES
+from bimpala.envs.task import PROCGEN, Task
 from bimpala.errors import InputError, choice
 from bimpala.nn.gates import Gate
 from bimpala.nn.origin import Origin
-from bimpala.policies import Reader, copy_network, evaluating, examine
+from bimpala.policies.contract import Reader, copy_network, evaluating, examine
 
 Hook = Callable[[Tensor], Tensor | None]
 _PLAIN_LAYERS = (nn.Linear, nn.Conv2d, nn.MaxPool2d, nn.AvgPool2d, nn.Sequential, nn.Flatten, nn.Identity)
@@ -185,7 +186,8 @@ def wrap(
     if example is not None:
         wrapped._example = as_tensor(example)
     if game is not None:
-        wrapped.origin = replace(wrapped.origin, game=choice("game", game, GAMES))
+        task = wrapped.origin.task or Task(PROCGEN)
+        wrapped.origin = replace(wrapped.origin, task=task.in_game(choice("game", game, GAMES)))
     return wrapped
 
 

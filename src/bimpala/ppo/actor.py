@@ -12,12 +12,12 @@ from lightning import LightningModule
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from bimpala.devices import compile_exactly
 from bimpala.envs import Environment
 from bimpala.envs.task import task_of
 from bimpala.errors import InputError
+from bimpala.hardware.devices import compile_exactly
 from bimpala.nn.sites import Wrapped
-from bimpala.policies import Reader, copy_network, examine
+from bimpala.policies.contract import Reader, copy_network, examine
 from bimpala.run.progress import Progress
 
 _PLAYED = 32  # steps of random play, among whose frames some should differ

@@ -14,12 +14,11 @@ from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.utilities.parsing import collect_init_args
 from torch import nn
 
-from bimpala import tf32
-from bimpala.devices import check_compiler
 from bimpala.envs import Environment
 from bimpala.envs.task import Task
 from bimpala.errors import InputError, RunError, check_range
-from bimpala.files import is_plain, plain
+from bimpala.hardware import tf32
+from bimpala.hardware.devices import check_compiler
 from bimpala.nn import Agent, Origin
 from bimpala.nn.file import checkpoint_agent, describe
 from bimpala.ppo.actor import check_outputs
@@ -29,6 +28,7 @@ from bimpala.ppo.weights import channels_last
 from bimpala.run import Run
 from bimpala.run.progress import Progress, progress_of
 from bimpala.run.writer import RunWriter, callbacks_of, run_of
+from bimpala.storage.plain import is_plain, plain
 
 GRADIENT_CLIP = 0.5
 _OCCASIONAL = ("charts/episodic_", "charts/held_out_")  # tags that an iteration may lack
@@ -132,7 +132,7 @@ class AgentModule(LightningModule):
 
     def stamped(self) -> nn.Module:
         """The network, with its `origin` brought up to date."""
-        origin = Origin.of(self.trained_task(), self.env_steps)
+        origin = Origin(self.trained_task(), self.env_steps)
         setattr(self.network, "origin", origin)  # noqa: B010 (a user's class declares no such attribute)
         return self.network
 
@@ -176,7 +176,7 @@ class AgentModule(LightningModule):
         saved = checkpoint.get("bimpala_agent", {}).get("network")
         own = describe(self.network)["network"]
         if self._attached:
-            self.earlier_task = Origin.from_stored(checkpoint.get("bimpala_agent", {})).task
+            self.earlier_task = _stored_task(checkpoint.get("bimpala_agent", {}))
             _check_same_levels(self.earlier_task, self.rollouts.env.as_task())
         else:  # load_from_checkpoint
             if self.CHECKPOINT_HYPER_PARAMS_NAME not in checkpoint:
@@ -230,10 +230,16 @@ class Iterations(Callback):
         module.report(module.run_statistics.finish(trainer, module.rollouts.rollout, module.iterations))
 
 
+def _stored_task(about: Mapping[str, Any]) -> Task | None:
+    return Task.from_stored(about["task"]) if about.get("task") else None
+
+
 def _trained_on(network: nn.Module) -> Task | None:
     """A new network may have been given an origin by hand, and has trained on nothing."""
     origin = getattr(network, "origin", None)
-    return origin.described if isinstance(origin, Origin) and (origin.steps or origin.task) else None
+    return (
+        origin.task if isinstance(origin, Origin) and (origin.steps or (origin.task and origin.task.levels)) else None
+    )
 
 
 def _check_same_levels(before: Task | None, now: Task) -> None:

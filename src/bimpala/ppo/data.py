@@ -17,12 +17,12 @@ from jaxtyping import Int, Shaped
 from lightning import LightningDataModule
 from torch import Tensor
 
-from bimpala.cores import usable_cores, usable_memory
-from bimpala.devices import background
 from bimpala.envs import Environment, ProcGen
 from bimpala.envs.gymnasium_env import as_environment
 from bimpala.envs.vector import VectorEnv, default_workers
 from bimpala.errors import InputError, check_range, integer
+from bimpala.hardware.cores import usable_cores, usable_memory
+from bimpala.hardware.devices import background
 from bimpala.ppo.actor import Actor
 from bimpala.ppo.collector import Collector, Rollout
 from bimpala.ppo.level_replay import LevelReplay, LevelScores

@@ -9,8 +9,8 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from bimpala.devices import compile_exactly
 from bimpala.errors import InputError, check_range
+from bimpala.hardware.devices import compile_exactly
 from bimpala.nn.agent import Frames, Outputs
 from bimpala.ppo.base import AgentModule
 from bimpala.ppo.loss import STATISTICS, ppo_loss

@@ -7,9 +7,9 @@ import torch
 from jaxtyping import Float, Shaped
 from torch import Tensor
 
+from bimpala.display.progress import progress
 from bimpala.errors import InputError
 from bimpala.nn.sites import Network
-from bimpala.progress import progress
 
 MAX_SITE_BYTES = 2**34
 _PASS_BYTES = 2**31  # the default stem's 4,000 examples just fit

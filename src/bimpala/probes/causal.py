@@ -14,17 +14,17 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from bimpala import eigen
+from bimpala.display.progress import progress
 from bimpala.envs.play import Policy
 from bimpala.errors import InputError, check_range, choice
 from bimpala.nn.agent import Frames, Outputs
 from bimpala.nn.sites import Network, wrap
-from bimpala.policies import Player
+from bimpala.policies.contract import Player
 from bimpala.probes import scenes
 from bimpala.probes.probe import Probe
 from bimpala.probes.protocol import Decomposition, check_probe, read
 from bimpala.probes.scenes import Pair, Scene, render
 from bimpala.probes.verdicts import CAUSAL, RIVALLED, UNUSED, Effect, judge
-from bimpala.progress import progress
 
 MIN_PAIRS, MAX_STRENGTH = 2, 1000
 _SHARE_MARGIN = 0.05

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from bimpala.display.progress import progress
 from bimpala.envs import ProcGen
 from bimpala.envs.base import HELD_OUT
 from bimpala.envs.heist import Heist
@@ -17,7 +18,6 @@ from bimpala.nn.sites import Network
 from bimpala.probes import heist
 from bimpala.probes.examples import MAX_EXAMPLES, MIN_LEVELS, Examples
 from bimpala.probes.scenes import Pair, render
-from bimpala.progress import progress
 
 CONCEPTS = ("cheese_at", "mouse_at", "next_move", "distance", *heist.ANSWERS)
 DEFAULT_CELL, PAIRS = (8, 14), 2000
@@ -27,7 +27,7 @@ _PATIENCE = 2_000  # levels in a row that give no pair
 
 def environment(agent: Network) -> ProcGen:
     """The agent's own game; or, if it names none, the easy maze."""
-    if agent.origin.gymnasium_options and not agent.origin.game:
+    if agent.origin.task and not agent.origin.game:
         raise InputError(NOT_BUILT_IN)
     env = ProcGen("maze") if agent.origin.game is None else ProcGen.of(agent)
     env.check_in_view(agent)

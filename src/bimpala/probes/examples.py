@@ -13,7 +13,7 @@ from jaxtyping import Float, Shaped
 from torch import Tensor
 
 from bimpala.errors import InputError, check_range, first_line
-from bimpala.paths import PathLike, as_path
+from bimpala.storage.paths import PathLike, as_path
 
 MIN_LEVELS, MAX_EXAMPLES, MAX_CLASSES = 10, 20_000, 256
 _MAX_FILE_BYTES = 2 * MAX_EXAMPLES * 64 * 64 * 3

@@ -11,17 +11,17 @@ from torch import Tensor
 
 from bimpala import eigen, viz
 from bimpala.display import Parts, Shown, Table, estimate
+from bimpala.display.words import MEASURES, VERDICTS, intervention_name
+from bimpala.envs.geometry import WHOLE_FRAME, Geometry, Landmarks, geometry_of
 from bimpala.envs.maze import Maze
 from bimpala.envs.policy_map import PolicyMap, policy_map
 from bimpala.errors import InputError, check_range, choice
-from bimpala.geometry import WHOLE_FRAME, Geometry, Landmarks, geometry_of
 from bimpala.nn.sites import Network
 from bimpala.probes import causal
 from bimpala.probes.probe import Probe
 from bimpala.probes.protocol import RANKINGS, Decomposition, decompose_probe
 from bimpala.probes.scenes import Pair, render
 from bimpala.probes.verdicts import Effect
-from bimpala.words import MEASURES, VERDICTS, intervention_name
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from torchmetrics import functional as metrics
 
 from bimpala.errors import InputError, check_range, choice, first_line
-from bimpala.files import fingerprint, plain, read_tensors, write_tensors
-from bimpala.paths import PathLike, as_path
 from bimpala.probes.examples import Split
 from bimpala.probes.ridge import MAX_RIDGE, standardise_
 from bimpala.run.writer import run_of
+from bimpala.storage.paths import PathLike, as_path
+from bimpala.storage.plain import plain
+from bimpala.storage.tensors import fingerprint, read_tensors, write_tensors
 
 FORMAT = 1
 TASKS = ("binary", "classes", "number")

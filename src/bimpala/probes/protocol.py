@@ -15,15 +15,15 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from bimpala import eigen
+from bimpala.display.progress import progress
 from bimpala.eigen import Spectrum
 from bimpala.eigen.layers import as_float64, find_gate
 from bimpala.errors import InputError, check_range, choice
-from bimpala.files import fingerprint
 from bimpala.nn import Agent
 from bimpala.nn.agent import Frames
 from bimpala.nn.sites import Network
 from bimpala.probes.probe import Probe
-from bimpala.progress import progress
+from bimpala.storage.tensors import fingerprint
 
 RANKINGS = ("contribution", "importance")
 _BATCH = 8

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from bimpala import viz
 from bimpala.display import Parts, Shown, Table, number
+from bimpala.display.progress import progress
+from bimpala.display.words import SCORES
 from bimpala.errors import InputError, check_range, choice
 from bimpala.nn import Agent
 from bimpala.nn.sites import Network, admit
@@ -18,8 +20,6 @@ from bimpala.probes.activations import collect, passes
 from bimpala.probes.examples import Examples, Split
 from bimpala.probes.probe import Probe
 from bimpala.probes.ridge import MAX_RIDGE, RIDGES, solve, standardise_
-from bimpala.progress import progress
-from bimpala.words import SCORES
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

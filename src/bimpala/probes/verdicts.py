@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bimpala import intervals
-from bimpala.intervals import Estimate
+from bimpala.results import intervals
+from bimpala.results.intervals import Estimate
 
 CAUSAL, UNUSED, DECODABLE = "causal", "not used", "decodable, but not used"
 UNSPECIFIC, SLIGHT, RIVALLED = "no more than random", "little more than random", "a random set does as much"

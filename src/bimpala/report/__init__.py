@@ -1,7 +1,5 @@
 """Results in words: the tables that commands print, and the HTML page that explains an agent."""
 
-from bimpala.lazy import exports
+import lazy_loader
 
-_HOMES = {"Report": "report.page", "write_report": "report.page", "summarise": "report.summaries"}
-__all__ = list(_HOMES)
-__getattr__, __dir__ = exports(__name__, _HOMES)
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

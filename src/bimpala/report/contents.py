@@ -111,7 +111,7 @@ def gather(subject: Subject, request: Request) -> Contents:
     answers = [card.analysis.numbers for card in cards if isinstance(card.analysis.numbers, Attributed)]
 
     # A run without curves or a history, or with damaged ones, still has an agent to show.
-    limit: int | None = subject.step_limit(request.max_steps)
+    limit: int | None = subject.old_step_limit(request.max_steps)
     curves = None
     if run and run.config_file.exists():
         try:

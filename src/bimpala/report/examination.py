@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 from bimpala.analyses.chosen_levels import SEARCHED, unseen_levels
 from bimpala.analyses.subject import Subject
+from bimpala.display.words import counted
 from bimpala.envs import Environment, Evaluation, play, random_policy
 from bimpala.envs.base import HELD_OUT
 from bimpala.envs.play import Policy
 from bimpala.envs.task import Task, UnseenLevels
 from bimpala.errors import InputError
-from bimpala.words import counted
 
 LEVELS = 100
 COMPARED_LEVELS = 300  # where runs are compared, whose gaps are smaller than that from random actions

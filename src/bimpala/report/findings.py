@@ -5,12 +5,12 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from bimpala.compare import Comparison
+from bimpala.display.words import counted, span
 from bimpala.eigen import Spectrum
 from bimpala.envs import Episode
 from bimpala.envs.maze import STEPS
 from bimpala.envs.policy_map import PolicyMap
 from bimpala.report.examination import Examination, Test
-from bimpala.words import counted, span
 
 
 def result(examination: Examination) -> str:

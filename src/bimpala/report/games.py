@@ -2,9 +2,9 @@
 
 import re
 
+from bimpala.display.words import listed
 from bimpala.envs import Environment, Gymnasium, ProcGen
 from bimpala.envs.actions import action_groups
-from bimpala.words import listed
 
 _AIMS = {
     "bigfish": "steers a fish that grows by eating smaller ones, and must avoid larger ones",

@@ -11,19 +11,19 @@ from torch import nn
 
 import bimpala.analyses
 from bimpala import envs
-from bimpala.analyses.commands import Command
+from bimpala.analyses.old_commands import Command
 from bimpala.analyses.options import Option, whole
 from bimpala.analyses.outputs import Outputs
 from bimpala.analyses.subject import Device, Source, Subject
 from bimpala.display import Parts, Shown
 from bimpala.errors import InputError
-from bimpala.files import plain
-from bimpala.paths import PathLike, as_path
 from bimpala.report.contents import MAX_STEPS, Request, check_play, compared_behaviours, gather
 from bimpala.report.rendering import render
 from bimpala.report.retraining.runs import read_groups
 from bimpala.report.saved import missing, read_cards
 from bimpala.report.viewer import viewer_data
+from bimpala.storage.paths import PathLike, as_path
+from bimpala.storage.plain import plain
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def write_report(
             differ only in their seed form a group.
         device: Where the agent runs. By default the CPU, and for a replay the kind that trained the run.
     """
-    subject = Subject.open(agent, device, into, game, env, mode=mode)
+    subject = Subject.open(agent, device=device, into=into, game=game, env=env, mode=mode)
     levels = None if levels is None else [int(level) for level in levels]
     check_play(subject, levels, max_steps, seed)
     home = subject.home if analyses is None else as_path(analyses)

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from bimpala import __version__
 from bimpala.compare import Comparison
 from bimpala.display import Table, estimate
-from bimpala.files import fingerprint
+from bimpala.display.words import counted
 from bimpala.nn.file import kind_of
 from bimpala.nn.sites import Network
 from bimpala.report import findings, games
@@ -22,12 +22,12 @@ from bimpala.report.retraining.account import Account, account, all_runs, only_s
 from bimpala.report.retraining.study import Study
 from bimpala.report.story import story
 from bimpala.report.viewer import data_uri
+from bimpala.storage.tensors import fingerprint
 from bimpala.viz.comparison import is_shaded, plot_curves
 from bimpala.viz.eigenfilters import plot_spectra
 from bimpala.viz.mazes import plot_policy
 from bimpala.viz.png import panels, png
 from bimpala.viz.retraining import plot_before_and_after, plot_shares
-from bimpala.words import counted
 
 _ASSETS = Path(__file__).parent / "assets"
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from bimpala import eigen
-from bimpala.analyses.ablation import Ablated
+from bimpala.analyses.commands.ablate import Ablated
 from bimpala.analyses.numbers import Finding
 from bimpala.analyses.results import Analysis, load
 from bimpala.analyses.subject import Subject, saved_in
@@ -14,7 +14,6 @@ from bimpala.display import Table
 from bimpala.eigen.layers import last_gate
 from bimpala.errors import InputError, first_line
 from bimpala.nn import GatedConv2d
-from bimpala.report.summaries import summarise
 from bimpala.viz.png import panels
 
 MAX_BYTES = 50_000_000  # of all the pictures of saved analyses in one page
@@ -50,7 +49,9 @@ def read_cards(home: Path, subject: Subject) -> tuple[list[Card], dict[str, str]
             for content in pictures.values():
                 panels(content)  # refuses damaged notes
             kind = f"ablate {analysis.numbers.basis}" if isinstance(analysis.numbers, Ablated) else analysis.command
-            cards.append(Card(folder.resolve().name, kind, analysis, finding, summarise(analysis), pictures))
+            cards.append(
+                Card(folder.resolve().name, kind, analysis, finding, list(analysis.numbers.summary()), pictures)
+            )
             room -= size
         except InputError as error:
             skipped[folder.name] = str(error)
@@ -65,7 +66,10 @@ def missing(subject: Subject, cards: Sequence[Card]) -> dict[str, dict[str, Any]
     maze, gates = agent.origin.game in ("maze", "heist"), [*map(agent.get_submodule, eigen.bilinear_sites(agent))]
     taped = bool(subject.run and subject.run.tape().is_dir())
     wanted: dict[str, tuple[bool, dict[str, Any]]] = {
-        "attribute": (taped and bool(agent.origin.corner_share), {"behaviour": "corner"}),
+        "attribute": (
+            taped and bool(maze and agent.origin.task.init_args.get("corner_share")),
+            {"behaviour": "corner"},
+        ),
         "probe": (maze, {}),
         "decompose": (bilinear, {"action": "up" if agent.origin.game else 0, "centred": True}),
         "ablate actions": (bilinear, {"basis": "actions"}),

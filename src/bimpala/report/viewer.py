@@ -10,16 +10,16 @@ from jaxtyping import Float
 from PIL import Image
 from torch import Tensor
 
-from bimpala.analyses.circuits import attribute_options
+from bimpala.analyses.commands.circuit import attribute_options
+from bimpala.display.progress import progress
 from bimpala.dual import Attribution
 from bimpala.eigen import Circuit
 from bimpala.eigen.circuits.graph import OUTPUT
 from bimpala.envs.base import Frame
-from bimpala.files import plain
-from bimpala.geometry import geometry_of
-from bimpala.progress import progress
+from bimpala.envs.geometry import geometry_of
 from bimpala.report.contents import Contents
 from bimpala.report.findings import ending
+from bimpala.storage.plain import plain
 from bimpala.viz.attribution import action_name
 from bimpala.viz.observations import picture
 from bimpala.viz.pixel_maps import BLUE, RED, strengths

@@ -11,20 +11,20 @@ from jaxtyping import Float, Shaped
 from torch import Tensor
 
 from bimpala import dual
+from bimpala.display.progress import progress
 from bimpala.dual.core.questions import MAX_QUERIES
 from bimpala.eigen import Circuit
 from bimpala.eigen.circuits.finding import find, make_tracer
 from bimpala.envs import Environment, Episode, play
 from bimpala.envs.actions import action_groups, action_names
 from bimpala.envs.base import Frame
+from bimpala.envs.geometry import Landmarks
 from bimpala.envs.maze import landmarks_along
 from bimpala.envs.origins import environment_of
 from bimpala.envs.play import outputs
 from bimpala.envs.visits import last_frame
 from bimpala.errors import InputError
-from bimpala.geometry import Landmarks
 from bimpala.nn.sites import Network
-from bimpala.progress import progress
 from bimpala.run import Run
 
 NODES, SAMPLES = 10, 3

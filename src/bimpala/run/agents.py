@@ -9,8 +9,8 @@ from bimpala.envs import ProcGen
 from bimpala.errors import InputError
 from bimpala.nn import Agent, Origin
 from bimpala.nn.file import read_agent
-from bimpala.paths import PathLike, as_path
 from bimpala.run.folder import Run
+from bimpala.storage.paths import PathLike, as_path
 
 BUNDLED = Path(__file__).parent.parent / "agents"
 Network = TypeVar("Network", bound=nn.Module)
@@ -35,7 +35,7 @@ def load(source: str | Path | Run, *, step: int | None = None, into: nn.Module |
     file = locate(source, step)
     agent: Any = read_agent(file, into)
     if file.parent == BUNDLED:  # these trained on all the easy mazes
-        agent.origin = Origin.of(ProcGen("maze").as_task(), agent.origin.steps)
+        agent.origin = Origin(ProcGen("maze").as_task(), agent.origin.steps)
     run = Run.holding(file)
     return agent if run is None else run.stamp(agent)
 

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from bimpala.errors import InputError
-from bimpala.files import write_bytes
 from bimpala.run import curves
 from bimpala.run.folder import Run
 from bimpala.run.placement import Action, Holds, Start, place
+from bimpala.storage.files import write_bytes
 
 #: All that a run leaves if it ends before its first step: the lock, and what Lightning's logger writes as it opens.
 _OPENING = (".lock", ".partial-", "events.out.tfevents", "hparams.yaml")

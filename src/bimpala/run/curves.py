@@ -16,7 +16,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from bimpala.errors import InputError, first_line
-from bimpala.files import check_format, write_bytes
+from bimpala.storage.files import check_format, write_bytes
 
 FORMAT = 1
 

@@ -13,12 +13,12 @@ from bimpala.envs import ProcGen
 from bimpala.envs.origins import make_again
 from bimpala.envs.task import Task
 from bimpala.errors import InputError
-from bimpala.files import check_format, write_bytes
 from bimpala.nn import Origin
 from bimpala.nn.file import read_agent, read_description
-from bimpala.paths import PathLike, as_path
 from bimpala.run import config_file, curves
 from bimpala.run.settings import FORMAT, completed, task_in
+from bimpala.storage.files import check_format, write_bytes
+from bimpala.storage.paths import PathLike, as_path
 
 
 class Run:
@@ -76,10 +76,11 @@ class Run:
     @property
     def task(self) -> Task | None:
         """The description of what it trained on. An earlier release's is put together from its config."""
-        origin = Origin.from_stored(read_description(self.agent_file) if self.agent_file.exists() else {})
-        if origin.task is not None or not self.config_file.exists():
-            return origin.described
-        return task_in(self.settings, origin.described)
+        about = read_description(self.agent_file) if self.agent_file.exists() else {}
+        task = Origin.from_stored(about).task
+        if about.get("task") or not self.config_file.exists():
+            return task
+        return task_in(self.settings, task)
 
     @property
     def env(self) -> Any:
@@ -101,7 +102,7 @@ class Run:
 
     def stamp(self, agent: Any) -> Any:
         """Tell one of its agents which levels trained, if an earlier release did not."""
-        if agent.origin.task is None and agent.origin.described is not None:
+        if agent.origin.task and agent.origin.task.levels is None:
             agent.origin = replace(agent.origin, task=self.task)
         return agent
 

@@ -13,7 +13,7 @@ from bimpala.envs import ProcGen
 from bimpala.envs.levels import TrainingLevels
 from bimpala.envs.task import Task
 from bimpala.errors import InputError
-from bimpala.files import is_plain, plain
+from bimpala.storage.plain import is_plain, plain
 
 FORMAT = 1
 #: Options that configs of earlier releases lack, with the values that those releases had, under a key that they name.

@@ -16,18 +16,19 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 
-from bimpala.devices import deterministic
 from bimpala.errors import InputError, RunError, check_range
-from bimpala.files import check_format, fingerprint, read_tensors, write_bytes
+from bimpala.hardware.devices import deterministic
 from bimpala.nn import save
 from bimpala.nn.file import FORMAT as AGENT_FORMAT
-from bimpala.paths import PathLike
 from bimpala.run import curves
 from bimpala.run.claim import claimed, copy_history
 from bimpala.run.folder import Run
 from bimpala.run.placement import Start
 from bimpala.run.progress import progress_of
 from bimpala.run.settings import config_of, differences
+from bimpala.storage.files import check_format, write_bytes
+from bimpala.storage.paths import PathLike
+from bimpala.storage.tensors import fingerprint, read_tensors
 
 FORMAT = 2
 

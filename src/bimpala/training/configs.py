@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from bimpala.errors import InputError
-from bimpala.files import check_format
-from bimpala.paths import as_path
 from bimpala.run.agents import bundled_agents
 from bimpala.run.config_file import read
 from bimpala.run.settings import FORMAT, flatten
+from bimpala.storage.files import check_format
+from bimpala.storage.paths import as_path
 
 BUNDLED = Path(__file__).parent.parent / "configs"
 _INPUTS = ("without_levels", "more_of", "weights_from", "source", "agent", "examples")  # settings that may name a file

@@ -20,19 +20,20 @@ from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 from torch.utils.tensorboard.summary import hparams
 
-from bimpala import tf32
-from bimpala.cores import usable_cores
 from bimpala.envs.level_lists import read_levels
 from bimpala.envs.levels import MAX_SEED
 from bimpala.errors import InputError, RunError, first_line
-from bimpala.files import check_format, is_plain, plain
+from bimpala.hardware import tf32
+from bimpala.hardware.cores import usable_cores
 from bimpala.nn.file import read_checkpoint
-from bimpala.paths import PathLike
 from bimpala.ppo import PPO
 from bimpala.run import Run, config_file, writer
 from bimpala.run.claim import claimed, set_history_aside
 from bimpala.run.placement import Action, Start
 from bimpala.run.settings import check_same, class_path, flatten
+from bimpala.storage.files import check_format
+from bimpala.storage.paths import PathLike
+from bimpala.storage.plain import is_plain, plain
 from bimpala.training import configs
 from bimpala.training.ending import command, ending
 from bimpala.training.request import Request, read_request

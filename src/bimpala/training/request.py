@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from bimpala.errors import InputError
-from bimpala.paths import PathLike, as_path
 from bimpala.run import Run
 from bimpala.run.settings import flatten
+from bimpala.storage.paths import PathLike, as_path
 from bimpala.training import configs
 
 

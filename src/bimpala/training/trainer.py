@@ -17,8 +17,7 @@ from torch.optim import Adam, AdamW, Optimizer
 from bimpala.callbacks import AttentionMaps, HeldOut, SpectraLogger, StepsBar
 from bimpala.dual import Recorder, Tape
 from bimpala.envs.mixing import Mixing
-from bimpala.errors import InputError, check_range, first_line
-from bimpala.lazy import imported
+from bimpala.errors import InputError, check_range, first_line, imported
 from bimpala.nn.mlp import MLP, sizes_for
 from bimpala.ppo import Rollouts
 from bimpala.ppo.module import PPO, TOTAL_STEPS

@@ -8,17 +8,17 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from bimpala.dual import Attribution, Sample
+from bimpala.envs import ProcGen
 from bimpala.envs.actions import ACTION_NAMES, action_names
 from bimpala.envs.base import Frame
 from bimpala.errors import InputError
-from bimpala.nn import Origin
 from bimpala.viz.observations import picture
 from bimpala.viz.style import MAIN, NEGATIVE, NEUTRAL, POSITIVE, SIGNED, grid, pale, show_frame
 
 
 def action_name(answer: Attribution, action: int, game: str | None = None) -> str:
     """What an action does. `game` names those of a run whose environment is not ProcGen's own class."""
-    names = answer.actions or (action_names(len(ACTION_NAMES), Origin(game)) if game else ())
+    names = answer.actions or (action_names(len(ACTION_NAMES), ProcGen(game)) if game else ())
     return names[action] if names else str(action)
 
 

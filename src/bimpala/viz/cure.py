@@ -6,9 +6,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from bimpala import intervals
 from bimpala.dual.kinds import ScoredKind
 from bimpala.envs.policy_map import PolicyMap
+from bimpala.results import intervals
 from bimpala.viz.mazes import draw_policy
 from bimpala.viz.style import MAIN, NEGATIVE, NEUTRAL, grid
 

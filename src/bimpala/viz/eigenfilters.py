@@ -16,8 +16,8 @@ from torch import Tensor
 
 from bimpala.eigen import Spectrum, TopFrames
 from bimpala.envs.base import Frame
+from bimpala.envs.geometry import WHOLE_FRAME, Geometry, Landmarks
 from bimpala.errors import InputError, check_range
-from bimpala.geometry import WHOLE_FRAME, Geometry, Landmarks
 from bimpala.viz.style import NEGATIVE, POSITIVE, SIGNED, grid, mark, show_frame
 
 __all__ = ["plot_activations", "plot_filters", "plot_spectra", "plot_top_frames"]

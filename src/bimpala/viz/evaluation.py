@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from matplotlib.figure import Figure
 
 from bimpala.display import estimate
-from bimpala.intervals import Estimate
+from bimpala.results.intervals import Estimate
 from bimpala.viz.style import CONTROL, MAIN, grid
 
 

@@ -9,11 +9,11 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from bimpala import intervals
 from bimpala.envs import ProcGen
 from bimpala.envs.base import HELD_OUT
 from bimpala.envs.maze import Maze
 from bimpala.envs.policy_map import policy_map
+from bimpala.results import intervals
 from bimpala.viz.mazes import draw_maze, draw_policy
 from bimpala.viz.png import Picture
 from bimpala.viz.style import CONTROL, MAIN, NEGATIVE, NEUTRAL, POSITIVE, grid

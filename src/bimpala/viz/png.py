@@ -34,6 +34,11 @@ def png(figure: Figure) -> bytes:
     return buffer.getvalue()
 
 
+def write_png(figure: Figure, file: Path) -> None:
+    """Save a figure, with a note of where its panels are."""
+    file.write_bytes(png(figure))
+
+
 def panels(content: bytes) -> list[list[int]]:
     """The left, top, width and height of each panel of a PNG, in pixels, and its row; in reading order."""
     noted = Image.open(io.BytesIO(content), formats=["PNG"]).info.get(_KEY, "[]")

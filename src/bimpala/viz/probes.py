@@ -7,11 +7,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from bimpala import eigen
+from bimpala.display.words import CONTROL_NAMES, MEASURES, SCORES, VERDICTS, intervention_name
 from bimpala.probes import Decomposition, Effect, Explanation, ProbeTable
 from bimpala.probes.table import CONTROLS
 from bimpala.viz.eigenfilters import show_map
 from bimpala.viz.style import CONTROL, MAIN, NEGATIVE, NEUTRAL, POSITIVE, SIGNED, grid, mark, show_frame
-from bimpala.words import CONTROL_NAMES, MEASURES, SCORES, VERDICTS, intervention_name
 
 __all__ = [
     "plot_activations",

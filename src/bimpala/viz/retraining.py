@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from bimpala.envs.policy_map import PolicyMap
-from bimpala.intervals import Estimate
+from bimpala.results.intervals import Estimate
 from bimpala.viz.mazes import draw_policy
 from bimpala.viz.style import MAIN, NEUTRAL, grid
 

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from bimpala.geometry import WHOLE_FRAME, Geometry, Landmarks
+from bimpala.envs.geometry import WHOLE_FRAME, Geometry, Landmarks
 from bimpala.viz.observations import picture
 from bimpala.viz.png import Picture
 

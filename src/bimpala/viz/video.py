@@ -10,7 +10,7 @@ from jaxtyping import UInt8
 from PIL import Image, ImageDraw, ImageFont
 
 from bimpala.envs.base import Frame
-from bimpala.geometry import WHOLE_FRAME, Geometry
+from bimpala.envs.geometry import WHOLE_FRAME, Geometry
 from bimpala.viz.observations import picture
 from bimpala.viz.style import MAIN, NEUTRAL
 

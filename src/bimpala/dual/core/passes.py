@@ -13,7 +13,7 @@ from torch.autograd.graph import get_gradient_edge
 from bimpala.dual.core.layers import Errors, Keys, Site
 from bimpala.errors import InputError
 from bimpala.nn.sites import is_hooked
-from bimpala.policies import Reader, copy_network
+from bimpala.policies.contract import Reader, copy_network
 
 Model = TypeVar("Model", bound=nn.Module)
 

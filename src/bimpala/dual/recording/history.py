@@ -10,12 +10,12 @@ from itertools import accumulate, pairwise
 
 import torch
 
-from bimpala.devices import find_device
 from bimpala.dual.core.history import Settled, Step
 from bimpala.dual.core.layers import Layer, Weights
 from bimpala.dual.core.questions import Question
 from bimpala.dual.recording.shards import INDEX, Index, layer_fingerprint
 from bimpala.errors import InputError
+from bimpala.hardware.devices import find_device
 from bimpala.run import Run
 
 

@@ -19,9 +19,9 @@ from bimpala.dual.recording.recording import BUDGET, Recording, Storage, find_si
 from bimpala.dual.recording.shards import Index
 from bimpala.errors import InputError, integer
 from bimpala.nn import save
-from bimpala.paths import PathLike
 from bimpala.run import Run
 from bimpala.run.claim import take_lock
+from bimpala.storage.paths import PathLike
 
 
 def record(

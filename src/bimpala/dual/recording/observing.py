@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from bimpala.dual.core.history import Record
 from bimpala.dual.core.layers import Errors, Keys, Site, Weights
 from bimpala.dual.core.optimiser import Coefficients, OptimiserSteps
-from bimpala.tf32 import TF32
+from bimpala.hardware.tf32 import TF32
 
 FULL_STEPS = 3  # the first steps are checked in full, and at once
 Flat = Float[Tensor, " value"]  # a number for each value of each watched parameter

@@ -28,7 +28,6 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from bimpala.devices import background
 from bimpala.dual.core.history import Record
 from bimpala.dual.core.layers import Layer, Weights
 from bimpala.dual.core.optimiser import Coefficients
@@ -36,7 +35,9 @@ from bimpala.dual.recording.checks import Checked
 from bimpala.dual.recording.columns import IDS, PREFIX, Batch, Words
 from bimpala.dual.recording.observing import Layout
 from bimpala.errors import InputError, first_line
-from bimpala.files import check_format, fingerprint, read_tensors, write_bytes, write_tensors
+from bimpala.hardware.devices import background
+from bimpala.storage.files import check_format, write_bytes
+from bimpala.storage.tensors import fingerprint, read_tensors, write_tensors
 
 FORMAT, SHARD_FORMAT = 1, 2
 INDEX, INITIAL = "index.json", "initial.safetensors"

@@ -27,8 +27,8 @@ from bimpala.envs.origins import make_again
 from bimpala.envs.pictures import is_image, shown
 from bimpala.envs.procgen_game import package
 from bimpala.errors import InputError
-from bimpala.files import fingerprint, read_tensors
 from bimpala.run import Run
+from bimpala.storage.tensors import fingerprint, read_tensors
 
 _PLAYED = ("action", "level", "episode_step")
 _STILL, _MOVES = 4, 9  # ProcGen's actions below 9 move, but for this one

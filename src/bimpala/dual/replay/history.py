@@ -14,6 +14,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from bimpala.display.progress import duration
 from bimpala.dual.core.history import Record, Settled, Step
 from bimpala.dual.core.layers import Weights, find
 from bimpala.dual.core.optimiser import OptimiserSteps
@@ -25,7 +26,6 @@ from bimpala.dual.replay.settings import Settings, arithmetic, processor
 from bimpala.dual.replay.updates import Update, Updates
 from bimpala.errors import InputError
 from bimpala.ppo import PPO
-from bimpala.progress import duration
 
 MAX_DRIFT, _ROUNDING_DRIFT = 0.05, 1e-4
 _KEPT_BYTES = 2**30  # of a segment's records

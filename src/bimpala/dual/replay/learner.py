@@ -12,7 +12,6 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW
 
-from bimpala.devices import check_compiler, compile_exactly, deterministic, find_device
 from bimpala.dual.core.history import Record
 from bimpala.dual.core.hooks import BackwardHook
 from bimpala.dual.core.layers import Weights, find
@@ -21,11 +20,12 @@ from bimpala.dual.replay.experience import Experience
 from bimpala.dual.replay.settings import Settings
 from bimpala.dual.replay.updates import Update
 from bimpala.errors import InputError
-from bimpala.policies import copy_network
+from bimpala.hardware.devices import check_compiler, compile_exactly, deterministic, find_device
+from bimpala.hardware.tf32 import TF32
+from bimpala.policies.contract import copy_network
 from bimpala.ppo import PPO
 from bimpala.ppo.weights import channels_last, clip_norm, module_state, named_parameters
 from bimpala.run.progress import Progress
-from bimpala.tf32 import TF32
 
 _ACTING_BATCH = 128
 _OPTIMIZERS = {kind.__name__: kind for kind in (SGD, Adam, AdamW)}

@@ -76,8 +76,9 @@ class Settings:
 
 def _upgraded(header: Mapping[str, Any]) -> dict[str, Any]:
     """A header of formats 1 to 3, with what those releases did where they did not say."""
-    origin = Origin.from_stored(header["agent"])
-    task = Task(PROCGEN, header["env"], subclass=origin.subclass) if header["env"] else origin.described
+    task = Origin.from_stored(header["agent"]).task
+    if header["env"]:
+        task = Task(PROCGEN, header["env"], subclass=header["agent"].get("subclass"))
     subclass = header.get("subclass", {"name": "PPO", "overrides": []})
     unsaid = {"procgen": None, "optimised": None, "keeps_casts": False, "tf32": False, "arithmetic": None}
     later = {

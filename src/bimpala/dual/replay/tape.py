@@ -15,18 +15,18 @@ from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from bimpala.devices import background
 from bimpala.dual.core.optimiser import obstacle
 from bimpala.dual.recording.recorder import Recorder
 from bimpala.dual.replay.experience import Piece, PlannedStep, listing, snapshot_file
 from bimpala.dual.replay.settings import FORMAT, Settings, arithmetic, processor
 from bimpala.envs.procgen_game import package
 from bimpala.errors import InputError, integer
-from bimpala.files import fingerprint, read_tensors, write_tensors
+from bimpala.hardware.devices import background
+from bimpala.hardware.tf32 import TF32
 from bimpala.ppo import PPO
 from bimpala.ppo.weights import module_state, named_parameters
 from bimpala.run.writer import callbacks_of, run_of
-from bimpala.tf32 import TF32
+from bimpala.storage.tensors import fingerprint, read_tensors, write_tensors
 
 _CLOSEST = 16
 

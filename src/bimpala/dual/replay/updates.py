@@ -9,10 +9,10 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from bimpala.devices import background
 from bimpala.dual.replay.experience import Experience, PlannedStep
 from bimpala.envs.vector import VectorEnv, default_workers
 from bimpala.errors import InputError
+from bimpala.hardware.devices import background
 from bimpala.ppo.data import minibatch, on_device
 
 Rollout = tuple[dict[str, Tensor], Int[Tensor, "minibatch sample"]]  # the samples, and their order

@@ -6,8 +6,8 @@ import numpy as np
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from bimpala.envs.geometry import Geometry
 from bimpala.envs.maze import Cell, Maze
-from bimpala.geometry import Geometry
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,8 @@ from bimpala.eigen.circuits.decision import Decision, Policy
 from bimpala.eigen.circuits.graph import OUTPUT, REMAINDER, Edge, Node, part_of_output
 from bimpala.eigen.circuits.interventions import KNOCKED_OUT, Interventions, Outcome, knock_out, run_masked
 from bimpala.eigen.circuits.tracer import Tracer, differentiating
+from bimpala.envs.geometry import Geometry
 from bimpala.errors import InputError, choice, integer
-from bimpala.geometry import Geometry
 from bimpala.nn import MLP
 from bimpala.nn.sites import as_tensor
 

@@ -11,14 +11,14 @@ import torch.nn.functional as F
 from jaxtyping import Float, Shaped
 from torch import Tensor, nn
 
+from bimpala.display.progress import progress
 from bimpala.eigen.circuits.decision import Decision, NoCircuit
 from bimpala.eigen.circuits.layers import Eigenfilters, Layer, Nodes, node_layers, weighted_layers
 from bimpala.eigen.layers import check_size
+from bimpala.envs.geometry import geometry_of
 from bimpala.errors import InputError
-from bimpala.geometry import geometry_of
 from bimpala.nn.agent import Normalise
 from bimpala.nn.sites import Network, part
-from bimpala.progress import progress
 
 Frames = Shaped[Tensor, "batch ..."]
 Change = Callable[[str, Nodes], Nodes]

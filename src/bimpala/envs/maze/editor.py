@@ -17,6 +17,7 @@ from jaxtyping import UInt8
 from bimpala.envs import procgen_state
 from bimpala.envs.actions import FOUR_MOVES, MOVES
 from bimpala.envs.base import Game
+from bimpala.envs.geometry import WHOLE_FRAME, Geometry, Landmarks
 from bimpala.envs.levels import MAX_SEED
 from bimpala.envs.maze import state
 from bimpala.envs.maze.layouts import Layouts
@@ -24,7 +25,6 @@ from bimpala.envs.maze.state import CHEESE, MOUSE_LEFT, MOUSE_RIGHT, OPEN, WALL,
 from bimpala.envs.maze.tiles import draw_mazes
 from bimpala.envs.procgen_game import ProcGenGame, Rules
 from bimpala.errors import InputError, check_range, choice, integer
-from bimpala.geometry import WHOLE_FRAME, Geometry, Landmarks
 
 Cell = tuple[int, int]
 STEPS = {"left": (-1, 0), "down": (0, -1), "up": (0, 1), "right": (1, 0)}

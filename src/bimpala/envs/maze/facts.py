@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Int, UInt8
 
+from bimpala.display.progress import progress
 from bimpala.envs.maze.layouts import Layouts
 from bimpala.envs.maze.state import CHEESE, MOUSE_LEFT, WALL, WORLD_SIZES
-from bimpala.progress import progress
 
 #: Facts that differ from episode to episode where the start varies.
 OF_THE_START = ("distance", "mouse_x", "mouse_y")

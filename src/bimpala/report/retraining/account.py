@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from bimpala.analyses.answers import Attributed
 from bimpala.display import Table, estimate
+from bimpala.display.words import counted, listed
 from bimpala.envs import Environment
 from bimpala.report.retraining.choice import Choice
 from bimpala.report.retraining.contrast import Contrast
 from bimpala.report.retraining.runs import CHOICE, INCIDENTAL, SEED, START, Group, Trained, changed
 from bimpala.report.retraining.study import Measure, Retraining, Study
-from bimpala.words import counted, listed
 
 _LISTED = 4  # levels of a setting, and settings in a sentence
 

@@ -7,12 +7,12 @@ import numpy as np
 from jaxtyping import Bool
 
 from bimpala.analyses.answers import Attributed
+from bimpala.display.words import counted
 from bimpala.envs import Environment
 from bimpala.envs.kinds import Comparison, parse_kind
 from bimpala.envs.levels import HELD_OUT, TrainingLevels
 from bimpala.errors import InputError
 from bimpala.report.retraining.runs import Trained
-from bimpala.words import counted
 
 SAMPLED = 5_000  # training levels whose facts are read
 _FALSE_ALARMS = 0.01

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float, Int
 
-from bimpala import intervals
-from bimpala.intervals import Estimate
+from bimpala.results import intervals
+from bimpala.results.intervals import Estimate
 
 Outcomes = Float[np.ndarray, "run sample"]
 

@@ -12,10 +12,10 @@ from bimpala.analyses.subject import Subject
 from bimpala.envs.play import first_frames, outputs
 from bimpala.envs.task import Task, task_of
 from bimpala.errors import InputError, check_range
-from bimpala.files import fingerprint
 from bimpala.nn.sites import Network, wrap
-from bimpala.paths import PathLike
 from bimpala.run import Run
+from bimpala.storage.paths import PathLike
+from bimpala.storage.tensors import fingerprint
 
 MAX_RUNS = 32
 SEED = "seed_everything"

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float, Int
 
-from bimpala import intervals
+from bimpala.display.progress import progress
 from bimpala.envs import Environment
 from bimpala.envs.behaviours import Behaviour, measured
 from bimpala.envs.play import outputs
-from bimpala.intervals import Estimate
-from bimpala.progress import progress
 from bimpala.report.examination import Examination
 from bimpala.report.retraining.contrast import Contrast, contrast
 from bimpala.report.retraining.runs import CHOICE, Group, Trained, changed
+from bimpala.results import intervals
+from bimpala.results.intervals import Estimate
 
 
 @dataclass(frozen=True, eq=False)

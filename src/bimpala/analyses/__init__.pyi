@@ -1,0 +1,10 @@
+from .analysis import Analysis as Analysis
+from .analysis import load as load
+from .commands.ablate import ablate as ablate
+from .commands.attribute import attribute as attribute
+from .commands.circuit import circuit as circuit
+from .commands.compare import compare as compare
+from .commands.decompose import decompose as decompose
+from .commands.evaluate import evaluate as evaluate
+from .commands.explain import explain as explain
+from .commands.probe import probe as probe

@@ -1,0 +1,167 @@
+"""How well an agent plays: means over levels, with 95% intervals."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from typing_extensions import Self
+
+from bimpala import viz
+from bimpala.display import Parts, Table, estimate
+from bimpala.display.words import counted
+from bimpala.envs.base import Environment
+from bimpala.envs.gymnasium_env import as_environment
+from bimpala.envs.origins import environment_of
+from bimpala.envs.play import Episode, Policy, play
+from bimpala.envs.testing import choose_levels, named, step_limit
+from bimpala.results import UNSAVED, Estimate, Figures, Result, intervals
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+_MEASURES = ("mean_return", "solved", "mean_steps", "behaviour")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation(Result):
+    """Means over levels, with 95% intervals. An unsolved level counts with all the steps that it was given.
+
+    In the JSON, each measure's key holds its mean, and `intervals` holds the two ends.
+
+    Attributes:
+        title: The task and the levels, in words.
+        levels: How many were played.
+        max_steps: The steps that each was allowed.
+        stopped: How many episodes reached that limit before their end.
+        outcomes: For each level, its return, whether it was solved, and its steps. The JSON calls them `episodes`.
+        behaviour: A further measure of the agent, if one was asked for, which is called `behaviour_name`.
+        random: How random actions play the same levels, if they did.
+        episodes: With every action and reward. A loaded evaluation has none.
+    """
+
+    COMMAND = "evaluate"
+
+    mean_return: Estimate
+    solved: Estimate
+    mean_steps: Estimate
+    title: str = ""
+    levels: int
+    max_steps: int | None = None
+    stopped: int = 0
+    outcomes: tuple[dict[str, Any], ...] = field(default=(), repr=False)
+    behaviour: Estimate | None = None
+    behaviour_name: str | None = None
+    random: "Evaluation | None" = None
+    episodes: tuple[Episode, ...] = field(default=(), repr=False, compare=False, metadata=UNSAVED)
+
+    @classmethod
+    def of(cls, episodes: Sequence[Episode], max_steps: int | None, env: Environment, title: str = "") -> Self:
+        """No interval reaches past what the step limit and the environment allow."""
+        returns = [float(episode.rewards.sum()) for episode in episodes]
+        steps = [len(episode.actions) for episode in episodes]
+        outcomes = [
+            {"level": episode.level, "return": earned, "solved": episode.solved, "steps": length}
+            for episode, earned, length in zip(episodes, returns, steps, strict=True)
+        ]
+        return cls(
+            mean_return=intervals.mean(returns, env.return_limits),
+            solved=intervals.share([episode.solved for episode in episodes]),
+            mean_steps=intervals.mean(steps, (1, min(max_steps or env.timeout, env.timeout))),
+            title=title or counted(len(episodes), "level"),
+            levels=len(episodes),
+            max_steps=max_steps,
+            stopped=sum(episode.stopped for episode in episodes),
+            outcomes=tuple(outcomes),
+            episodes=tuple(episodes),
+        )
+
+    @property
+    def failed(self) -> list[int]:
+        """The levels that it did not solve."""
+        return [outcome["level"] for outcome in self.outcomes if not outcome["solved"]]
+
+    def estimates(self) -> dict[str, Estimate]:
+        """Each measure, by its name."""
+        found = {"mean_return": self.mean_return, "solved": self.solved, "mean_steps": self.mean_steps}
+        if self.behaviour:
+            found[f"behaviour {self.behaviour_name}"] = self.behaviour
+        return found
+
+    def summary(self) -> Parts:
+        players = self._players()
+        rows = [(name, *(estimate(each[name], ".3f") for each in players.values())) for name in self.estimates()]
+        yield Table(self.title, ("mean [95% interval]", *players), rows)
+        if self.stopped:
+            yield f"{self.stopped:,} of {self.levels:,} episodes were stopped at the limit of {self.max_steps:,} steps."
+        if self.failed:
+            yield f"It did not solve {len(self.failed):,} of {self.levels:,}: {named(self.failed)}"
+
+    def table(self) -> "DataFrame":
+        """A row for each level: its return, whether it was solved, and its steps."""
+        from pandas import DataFrame
+
+        return DataFrame(self.outcomes)
+
+    def figures(self) -> Figures:
+        return {"evaluation": lambda: viz.plot_evaluation(self._players(), self.title)}
+
+    def to_json(self) -> dict[str, Any]:
+        data = super().to_json()
+        measured = {name: data[name] for name in _MEASURES if data[name]}
+        data |= {name: found["mean"] for name, found in measured.items()}
+        data["intervals"] = {name: [found["low"], found["high"]] for name, found in measured.items()}
+        data["episodes"] = data.pop("outcomes")
+        return data | {"failed": self.failed}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Self:
+        ends = data["intervals"]
+        measured = {name: {"mean": data[name], "low": low, "high": high} for name, (low, high) in ends.items()}
+        return super().from_json({**data, **measured, "outcomes": data.get("episodes", ())})
+
+    def _players(self) -> dict[str, dict[str, Estimate]]:
+        players = {"agent": self.estimates()}
+        if self.random:
+            players["random actions"] = self.random.estimates()
+        return players
+
+
+def evaluate(
+    agent: Policy,
+    *,
+    levels: int = 200,
+    start_level: int | None = None,
+    max_steps: int | None = None,
+    seed: int = 0,
+    greedy: bool = False,
+    env: Environment | None = None,
+) -> Evaluation:
+    """Play each of some held-out levels once.
+
+    Args:
+        agent: Any network or function from frames to logits and values.
+        levels: How many to play.
+        start_level: Play the levels from this one on, in place of held-out ones.
+        max_steps: The steps that each is allowed. By default the task's own timeout, or 10,000 if it has none.
+        seed: For sampling the actions.
+        greedy: Take the likeliest action instead of sampling.
+        env: By default the agent's own. It may also be a `gymnasium.Env`, or the id of one.
+    """
+    env = environment_of(agent) if env is None else as_environment(env)
+    chosen = choose_levels(agent, env, levels, start_level)
+    return evaluate_on(agent, chosen.levels, env, step_limit(env, max_steps), seed, greedy, title=str(chosen))
+
+
+def evaluate_on(
+    agent: Policy,
+    levels: Sequence[int],
+    env: Environment,
+    max_steps: int,
+    seed: int = 0,
+    greedy: bool = False,
+    *,
+    title: str = "",
+) -> Evaluation:
+    """As `evaluate`, on levels that have been chosen."""
+    episodes = play(agent, levels, max_steps=max_steps, seed=seed, greedy=greedy, env=env, keep_frames=False)
+    return Evaluation.of(episodes, max_steps, env, title)

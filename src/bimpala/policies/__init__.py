@@ -1,0 +1,1 @@
+"""What any network must do to be played, trained and analysed."""

@@ -1,0 +1,1 @@
+"""Paths, atomic writes, and the containers that stored formats are made of."""
