@@ -91,6 +91,11 @@ class Environment(ABC):
         return type(self).__name__
 
     @property
+    def solved_means(self) -> str | None:
+        """What it means that `Game.step` calls an episode solved. None if the task has no such thing as solving it."""
+        return "the game says that the level is complete"
+
+    @property
     def levels_in_training(self) -> TrainingLevels | None:
         """The levels that `make` draws from. Unless they are known, no level is called held out."""
         return None
@@ -138,6 +143,10 @@ class Environment(ABC):
     def facts(self, levels: Sequence[int]) -> dict[str, list[Any]]:
         """Columns that describe these levels, for tables of scores."""
         return {}
+
+    def contents(self, levels: Sequence[int]) -> list[int] | None:
+        """A hash of what each level holds, equal for levels that are the same. None if levels cannot be compared."""
+        return None
 
     def gym(self, *, seed: int = 0, max_episode_steps: int | None = None) -> "gym.Env":
         """This environment behind the `gym.Env` interface."""

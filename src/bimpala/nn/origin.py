@@ -1,11 +1,14 @@
 """What an agent was trained on."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from bimpala.envs.task import GYMNASIUM, PROCGEN, Task
+
+if TYPE_CHECKING:
+    from bimpala.envs.met import Met
 
 #: Formats 1 to 3 have no task, but some of these options of ProcGen. The values are what those releases meant without.
 _EARLY_OPTIONS = {
@@ -27,10 +30,12 @@ class Origin:
     Attributes:
         task: None if that is not known.
         steps: The environment steps for which it was trained.
+        met: Gives the levels that its training met, if its run kept them. Agent files do not store it.
     """
 
     task: Task | None = None
     steps: int = 0
+    met: Callable[[], "Met | None"] | None = field(default=None, repr=False, compare=False)
 
     @property
     def game(self) -> str | None:
