@@ -4,9 +4,8 @@ import pandas as pd
 import pytest
 
 from bimpala import InputError
-from bimpala.envs import level_lists
-from bimpala.envs.level_files import read_table
-from bimpala.envs.level_lists import read_levels
+from bimpala.envs import level_files
+from bimpala.envs.level_files import read_levels, read_table
 
 TABLE = pd.DataFrame({"level": [27, 5], "score": [0.1, 0.2]}, index=[100, 101])
 
@@ -38,23 +37,27 @@ def test_the_same_levels_are_read_however_they_are_saved(tmp_path, content):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ("level\n27\n1,043\n", "line 3"),
-        ("level,note\n1,043,\n", "line 2 .* 3 cells"),
+        ("A title\nlevel\n27\n1,043\n", "line 4"),
+        ("level,note\n1,043,x\n", "line 2"),
         ("level\n27,37,43\n", "line 2"),
-        ("level;note\n27;a\n12.000;b\n", "line 3 .* more than one way"),
-        ("12,500", "line 1 .* more than one way"),
-        ("27, 1,043", "line 1 .* without separators"),
-        ("27\n\n1.23457E+08\n", "line 3 .* rounded"),
-        ("0\t27\n1\t5\n", "line 1 .* `level` column"),
-        ('level\tnote\n1\t"stuck\n3\tok\n', "line 3 .* no row of a table"),
-        ("level\n2.5\n", "line 2 .* no level"),
-        ("score,level\n1,5\n2\n", "line 3 .* no level"),
-        ("level,Level\n1,2\n", "several `level` columns"),
+        ("level;note\n27;a\n12.000;b\n", "'12.000'"),
+        ("12,500", "'12,500'"),
+        ("27, 1,043", "'1,043'"),
+        ("27\n\n1.23457E+08\n", "'1.23457E"),
+        ("2.750000000000000000e+01\n5\n", "'2.75"),
+        ("0\t27\n1\t5\n", "column `level`"),
+        ("0\n27\n5\n", "pandas' header"),
+        ('level\tnote\n1\t"stuck\n3\tok\n', "not a table"),
+        ("level\n2.5\n", "'2.5'"),
+        ("score,level\n1,5\n2\n", "where a level should be"),
+        ("level,Level\n1,2\n", "one `level` column"),
         ("level\n-3\n", "between 0 and"),
-        (b"PK\x03\x04\x00\xff\x10", "line 1"),
+        ("level\n", "names no level"),
+        ("", "names no level"),
+        (b"PK\x03\x04\x00\xff\x10", "level"),
     ],
 )
-def test_what_is_ambiguous_is_refused_by_its_line(tmp_path, content, cause):
+def test_what_is_ambiguous_is_refused(tmp_path, content, cause):
     with pytest.raises(InputError, match=cause):
         read(tmp_path, content)
 
@@ -67,10 +70,31 @@ def test_a_table_may_have_its_levels_as_its_index_or_in_capitals(tmp_path):
         read_levels(TABLE[["score"]], 99)
 
 
-def test_a_long_list_is_refused_before_its_end_is_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(level_lists, "MAX_LEVELS", 2)
-    with pytest.raises(InputError, match="at most 2 levels"):
-        read(tmp_path, "level\n1\n2\n3\nno level\n")
+def test_levels_may_count_from_zero(tmp_path):
+    assert read(tmp_path, "".join(f"{level}\n" for level in range(10))) == list(range(10))
+
+
+def test_a_list_past_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(level_files, "MAX_LEVELS", 2)
+    with pytest.raises(InputError, match="number of levels"):
+        read(tmp_path, "level\n1\n2\n3\n")
+
+
+def test_a_missing_fact_is_a_missing_number_however_it_is_written(tmp_path):
+    (tmp_path / "facts.csv").write_text('"","level","width"\n"1",1,NA\n"2",2,\n"3",3,NaN\n"4",4,5e-1\n')
+    width = read_table(tmp_path / "facts.csv")["width"]
+    assert width.isna().tolist() == [True, True, True, False] and width[3] == 0.5
+
+
+def test_two_facts_of_one_name_are_refused(tmp_path):
+    (tmp_path / "facts.csv").write_text("level,width,width\n1,2,3\n")
+    with pytest.raises(InputError, match="'width'"):
+        read_table(tmp_path / "facts.csv")
+
+
+def test_text_from_windows_keeps_its_letters(tmp_path):
+    (tmp_path / "facts.csv").write_bytes("level;food\r\n27;Käse\r\n".encode("cp1252"))
+    assert read_table(tmp_path / "facts.csv")["food"].tolist() == ["Käse"]
 
 
 def test_a_table_of_facts_keeps_numbers_truths_and_text_apart(tmp_path):
@@ -81,7 +105,7 @@ def test_a_table_of_facts_keeps_numbers_truths_and_text_apart(tmp_path):
 
 def test_a_fact_whose_comma_may_mark_thousands_is_refused(tmp_path):
     (tmp_path / "facts.csv").write_text('level,steps\n1,950\n2,"1,200"\n')
-    with pytest.raises(InputError, match=r"line 3 .* thousands or decimals"):
+    with pytest.raises(InputError, match=r"1,200.* thousands or decimals"):
         read_table(tmp_path / "facts.csv")
     (tmp_path / "facts.csv").write_text("level;steps\n1;0,950\n2;1,200\n")
     assert read_table(tmp_path / "facts.csv")["steps"].tolist() == [0.95, 1.2]

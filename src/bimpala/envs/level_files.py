@@ -1,71 +1,56 @@
-"""Files that name levels, as people and spreadsheets save them. What could mean two things is refused by its line."""
+"""Levels, and facts about them, as users give them: numbers, tables and files."""
 
-import csv
 import io
-import json
+import os
 import re
-from collections.abc import Iterator, Sequence
-from decimal import Decimal
-from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from bimpala.errors import InputError, check_range, first_line
+import numpy as np
+
+from bimpala.errors import InputError, check_range, first_line, integer
 from bimpala.storage.paths import PathLike, as_path
 
 if TYPE_CHECKING:
     import pandas as pd
 
+MAX_LEVELS = 100_000
 MAX_BYTES = 50_000_000
 MAX_ROWS = 2_000_000
-_ABOVE_HEADER = 50  # lines
-_SEPARATORS = "\t;,|"
-_NUMBER = re.compile(r"[+-]?\d+(\.\d*)?(e[+-]?\d{1,2})?", re.IGNORECASE | re.ASCII)
-_GROUPED = re.compile(r"[1-9]\d{0,2}([,.'\s]\d{3})+")
+#: A line with a cell `level`. The mark on either side of that cell is the table's separator.
+_HEADER = re.compile(r'(?im)(?:^|([\t;,|])) *"?level"? *(?:([\t;,|])|$)')
+_THOUSANDS = r"[+-]?[1-9]\d{0,2}(?:[,.]\d{3})+"
+#: Digits, as they are or as NumPy saves them. Excel's 1.23457E+08 has lost some.
+_LEVEL = r"-?\d{1,15}(?:\.0{1,2})?|\d\.\d{15,}e\+\d\d|\de\d"
 
 
-class _Row(NamedTuple):
-    line: int
-    cells: list[str]
-
-
-class _Header(NamedTuple):
-    line: int
-    separator: str
-    names: list[str]  # with `level` spelled so
-
-
-def read_column(source: PathLike) -> Iterator[Any]:
-    """The levels of a table's `level` column, of a file with one a line, or of one line."""
-    path = _checked(source)
-    if _is_parquet(path):
-        column = _parquet(path)["level"]
-        if column.dtype.kind == "b":
-            raise InputError(f"the `level` column of {path} must hold whole numbers, not True and False")
-        return iter(column.tolist())
-    text = _text(path)
-    if (header := _header(path, text)) is None:
-        return _without_header(path, text)
-    place = header.names.index("level")
-    return (_level(path, row.line, row.cells[place]) for row in _rows(path, text, header))
+def read_levels(source: Any, highest: int) -> list[int]:
+    """Levels in rising order, from numbers, a table, or a file with a `level` column or one level a line."""
+    what = "a level"
+    if isinstance(source, str | os.PathLike):
+        what = f"a level in {source}"
+        source = _read(as_path(source), needs_header=False)
+    levels = np.unique(as_ids("level", source))
+    check_range("the number of levels in a list", len(levels), 0, MAX_LEVELS)
+    return [integer(what, level, 0, highest) for level in levels.tolist()]
 
 
 def read_table(source: PathLike) -> "pd.DataFrame":
     """A table with a `level` column. Another column holds numbers, or True and False, if all its cells do."""
-    import pandas as pd
+    path = as_path(source)
+    table = _read(path, needs_header=True)
+    if len(repeated := table.columns[table.columns.duplicated()]):
+        raise InputError(f"{path} has several columns that are called {repeated[0]!r}: give each its own name")
+    return table if _is_parquet(path) else table.apply(lambda column: _typed(path, column))
 
-    path = _checked(source)
-    if _is_parquet(path):
-        return _parquet(path)
-    text = _text(path)
-    if (header := _header(path, text)) is None:
-        raise InputError(f"{path} has no `level` column")
-    if "\ufffd" in text:
-        raise InputError(f"{path} is neither UTF-8 nor UTF-16: save it as UTF-8")
-    rows = list(_rows(path, text, header))
-    names = {name: place for place, name in enumerate(header.names) if name}  # pandas' index has no name
-    columns = {name: _typed(path, rows, place) for name, place in names.items() if name != "level"}
-    return pd.DataFrame({"level": [_level(path, row.line, row.cells[names["level"]]) for row in rows], **columns})
+
+def as_ids(kind: str, source: Any) -> np.ndarray:
+    """Whole numbers, from one, several, or a table with the column `kind`. A mask or a column of scores is refused."""
+    given = level_column(source, f"a table of {kind}s", kind)[kind] if hasattr(source, "columns") else source
+    ids = np.array(list(given) if np.iterable(given) else [given])
+    if ids.ndim != 1 or ids.dtype.kind not in "iuf" or (ids % 1).any():
+        raise InputError(f"{kind}s must be whole numbers, or a table with a `{kind}` column, not {ids[:3].tolist()}…")
+    return ids
 
 
 def level_column(table: "pd.DataFrame", what: object, name: str = "level") -> "pd.DataFrame":
@@ -77,12 +62,15 @@ def level_column(table: "pd.DataFrame", what: object, name: str = "level") -> "p
     return table.rename(columns={found[0]: name})
 
 
-def _checked(source: PathLike) -> Path:
-    path = as_path(source)
+def _read(path: Path, needs_header: bool) -> "pd.DataFrame":
+    """A table whose `level` column is numbers. Unless it is Parquet, the other columns are text."""
     if not path.is_file():
         raise InputError(f"the file of levels {path} is missing")
     check_range(f"the size of {path} in bytes", path.stat().st_size, 0, MAX_BYTES)
-    return path
+    table = _parquet(path) if _is_parquet(path) else _text_table(path, needs_header)
+    if table.empty:
+        raise InputError(f"{path} names no level")
+    return table
 
 
 def _is_parquet(path: Path) -> bool:
@@ -100,94 +88,67 @@ def _parquet(path: Path) -> "pd.DataFrame":
         raise InputError(f"{path} is no Parquet file: {first_line(error)}") from error
 
 
-def _text(path: Path) -> str:
-    """Digits are the same in every one-byte encoding, so letters that are not UTF-8 do no harm to levels."""
-    raw = path.read_bytes()
-    return raw.decode(json.detect_encoding(raw), errors="replace")
+def _text_table(path: Path, needs_header: bool) -> "pd.DataFrame":
+    """Whatever stands above the header is a title."""
+    import pandas as pd
+    from charset_normalizer import from_path
 
+    decoded = from_path(path, threshold=1, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
+    text = io.StringIO(str(decoded or ""), newline=None).read()
+    header = _HEADER.search(text)
+    if header is None and needs_header:
+        raise InputError(f"{path} has no `level` column")
+    if header is None:
+        return pd.DataFrame({"level": _levels(path, pd.Series(_listed(path, text), dtype=str))})
 
-def _split(path: Path, text: str, separator: str, strict: bool = True) -> Iterator[_Row]:
-    """The rows that are neither empty nor comments. Unless `strict`, an open quote takes in all the rest."""
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True, strict=strict)
+    below_title = "\n" * text.count("\n", 0, header.start()) + text[text.rfind("\n", 0, header.start()) + 1 :]
+    separator = header[1] or header[2] or ","
     try:
-        for cells in reader:
-            if "".join(cells).strip() and not (len(cells) == 1 and cells[0].startswith("#")):
-                yield _Row(reader.line_num, cells)
-    except csv.Error as error:
-        raise InputError(f"line {reader.line_num:,} of {path} is no row of a table: {error}") from error
+        cells = pd.read_csv(io.StringIO(below_title), sep=separator, header=None, dtype=str, skipinitialspace=True)
+    except pd.errors.ParserError as error:
+        advice = "Name every column, and write numbers without separators"
+        raise InputError(f"{path} is not a table ({first_line(error)}). {advice}") from error
+    names = cells.iloc[0].dropna().str.strip()  # pandas' index has no name
+    table = level_column(cells.iloc[1:][names.index].set_axis(names.tolist(), axis=1).dropna(how="all"), path)
+    return table.assign(level=_levels(path, table["level"])).reset_index(drop=True)
 
 
-def _header(path: Path, text: str) -> _Header | None:
-    """The first row, near the top, with a cell `level`. Whatever is above it is a title."""
-    top = "".join(islice(io.StringIO(text, newline=None), _ABOVE_HEADER))[: csv.field_size_limit()]
-    found = []
-    for separator in _SEPARATORS:
-        for row in _split(path, top, separator, strict=False):
-            names = ["level" if cell.strip().lower() == "level" else cell.strip() for cell in row.cells]
-            if "level" in names:
-                found.append(_Header(row.line, separator, names))
-                break
-    if not found:
-        return None
-    header = min(found, key=lambda each: each.line)
-    if header.names.count("level") > 1:
-        raise InputError(f"line {header.line} of {path} has several `level` columns")
-    return header
-
-
-def _rows(path: Path, text: str, header: _Header) -> Iterator[_Row]:
-    width = len(header.names)
-    for row in _split(path, text, header.separator):
-        if row.line <= header.line:
-            continue
-        if len(row.cells) > width:
-            raise InputError(
-                f"line {row.line:,} of {path} has {len(row.cells)} cells, but its header has {width}: "
-                "name every column, and write numbers without separators"
-            )
-        yield row if len(row.cells) == width else _Row(row.line, row.cells + [""] * (width - len(row.cells)))
-
-
-def _without_header(path: Path, text: str) -> Iterator[int]:
-    rows = (_Row(row.line, ["\t".join(row.cells).strip()]) for row in _split(path, text, "\t"))
-    first = list(islice(rows, 2))
-    if len(first) == 1 and not _GROUPED.fullmatch(first[0].cells[0]):
-        cells = re.split(r"[\s,;]+", first[0].cells[0].strip("[](), ;"))
-        if doubtful := [cell for cell in cells if re.match(r"0\d", cell) and len(cells) > 1]:
-            raise InputError(f"line {first[0].line:,} of {path} has {doubtful[0]!r}: write levels without separators")
-        yield from (_level(path, first[0].line, cell) for cell in cells)
-        return
-    if len(first) == 2 and first[0].cells == ["0"]:
+def _listed(path: Path, text: str) -> list[str]:
+    """The words of a file without a header, which has one level a line, or all on one line."""
+    lines = [line.strip() for line in text.splitlines() if line.strip() and not line.startswith("#")]
+    if len(lines) == 1:
+        return re.findall(rf"{_THOUSANDS}\b|[^\s,;\[\]()]+", lines[0])
+    if lines[:1] == ["0"] and lines[1] != "1":
         raise InputError(f"{path} begins with 0, which may be a level or pandas' header: make its first line `level`")
-    for some in (first, rows):
-        yield from (_level(path, row.line, row.cells[0]) for row in some)
+    return lines
 
 
-def _level(path: Path, line: int, cell: str) -> int:
-    cell = cell.strip()
-    if cell.isascii() and cell.isdigit() and len(cell) < 20:
-        return int(cell)
-    where = f"line {line:,} of {path} has {cell[:40]!r}"
-    if _GROUPED.fullmatch(cell):
-        raise InputError(f"{where}, which can be read in more than one way: write levels without separators")
-    if not _NUMBER.fullmatch(cell) or (number := Decimal(cell)) != number.to_integral_value():
-        raise InputError(f"{where}, which is no level: give a table with a `level` column, or one level a line")
-    if "." in cell and int(number.as_tuple().exponent) > 0:
-        raise InputError(f"{where}, which may have been rounded: write all its digits")
-    return int(number)
+def _levels(path: Path, cells: "pd.Series") -> "pd.Series":
+    cells = cells.fillna("").str.strip()
+    is_level = cells.str.fullmatch(_LEVEL)
+    is_level &= cells.where(is_level).astype(float) % 1 == 0
+    if len(wrong := cells[~is_level]):
+        raise InputError(
+            f"{path} has {wrong.iloc[0][:40]!r} where a level should be: write each as plain digits, without "
+            "separators, in a column `level` or one a line"
+        )
+    return cells.astype(float).astype(int)
 
 
-def _typed(path: Path, rows: Sequence[_Row], place: int) -> "pd.Series":
+def _typed(path: Path, column: "pd.Series") -> "pd.Series":
     import pandas as pd
 
-    column = pd.Series([row.cells[place].strip() or None for row in rows], dtype=object)
-    commas = [row for row in rows if re.fullmatch(r"[+-]?\d+(,\d+)+", row.cells[place].strip())]
-    if commas and all(_GROUPED.fullmatch(row.cells[place].strip(" +-")) for row in commas):  # none shows a decimal
-        where = f"line {commas[0].line:,} of {path} has {commas[0].cells[place]!r}"
-        raise InputError(f"{where}, whose comma may mark thousands or decimals: write numbers without commas")
-    if column.dropna().str.lower().isin(["true", "false"]).all():
-        return column.str.lower().map({"true": True, "false": False})
-    try:
-        return pd.to_numeric(column.str.replace(r"^([+-]?\d+),(\d+)$", r"\1.\2", regex=True))
-    except ValueError:
+    if column.name == "level":
         return column
+    column = column.str.strip()
+    filled = column.dropna()
+    if filled.str.lower().isin(["true", "false"]).all():
+        return column.str.lower().map({"true": True, "false": False})
+    with_comma = filled[filled.str.fullmatch(r"[+-]?\d+(,\d+)+")]
+    if len(with_comma) and with_comma.str.fullmatch(_THOUSANDS).all():
+        raise InputError(
+            f"`{column.name}` in {path} has {with_comma.iloc[0]!r}, whose comma may mark thousands or decimals: "
+            "write numbers without commas"
+        )
+    numbers = pd.to_numeric(column.str.replace(",", "."), errors="coerce")
+    return numbers if numbers.count() == len(filled) else column

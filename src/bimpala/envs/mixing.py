@@ -9,7 +9,7 @@ import numpy as np
 
 from bimpala.display.progress import progress
 from bimpala.envs.kinds import parse_kind
-from bimpala.envs.level_lists import read_levels
+from bimpala.envs.level_files import read_levels
 from bimpala.envs.levels import HELD_OUT, MAX_SEED, Mix, TrainingLevels
 from bimpala.errors import InputError, check_range
 

@@ -9,7 +9,7 @@ from bimpala.display.progress import progress
 from bimpala.display.words import counted
 from bimpala.envs.base import Environment
 from bimpala.envs.kinds import parse_kind
-from bimpala.envs.level_lists import as_ids
+from bimpala.envs.level_files import as_ids
 from bimpala.envs.levels import HELD_OUT, MAX_SEED, TrainingLevels
 from bimpala.envs.task import task_of
 from bimpala.errors import InputError, check_range, integer
