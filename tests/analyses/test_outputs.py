@@ -1,36 +1,36 @@
-"""A command writes only its own files."""
+"""No result replaces another, and no file of a user's is ever replaced."""
 
-import shutil
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-from PIL import Image
 
 from bimpala import InputError, analyses
-from bimpala.analyses.old_commands import ANALYSES
-from bimpala.analyses.outputs import LEDGER, Outputs
-from bimpala.viz.png import Picture, png
+from bimpala.results import Result
 
-STORED = Path(__file__).parents[1] / "stored" / "analyses"
-#: Each command's options, the function that does its long work, and its files.
+#: Each command's options, and the function that does its long work.
 COMMANDS = {
-    "evaluate": ("--levels 1 --max_steps 1", "envs.evaluate", "result.json"),
-    "attribute": ("--top 1", "dual.attribute", "result.json frames.png timeline.png"),
-    "decompose": ("--action up", "eigen.decompose", "result.json filters.png spectrum.safetensors"),
-    "ablate": ("--levels 1", "eigen.ablate", "result.json ablation.png"),
-    "probe": ("--sites fc", "probes.Concept.examples", "result.json scores.png probes/fc.safetensors probes"),
-    "explain": ("", "probes.Concept.contrasts", "result.json policy.png probe.safetensors"),
-    "compare": ("", "analyses.commands.compare.compare_runs", "result.json curves.png"),
+    "evaluate": ("--levels 1 --max_steps 1", "analyses.commands.evaluate.evaluate_on"),
+    "attribute": ("--top 1", "dual.attribute"),
+    "circuit": ("", "eigen.circuit"),
+    "decompose": ("--action up", "eigen.decompose"),
+    "ablate": ("--levels 1", "eigen.ablate"),
+    "probe": ("--sites fc", "probes.Concept.examples"),
+    "explain": ("", "probes.Concept.contrasts"),
+    "compare": ("", "analyses.commands.compare.compare_runs"),
 }
-QUICK_PROBE = ("--pairs", 20, "--sites", "fc", "--out", "o")
 
-pytestmark = pytest.mark.usefixtures("cli")
+pytestmark = pytest.mark.usefixtures("cli", "blank_figures")
 
 
-@pytest.fixture(autouse=True)
-def blank_figures(monkeypatch):
-    blank = png(Picture(figsize=(0.5, 0.5)))
-    monkeypatch.setattr("bimpala.viz.png.png", lambda _: blank)
+@dataclass(frozen=True)
+class Note(Result):
+    COMMAND = "note"
+
+    text: str
+
+    def files(self):
+        return {"note.txt": lambda path: path.write_text(self.text)}
 
 
 def contents(folder):
@@ -44,107 +44,57 @@ def mine(name):
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-def test_a_file_in_the_way_is_refused_before_the_work(cli, small_run, monkeypatch, command):
-    options, work, names = COMMANDS[command]
-    ANALYSES[command].load()
+def test_a_folder_that_is_in_use_is_refused_before_the_work(cli, small_run, monkeypatch, command):
+    options, work = COMMANDS[command]
+    getattr(analyses, command)
     monkeypatch.setattr(f"bimpala.{work}", lambda *_, **__: pytest.fail("the work began"))
-    for i, name in enumerate(names.split()):
-        file = mine(f"o{i}/{name}")
-        assert str(file) in cli.refusal(command, small_run, *options.split(), "--out", f"o{i}")
-        assert contents(f"o{i}") == {file: b"mine"}
+    file = mine("o/frames.png")
+    assert "not empty" in cli.refusal(command, small_run, *options.split(), "--out", "o")
+    assert contents("o") == {file: b"mine"}
 
 
-def test_an_input_is_never_replaced_even_if_the_command_made_it(small_run):
-    analyses.attribute(small_run, top=1, out="o")
+def test_a_quick_look_keeps_the_full_study(quickstart_run):
+    agent = analyses.Subject.open(quickstart_run).agent
+    ask = {"basis": "actions", "keep": [1], "max_steps": 1, "control": False}
+    study, look, again = (analyses.ablate(agent, levels=levels, **ask) for levels in (3, 2, 3))
+    assert study.folder == again.folder != look.folder
+    assert [analyses.load(each.folder)["levels"] for each in (study, look)] == [3, 2]
+
+
+def test_out_takes_the_same_question_again_and_no_other(small_run):
+    first = analyses.evaluate(small_run, levels=1, max_steps=1, out="o")
     before = contents("o")
-    for images in (["o/frames.png"], ["o/frames.png", "o/../o/frames.png"]):  # two draw to other names, and clear this
-        with pytest.raises(InputError, match=r"reads o/frames\.png"):
-            analyses.attribute(small_run, image=images, top=1, out="o")
+    assert analyses.evaluate(small_run, levels=1, max_steps=1, out="o").folder == first.folder
+    with pytest.raises(InputError, match="another `max_steps`"):
+        analyses.evaluate(small_run, levels=1, max_steps=2, out="o")
+    with pytest.raises(InputError, match="another `command`"):
+        analyses.probe(small_run, out="o")
     assert contents("o") == before
 
 
-def test_running_again_replaces_its_own_files_and_no_others(small_run, frames):
-    analyses.attribute(small_run, level=[1, 2], top=1, out="o", table="o/first.csv")
-    Image.fromarray(frames[0].numpy()).save("o/levels.png")
-    again = analyses.attribute(small_run, image="o/levels.png", top=1, out="o", table="o/second.csv")
-    names = {file.name for file in contents("o")} - {LEDGER}
-    assert names == {"result.json", "frames.png", "timeline.png", "levels.png", "kinds.png", "first.csv", "second.csv"}
-    assert list(again.pictures) == ["frames", "kinds", "timeline"]
+def test_another_result_goes_beside_the_first():
+    assert [Note(text).save("o").name for text in ("first", "second", "first", "third")] == ["o", "o-2", "o", "o-3"]
+    assert Path("o/note.txt").read_text() == "first"
 
 
-def test_a_table_replaces_only_an_unchanged_table_of_its_own(cli, small_run):
-    ask = ("attribute", small_run, "--top", 1, "--out", "o", "--table")
-    assert "no record of making it: move it, or choose another --table" in cli.refusal(*ask, mine("notes.csv"))
-    cli.text(*ask, "t.csv")
-    cli.text(*ask, "t.csv", "--by", "sample")
-    assert Path("t.csv").read_text().startswith("sample,")
-    assert "has changed since" in cli.refusal(*ask, mine("t.csv"))
-    Path("t.csv").rename("kept.csv")
-    cli.text(*ask, "t.csv")
-    assert Path("notes.csv").read_text() == Path("kept.csv").read_text() == "mine"
+def test_a_users_file_or_link_is_spared():
+    mine("a/note.txt")
+    Path("b").mkdir()
+    Path("b/note.txt").symlink_to("nowhere")
+    assert [Note("new").save(folder).name for folder in "ab"] == ["a-2", "b-2"]
+    mine("a-2/note.txt")
+    assert Note("new").save("a").name == "a-2"
+    assert Path("a/note.txt").read_text() == Path("a-2/note.txt").read_text() == "mine"
 
 
-def test_one_command_does_not_replace_anothers_result(cli, small_run):
-    cli.text("evaluate", small_run, "--levels", 1, "--max_steps", 1, "--out", "o")
-    assert "which `evaluate` made" in cli.refusal("probe", small_run, *QUICK_PROBE)
+def test_a_save_that_was_cut_short_is_completed(monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, "write_text", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        Note("text").save("o")
+    assert list(contents("o")) == [Path("o/result.json")]
+    assert (Note("text").save("o") / "note.txt").read_text() == "text"
 
 
-def test_a_folder_from_before_the_ledger_is_still_its_commands(cli, small_run):
-    shutil.copytree(STORED / "named" / "probe", "o")
-    own = mine("o/probes/stem.safetensors")
-    assert "result.json" in cli.refusal("evaluate", small_run, "--out", "o")
-    cli.text("probe", small_run, "--pairs", 20, "--sites", "logits", "--out", "o")
-    assert sorted(file.name for file in Path("o/probes").iterdir()) == ["logits.safetensors", own.name]
-    assert own.read_text() == "mine" and len(list(Path("o/tensorboard").iterdir())) == 1
-
-
-def test_explain_leaves_the_probe_that_it_reads_in_place(cli, small_run):
-    ask = ("explain", small_run, "--remove", 1, "--levels", 2, "--max_steps", 1, "--out", "o")
-    cli.text(*ask, "--pairs", 20, "--site", "fc")
-    before = Path("o/probe.safetensors").stat()
-    cli.text(*ask, "--probe", "o/probe.safetensors")
-    assert Path("o/probe.safetensors").stat().st_mtime_ns == before.st_mtime_ns
-
-
-def test_a_report_replaces_only_a_report(cli, small_run, monkeypatch):
-    def ask(name):
-        return "report", small_run / "agent.safetensors", "--level", 0, "--max_steps", 1, "--out", name
-
-    monkeypatch.setattr("bimpala.report.examination.LEVELS", 2)
-    monkeypatch.setattr("bimpala.report.rendering.png", lambda _: png(Picture(figsize=(0.5, 0.5))))
-    assert "no record of making it" in cli.refusal(*ask(mine("index.html")))
-    cli.text(*ask("page.html"))
-    Path(LEDGER).unlink()  # as earlier releases left it
-    cli.text(*ask("page.html"))
-    Path("page.html").write_text(Path("page.html").read_text() + "my notes")
-    assert "has changed since" in cli.refusal(*ask("page.html"))
-
-
-def test_a_file_that_appears_during_the_work_or_a_link_is_spared():
-    outputs = Outputs(Path("o"), "test")
-    outputs.check(["a"])
-    mine("o/a")
-    Path("o/link").symlink_to("nowhere")
-    for name in ("a", "link"):
-        with pytest.raises(InputError, match="no record"):
-            outputs.write_bytes(name, b"new")
-    assert sorted(file.name for file in Path("o").iterdir()) == ["a", "link"] and Path("o/a").read_text() == "mine"
-
-
-def test_an_interrupted_write_leaves_a_folder_that_can_be_written_again(monkeypatch):
-    outputs = Outputs(Path("o"), "test")
-    outputs.write_bytes("a", b"first")
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Path, "replace", lambda *_: 1 / 0)
-        outputs.write_bytes("a", b"second")
-    assert Path("o/a").read_bytes() == b"first"
-    outputs.write_bytes("a", b"third")
-    assert outputs.own() == ["a"]
-
-
-def test_a_ledger_reaches_nothing_outside_its_folder():
-    Outputs(Path(), "test").write_bytes("a", b"kept")
-    Path("o").mkdir()
-    Path("o", LEDGER).write_text("damaged\n" + Path(LEDGER).read_text().replace('"a"', '"../a"'))
-    Outputs(Path("o"), "test").clear()
-    assert Path("a").exists()
+def test_a_table_never_replaces_a_file(cli, small_run):
+    assert "choose another --table" in cli.refusal("attribute", small_run, "--table", mine("notes.csv"))
+    assert Path("notes.csv").read_text() == "mine"

@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
+from training import SMALL
 
 from bimpala import Run, analyses, eigen
 from bimpala.viz.pixel_maps import lay_over
@@ -16,10 +17,7 @@ def test_the_bundled_agent_solves_nearly_every_level(cli):
     assert result["mean_return"] == pytest.approx(10 * result["solved"])
     assert result["intervals"]["solved"][0] < result["solved"] < result["intervals"]["solved"][1]
     assert len(json.loads(Path("here/result.json").read_text())["episodes"]) == 200
-    random = result.pop("random")
-    assert random.keys() == result.keys() - {"episodes", "command", "failed"} and random["solved"] == pytest.approx(
-        0.31, abs=0.07
-    )
+    assert result["random"]["solved"] == pytest.approx(0.31, abs=0.07)
 
 
 def test_one_level_has_no_interval(cli, small_run):
@@ -35,21 +33,26 @@ def test_the_failed_levels_are_named_and_fail_again_when_listed(cli, quickstart_
     assert (again["failed"], again["solved"], again["levels"]) == (failed[::-1], 0, len(failed))
 
 
+def test_a_run_is_evaluated_within_the_step_limit_of_its_own_tests(train):
+    run = train("--total_steps=64", "--held_out.levels=1", "--held_out.times=1", "--held_out.max_steps=3", base=SMALL)
+    for agent in (run, run / "checkpoints" / "last.ckpt"):
+        assert max(analyses.evaluate(agent, levels=9).table()["steps"]) == 3
+
+
 def test_a_kind_takes_the_first_held_out_levels_of_it(quickstart_run):
     played = analyses.evaluate(quickstart_run, levels=3, kind="size == 7", max_steps=1)
     sizes = Run(quickstart_run).env.facts(range(1_000_000, 1_000_040))["size"]
     assert played.result.table()["level"].tolist() == (1_000_000 + np.flatnonzero(np.equal(sizes, 7))[:3]).tolist()
 
 
-def test_the_video_shows_each_step_and_spares_a_file_that_it_did_not_make(cli, quickstart_run):
+def test_the_video_shows_each_step_and_replaces_no_file(cli, quickstart_run):
     played = analyses.evaluate(quickstart_run, level=[5, 9], max_steps=3, video="films/two.gif")
     with Image.open("films/two.gif") as video:
         assert video.n_frames == 1 + max(len(episode.actions) for episode in played.result.episodes)
         shown = np.asarray(video.convert("RGB"), float)[42 : 42 + 196 : 7, 6 : 6 + 196 : 7]
     assert np.abs(shown - Run(quickstart_run).env.make_level(5).frame[18:46, 18:46]).mean() < 6
-    cli.text("evaluate", quickstart_run, "--level=5", "--max_steps=1", "--video=films/two.gif")
     Path("mine.gif").write_text("mine")
-    assert "no record of making it" in cli.refusal("evaluate", quickstart_run, "--video=mine.gif")
+    assert "never replaced" in cli.refusal("evaluate", quickstart_run, "--video=mine.gif")
 
 
 def test_the_video_can_show_the_pixel_map_of_the_action_taken(cli, quickstart_run):

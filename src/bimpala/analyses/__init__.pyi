@@ -8,3 +8,4 @@ from .commands.decompose import decompose as decompose
 from .commands.evaluate import evaluate as evaluate
 from .commands.explain import explain as explain
 from .commands.probe import probe as probe
+from .subject import Subject as Subject

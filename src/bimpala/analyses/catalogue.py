@@ -1,16 +1,17 @@
 """The commands that there are: the files in `commands/`. Listing them imports none, since torch takes seconds."""
 
 import ast
+import pkgutil
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-_FOLDER = Path(__file__).with_name("commands")
+from bimpala.analyses import commands
 
 
 def names() -> list[str]:
-    return sorted(file.stem for file in _FOLDER.glob("[!_.]*.py"))
+    return [module.name for module in pkgutil.iter_modules(commands.__path__)]
 
 
 def function(name: str) -> Callable[..., Any]:
@@ -19,6 +20,6 @@ def function(name: str) -> Callable[..., Any]:
 
 def summary(name: str) -> str:
     """The first line of the function's docstring."""
-    statements = ast.parse((_FOLDER / f"{name}.py").read_bytes()).body
+    statements = ast.parse(Path(commands.__path__[0], f"{name}.py").read_bytes()).body
     (definition,) = (each for each in statements if isinstance(each, ast.FunctionDef) and each.name == name)
     return (ast.get_docstring(definition) or "").partition("\n")[0]

@@ -48,7 +48,8 @@ class Video:
                 pictures = shown(env, episode.level, actions, dict(enumerate(frames)))
             if steps <= MOST_STEPS and (last := last_frame(env, episode)) is not None:
                 pictures.append(last)
-            ending = f"{'solved in' if episode.solved else 'not solved in'} {counted(steps, 'step')}"
+            outcome = {True: "solved in", False: "not solved in", None: "ended after"}[episode.solved]
+            ending = f"{outcome} {counted(steps, 'step')}"
             images = [enlarged(picture, geometry_of(agent)) for picture in pictures]
             clips.append(Clip(f"level {episode.level}", images, ending, episode.solved))
         check_new(self.path, "--video")

@@ -1,7 +1,8 @@
 """How well an agent plays: means over levels, with 95% intervals."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from typing_extensions import Self
@@ -13,13 +14,23 @@ from bimpala.envs.base import Environment
 from bimpala.envs.gymnasium_env import as_environment
 from bimpala.envs.origins import environment_of
 from bimpala.envs.play import Episode, Policy, play
-from bimpala.envs.testing import choose_levels, named, step_limit
+from bimpala.envs.testing import TestLevels, choose_levels, named, step_limit
 from bimpala.results import UNSAVED, Estimate, Figures, Result, intervals
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 _MEASURES = ("mean_return", "solved", "mean_steps", "behaviour")
+
+
+@dataclass(frozen=True)
+class SizeShare:
+    """The share solved of some mazes of one size. `held_out` is None if they were not sorted by that."""
+
+    size: int
+    held_out: bool | None
+    levels: int
+    solved: Estimate
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,11 +40,13 @@ class Evaluation(Result):
     In the JSON, each measure's key holds its mean, and `intervals` holds the two ends.
 
     Attributes:
+        solved: None if the task has no meaning for that. `solved_means` gives its meaning in words.
         title: The task and the levels, in words.
         levels: How many were played.
         max_steps: The steps that each was allowed.
         stopped: How many episodes reached that limit before their end.
         outcomes: For each level, its return, whether it was solved, and its steps. The JSON calls them `episodes`.
+        by_size: In the maze, each size apart, and also mazes that training met, which the means leave out.
         behaviour: A further measure of the agent, if one was asked for, which is called `behaviour_name`.
         random: How random actions play the same levels, if they did.
         episodes: With every action and reward. A loaded evaluation has none.
@@ -42,13 +55,15 @@ class Evaluation(Result):
     COMMAND = "evaluate"
 
     mean_return: Estimate
-    solved: Estimate
+    solved: Estimate | None
     mean_steps: Estimate
     title: str = ""
     levels: int
     max_steps: int | None = None
     stopped: int = 0
     outcomes: tuple[dict[str, Any], ...] = field(default=(), repr=False)
+    solved_means: str | None = None
+    by_size: tuple[SizeShare, ...] = field(default=(), repr=False)
     behaviour: Estimate | None = None
     behaviour_name: str | None = None
     random: "Evaluation | None" = None
@@ -65,7 +80,8 @@ class Evaluation(Result):
         ]
         return cls(
             mean_return=intervals.mean(returns, env.return_limits),
-            solved=intervals.share([episode.solved for episode in episodes]),
+            solved=intervals.share([episode.solved for episode in episodes]) if env.solved_means else None,
+            solved_means=env.solved_means,
             mean_steps=intervals.mean(steps, (1, min(max_steps or env.timeout, env.timeout))),
             title=title or counted(len(episodes), "level"),
             levels=len(episodes),
@@ -78,23 +94,45 @@ class Evaluation(Result):
     @property
     def failed(self) -> list[int]:
         """The levels that it did not solve."""
-        return [outcome["level"] for outcome in self.outcomes if not outcome["solved"]]
+        return [outcome["level"] for outcome in self.outcomes if outcome["solved"] is False]
 
     def estimates(self) -> dict[str, Estimate]:
         """Each measure, by its name."""
         found = {"mean_return": self.mean_return, "solved": self.solved, "mean_steps": self.mean_steps}
-        if self.behaviour:
-            found[f"behaviour {self.behaviour_name}"] = self.behaviour
-        return found
+        found[f"behaviour {self.behaviour_name}"] = self.behaviour
+        return {name: each for name, each in found.items() if each is not None}
 
     def summary(self) -> Parts:
         players = self._players()
         rows = [(name, *(estimate(each[name], ".3f") for each in players.values())) for name in self.estimates()]
         yield Table(self.title, ("mean [95% interval]", *players), rows)
+        if self.solved_means:
+            yield f"A level counts as solved if {self.solved_means}."
         if self.stopped:
             yield f"{self.stopped:,} of {self.levels:,} episodes were stopped at the limit of {self.max_steps:,} steps."
         if self.failed:
             yield f"It did not solve {len(self.failed):,} of {self.levels:,}: {named(self.failed)}"
+        if len(self.by_size) > 1:
+            yield from self._sizes()
+
+    def _sizes(self) -> Parts:
+        names = {True: "held out", False: "met in training", None: "as above"}
+        rows = [
+            (f"{each.size}×{each.size}", names[each.held_out], each.levels, f"{each.solved:.3f}")
+            for each in self.by_size
+        ]
+        yield ""
+        yield Table("By the size of the maze", ("size", "mazes", "played", "solved"), rows)
+        if scarce := self.scarce_sizes:
+            sizes = " and ".join(f"{size}×{size}" for size in scarce)
+            yield f"There are so few mazes of {sizes} that training met most of them. The means leave those out."
+
+    @property
+    def scarce_sizes(self) -> list[int]:
+        """The sizes of which training met most of the mazes that were tried."""
+        held_out = {each.size: each.levels for each in self.by_size if each.held_out}
+        met = {each.size: each.levels for each in self.by_size if each.held_out is False}
+        return [size for size, count in met.items() if count > held_out.get(size, 0)]
 
     def table(self) -> "DataFrame":
         """A row for each level: its return, whether it was solved, and its steps."""
@@ -149,7 +187,9 @@ def evaluate(
     """
     env = environment_of(agent) if env is None else as_environment(env)
     chosen = choose_levels(agent, env, levels, start_level)
-    return evaluate_on(agent, chosen.levels, env, step_limit(env, max_steps), seed, greedy, title=str(chosen))
+    max_steps = step_limit(env, max_steps)
+    played = evaluate_on(agent, chosen.levels, env, max_steps, seed, greedy, title=str(chosen))
+    return with_sizes(played, agent, chosen, env, seed, greedy)
 
 
 def evaluate_on(
@@ -165,3 +205,24 @@ def evaluate_on(
     """As `evaluate`, on levels that have been chosen."""
     episodes = play(agent, levels, max_steps=max_steps, seed=seed, greedy=greedy, env=env, keep_frames=False)
     return Evaluation.of(episodes, max_steps, env, title)
+
+
+def with_sizes(
+    played: Evaluation, agent: Policy, chosen: TestLevels, env: Environment, seed: int = 0, greedy: bool = False
+) -> Evaluation:
+    """An evaluation of the chosen levels, with its `by_size`. For that, it also plays those that were passed over."""
+    if played.solved is None or getattr(env, "game", None) != "maze" or not env.facts(chosen.levels[:1]):
+        return played
+    by_size = _by_size(played.episodes, env, chosen.held_out or None)
+    if chosen.held_out and chosen.passed_over:
+        limit = played.max_steps
+        met = play(agent, chosen.passed_over, max_steps=limit, seed=seed, greedy=greedy, env=env, keep_frames=False)
+        by_size += _by_size(met, env, held_out=False)
+    return replace(played, by_size=tuple(sorted(by_size, key=lambda each: each.size)))
+
+
+def _by_size(episodes: Sequence[Episode], env: Environment, held_out: bool | None) -> list[SizeShare]:
+    outcomes = defaultdict(list)
+    for episode, size in zip(episodes, env.facts([episode.level for episode in episodes])["size"], strict=True):
+        outcomes[size].append(episode.solved)
+    return [SizeShare(size, held_out, len(own), intervals.share(own)) for size, own in outcomes.items()]

@@ -1,7 +1,7 @@
 """Playing episodes. Each level is played once and to its end, so short episodes are not favoured."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -34,13 +34,13 @@ _SIDE_BY_SIDE = 32  # larger batches fall out of a CPU's cache
 class Episode:
     """One played level. `frames[t]`, if kept, is what the agent saw when it took `actions[t]`.
 
-    It was `stopped` if the limit on steps came before its end.
+    It was `stopped` if the limit on steps came before its end. `solved` is None if the task has no meaning for that.
     """
 
     level: int
     actions: Int[np.ndarray, " step"]
     rewards: Float[np.ndarray, " step"]
-    solved: bool
+    solved: bool | None
     frames: Shaped[np.ndarray, "step ..."] | None
     stopped: bool = False
 
@@ -91,7 +91,17 @@ def play(
     env: Environment | None = None,
     keep_frames: bool = True,
 ) -> list[Episode]:
-    """Play each level once. A level's random numbers depend only on `seed` and that level."""
+    """Play each level once, and return the episodes.
+
+    Args:
+        agent: Any network or function from frames to logits and values.
+        levels: Their numbers.
+        max_steps: The steps that each is allowed. By default the task's own timeout, or 10,000 if it has none.
+        seed: For sampling the actions. A level's random numbers depend only on this and that level.
+        greedy: Take the likeliest action instead of sampling.
+        env: By default the agent's own. It may also be a `gymnasium.Env`, or the id of one.
+        keep_frames: Keep what the agent saw.
+    """
     from bimpala.policies.contract import Player
 
     env = environment_of(agent) if env is None else as_environment(env)
@@ -99,7 +109,8 @@ def play(
     games = map(env.fastest().make_level, levels)
     limit = step_limit(env, max_steps)
     player = Player(agent, env.actions)
-    return play_games(player, games, len(levels), max_steps=limit, seed=seed, greedy=greedy, keep_frames=keep_frames)
+    played = play_games(player, games, len(levels), max_steps=limit, seed=seed, greedy=greedy, keep_frames=keep_frames)
+    return played if env.solved_means else [replace(episode, solved=None) for episode in played]
 
 
 def play_games(

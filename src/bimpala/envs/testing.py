@@ -1,8 +1,13 @@
-"""Which levels test an agent, and for how many steps. Every command and callback asks here."""
+"""Which levels test an agent, and for how many steps. Every command and callback asks here.
+
+A level is held out if training never met it. Mazes are compared by their walls and cheese, since many numbers give the
+same small maze. Other levels are compared by their numbers.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress, islice
 from typing import Any
 
 from bimpala.display.progress import progress
@@ -11,6 +16,7 @@ from bimpala.envs.base import Environment
 from bimpala.envs.kinds import parse_kind
 from bimpala.envs.level_files import as_ids
 from bimpala.envs.levels import HELD_OUT, MAX_SEED, TrainingLevels
+from bimpala.envs.met import Met
 from bimpala.envs.task import task_of
 from bimpala.errors import InputError, check_range, integer
 
@@ -18,6 +24,7 @@ MAX_LEVELS = 1_000_000
 ENDLESS_STEPS = 10_000  # for a task that has no timeout
 SEARCHED = 100_000  # levels, for those of a kind
 _AT_ONCE = 1_000
+_TRIES = 20  # levels that are tried for each held-out one that is wanted
 _NAMED = 12
 
 
@@ -29,6 +36,7 @@ class TestLevels:
         trained_on: How many of them trained the agent. None if that is not known.
         kind: The condition that they all meet, if one was asked for.
         listed: Whether the user named each.
+        passed_over: Some of the levels that were left out because training had met the same.
     """
 
     __test__ = False  # for pytest, which goes by names
@@ -37,6 +45,7 @@ class TestLevels:
     trained_on: int | None
     kind: str | None = None
     listed: bool = False
+    passed_over: tuple[int, ...] = ()
 
     def __len__(self) -> int:
         return len(self.levels)
@@ -93,58 +102,98 @@ def choose_levels(
     kind: str | None = None,
     listed: int | Sequence[int] | None = None,
 ) -> TestLevels:
-    """The first `count` levels from 1,000,000 on that did not train an agent. Of a rare kind there may be fewer.
+    """The first `count` held-out levels from 1,000,000 on. If those are rare, there may be fewer.
+
+    If training met every level that is tried, as it does in the smallest mazes, they are taken all the same, and the
+    result says that they are not held out.
 
     Args:
-        start_level: Take the levels from this one on, whether or not they trained it.
+        start_level: Take the levels from this one on, whether or not they are held out.
         kind: Take only those whose facts meet this condition.
         listed: Take just these, each once.
     """
-    training = _training_levels(agent, env)
+    training = _Training.of(agent, env)
     if listed is not None:
         if kind is not None or start_level is not None:
             raise InputError("give either --level, or --start_level and --kind")
         levels = list(dict.fromkeys(integer("level", each, 0, MAX_SEED - 1) for each in as_ids("level", listed)))
         check_range("the number of levels", len(levels), 1, MAX_LEVELS)
-    else:
-        count = integer("levels", count, 1, MAX_LEVELS)
-        levels = _search(env, count, start_level, kind, training)
-    trained_on = None if training is None else len(training.among(levels))
-    return TestLevels(tuple(levels), trained_on, kind, listed is not None)
+        return TestLevels(tuple(levels), training.count(levels), listed=True)
 
-
-def _training_levels(agent: object, env: Environment) -> TrainingLevels | None:
-    """In another game no level trained it, and a level's number means something else."""
-    task = task_of(agent)
-    if task is None:
-        return None
-    return task.levels if task.same_game(env.as_task()) else TrainingLevels()
-
-
-def _search(
-    env: Environment, count: int, start_level: int | None, kind: str | None, training: TrainingLevels | None
-) -> list[int]:
-    if start_level is None:
-        avoided = training or TrainingLevels()
-        first = avoided.held_out(1 if kind else count, HELD_OUT).start
-    else:
-        avoided = TrainingLevels()
+    count = integer("levels", count, 1, MAX_LEVELS)
+    if start_level is not None:
         first = integer("start_level", start_level, 0, MAX_SEED - count)
-    if kind is None:
-        return list(range(first, first + count))
+        levels = list(islice(_candidates(env, first, count, kind), count))
+        return TestLevels(tuple(levels), training.count(levels), kind)
 
+    unmet, met = training.sort(_candidates(env, training.first_untrained(count), count, kind), count)
+    if not unmet:
+        return TestLevels(tuple(met), len(met), kind)
+    return TestLevels(tuple(unmet), 0 if training.is_known else None, kind, passed_over=tuple(met))
+
+
+@dataclass(frozen=True)
+class _Training:
+    """What is known of an agent's training: the levels that it could draw, and those that it met."""
+
+    env: Environment
+    drawn: TrainingLevels | None
+    met: Met | None
+
+    @classmethod
+    def of(cls, agent: Any, env: Environment) -> "_Training":
+        task = task_of(agent)
+        if task is None:
+            return cls(env, None, None)
+        if not task.same_game(env.as_task()):  # where a level's number means something else
+            plain_game = task.game is not None and task.game == env.as_task().game  # a subclass may hold the same
+            return cls(env, None, None) if plain_game else cls(env, TrainingLevels(), Met())
+        return cls(env, task.levels, agent.origin.met() if agent.origin.met else None)
+
+    @property
+    def is_known(self) -> bool:
+        """Where two numbers can give the same level, only what training met can tell."""
+        goes_by_number = self.env.contents([HELD_OUT]) is None
+        return self.met is not None or (goes_by_number and self.drawn is not None)
+
+    def first_untrained(self, count: int) -> int:
+        return (self.drawn or TrainingLevels()).held_out(count, HELD_OUT).start
+
+    def includes(self, levels: Sequence[int]) -> list[bool]:
+        drawn = set(self.drawn.among(levels) if self.drawn else ())
+        met = self.met.includes(self.env, levels) if self.met else [False] * len(levels)
+        return [level in drawn or bool(was_met) for level, was_met in zip(levels, met, strict=True)]
+
+    def count(self, levels: Sequence[int]) -> int | None:
+        """How many of these levels trained. None if there is none that is known to, and that proves nothing."""
+        return sum(self.includes(levels)) or (0 if self.is_known else None)
+
+    def sort(self, candidates: Iterator[int], count: int) -> tuple[list[int], list[int]]:
+        """Up to `count` levels that did not train, and up to as many that did and came before them."""
+        unmet: list[int] = []
+        met: list[int] = []
+        tried = islice(candidates, max(_TRIES * count, _AT_ONCE))
+        while len(unmet) < count and (some := list(islice(tried, count - len(unmet)))):
+            for level, trained in zip(some, self.includes(some), strict=True):
+                (met if trained else unmet).append(level)
+        return unmet, met[:count]
+
+
+def _candidates(env: Environment, first: int, count: int, kind: str | None) -> Iterator[int]:
+    """The levels from `first` on, or those of a kind."""
+    if kind is None:
+        yield from range(first, MAX_SEED)
+        return
     wanted = parse_kind(kind)
     searched = range(first, min(first + max(SEARCHED, count), MAX_SEED))
-    found: list[int] = []
+    found = 0
     for at in progress(range(0, len(searched), _AT_ONCE), "finding levels of the kind", unit="k levels"):
         some = searched[at : at + _AT_ONCE]
         facts = env.facts(some)
         if not facts:
             raise InputError(f"{env.title} has no facts about its levels, so none is of a kind: list them with --level")
-        met = set(avoided.among(some))
-        found += [level for level, holds in zip(some, wanted.holds(facts), strict=True) if holds and level not in met]
-        if len(found) >= count:
-            break
+        of_the_kind = list(compress(some, wanted.holds(facts)))
+        found += len(of_the_kind)
+        yield from of_the_kind
     if not found:
         raise InputError(f"none of the {len(searched):,} levels from {first:,} is of the kind {kind!r}")
-    return found[:count]

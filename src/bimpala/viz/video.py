@@ -30,7 +30,7 @@ class Clip(NamedTuple):
     title: str
     images: Sequence[UInt8[np.ndarray, "h w 3"]]
     ending: str
-    solved: bool
+    solved: bool | None
 
 
 def enlarged(frame: Frame, geometry: Geometry = WHOLE_FRAME) -> UInt8[np.ndarray, "h w 3"]:

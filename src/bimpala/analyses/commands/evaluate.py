@@ -9,7 +9,7 @@ from bimpala.analyses.behaviours import find_behaviour
 from bimpala.analyses.subject import Source, Subject
 from bimpala.analyses.video import Video
 from bimpala.envs import Evaluation, random_policy
-from bimpala.envs.evaluation import evaluate_on
+from bimpala.envs.evaluation import evaluate_on, with_sizes
 from bimpala.errors import InputError
 from bimpala.storage.paths import PathLike
 
@@ -78,6 +78,7 @@ def evaluate(
 
     title = f"{env.title}: {chosen}, for at most {max_steps:,} steps"
     played = evaluate_on(subject.agent, chosen.levels, env, max_steps, seed, greedy, title=title)
+    played = with_sizes(played, subject.agent, chosen, env, seed, greedy)
     random = evaluate_on(random_policy(env), chosen.levels, env, max_steps, seed)
     if measure is not None:
         played = replace(played, behaviour=measure.of(subject.agent), behaviour_name=name)
