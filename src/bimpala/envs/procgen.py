@@ -1,7 +1,6 @@
 """ProcGen's 16 games. Everything is validated here, because ProcGen answers bad input by ending the process."""
 
 import inspect
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -130,10 +129,15 @@ class ProcGen(Mixing, Environment):
         return self.subclass is not None
 
     @staticmethod
-    def warn_of_subclass(name: str | None) -> None:
+    def refuse_subclass(name: str | None) -> None:
+        """Refuse to let plain ProcGen stand in for the subclass of this name."""
         if name:
-            words = f"this agent was trained in {name}, a subclass of ProcGen, but plays in plain ProcGen here"
-            warnings.warn(f"{words}: in Python, pass yours as `env`", stacklevel=3)
+            raise InputError(
+                f"this agent was trained in {name}, your own subclass of ProcGen, and a stored file never imports "
+                "your code: pass one as `env`, or with --env"
+            )
+
+    warn_of_subclass = refuse_subclass
 
     @property
     def maze_span(self) -> range:
@@ -149,19 +153,24 @@ class ProcGen(Mixing, Environment):
 
     @classmethod
     def of(cls, agent: Any, *, game: str | None = None, mode: str | None = None) -> "ProcGen":
-        """The environment that an agent was trained in, with all its levels; or the like of it in another game."""
+        """The environment that an agent was trained in, with all its levels; or the like of it in another game.
+
+        Args:
+            agent: An agent that remembers its task, as one from `bimpala.load` does.
+            game: Another game to play, with the same actions and backgrounds.
+            mode: easy or hard, in place of the mode of training.
+        """
         task = task_of(agent) or Task(PROCGEN, {"game": None})
         if (game := game or task.game) is None:
             raise InputError("this agent was not trained on a ProcGen game, so it needs an environment: pass `env`")
         game = choice("game", game, GAMES)
         if cls is ProcGen and task.game:
-            cls.warn_of_subclass(task.subclass)
-        # Only what differs from the default, which a subclass's constructor need not know of.
-        usual = ProcGen().options
-        names = ["four_moves", *(["min_size", "max_size", "random_start", "corner_share"] if game == "maze" else [])]
-        trained = usual | (task.init_args if task.game else {})
-        options = {name: trained[name] for name in names if trained[name] != usual[name]}
-        return cls(game, mode=mode or trained["mode"], backgrounds=trained["backgrounds"], **options)
+            cls.refuse_subclass(task.subclass)
+        trained = ProcGen().options | (task.init_args if task.game else {})
+        names = ["backgrounds", "four_moves"]
+        if game == "maze":
+            names += ["min_size", "max_size", "random_start", "corner_share"]
+        return cls(game, mode=mode or trained["mode"], **{name: trained[name] for name in names})
 
     def make(self, seed: int) -> ProcGenGame:
         check_range("seed", seed, 0, MAX_SEED)
@@ -213,6 +222,16 @@ class ProcGen(Mixing, Environment):
             return {}
         facts = maze_facts(self._layouts, levels)
         return {name: column for name, column in facts.items() if not (self.vary_start and name in OF_THE_START)}
+
+    def contents(self, levels: Sequence[int]) -> list[int] | None:
+        """For each level of the maze, a signed 64-bit hash of its walls and cheese, whatever its mouse or background.
+
+        Small mazes recur under many level numbers, and this tells which are the same. None in any other game.
+        """
+        if self.game != "maze" or self.subclass:
+            return None
+        layouts = self._layouts
+        return [layouts.content(int(level)) for level in levels]
 
     @property
     def variant(self) -> list[str]:

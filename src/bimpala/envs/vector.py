@@ -6,6 +6,7 @@ Each game has its own seed, so the results do not depend on the number of worker
 import math
 import mmap
 import os
+import tempfile
 import zlib
 from collections.abc import Sequence
 from functools import partial
@@ -37,8 +38,11 @@ GameState = tuple[bytes, int]  # the game's own state, and the step that its epi
 
 def default_workers(device: str, games: int, sharers: int = 1) -> int:
     """None beside a network that needs the cores itself; beside a GPU, all of this process's share but two."""
-    sharers = 1 if "SLURM_CPUS_PER_TASK" in os.environ else sharers  # SLURM has already shared the cores out
-    return max(0, min(usable_cores() // sharers - 2, games // 4)) if device == "cuda" else 0
+    if device != "cuda":
+        return 0
+    if "SLURM_CPUS_PER_TASK" in os.environ:  # SLURM has already shared the cores out
+        sharers = 1
+    return max(0, min(usable_cores() // sharers - 2, games // 4))
 
 
 class VectorEnv:
@@ -54,22 +58,21 @@ class VectorEnv:
     ) -> None:
         self.workers: list[Worker] = []
         self._parts = [slice(a, b) for a, b in pairwise(np.linspace(0, len(seeds), workers + 1, dtype=int))]
-        memory = os.memfd_create("games")
-        try:
-            os.ftruncate(
-                memory, len(seeds) * (2 * math.prod(env.shape) * np.dtype(env.dtype).itemsize + _COLUMNS.itemsize)
-            )
+        frame_bytes = math.prod(env.shape) * np.dtype(env.dtype).itemsize
+        # A file without a name leaves nothing behind a killed run, and is not bound by a container's small /dev/shm.
+        with tempfile.TemporaryFile() as file:
+            file.truncate(len(seeds) * (_COLUMNS.itemsize + 2 * frame_bytes))
+            memory = file.fileno()
             self.table, self.frames, self.last_frames = _views(memory, env, len(seeds))
             games = partial(_Games, env, seeds, max_episode_steps, memory)
             self._local = None if workers else games(slice(None))
-            for i, part in enumerate(self._parts):
-                self.workers.append(Worker(f"environment worker {i}", partial(games, part), [memory]))
-            self._call("observe")
-        except BaseException:
-            self.close()
-            raise
-        finally:
-            os.close(memory)
+            try:
+                for i, part in enumerate(self._parts):
+                    self.workers.append(Worker(f"environment worker {i}", partial(games, part), [memory]))
+                self._call("observe")
+            except BaseException:
+                self.close()
+                raise
 
     def step(self, actions: Int[np.ndarray, " game"]) -> None:
         self.table["action"] = actions
@@ -128,7 +131,8 @@ class _Games:
         self.table["checksum"] = [zlib.crc32(frame) for frame in self.frames]
 
     def step(self) -> None:
-        rewards, ends = [], []
+        rewards = []
+        ends = []
         steps = self.table["episode_step"] + 1
         for game, action, step in zip(self.games, self.table["action"].tolist(), steps.tolist(), strict=True):
             reward, ended, _ = game.step(action)

@@ -29,6 +29,19 @@ def find_device(name: str | torch.device) -> torch.device:
     return torch.device("cuda", int(number) if colon else torch.cuda.current_device())
 
 
+def cpu_name() -> str:
+    """The CPU's model. Virtual machines give many kinds of CPU the same name."""
+    return str(torch.cpu.get_capabilities()["cpu_name"])
+
+
+def cpu_features() -> str:
+    """The CPU's architecture, instruction sets and cache sizes, by which libraries choose their kernels."""
+    found = torch.cpu.get_capabilities()
+    instructions = sorted(name for name, value in found.items() if value is True)
+    caches = [f"{name}={value}" for name, value in sorted(found.items()) if "cache" in name]
+    return " ".join([found["architecture"], *instructions, *caches])
+
+
 def background(name: str, device: torch.device) -> ThreadPoolExecutor:
     """One thread that works on `device`. A plain one starts on GPU 0, and would take memory there from every rank."""
     return ThreadPoolExecutor(1, name, partial(torch.cuda.set_device, device) if device.type == "cuda" else None)

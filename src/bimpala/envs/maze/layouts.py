@@ -9,8 +9,10 @@ whose size is not allowed stands for the first of a sequence of other levels, dr
 """
 
 import functools
+import hashlib
 import threading
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -56,20 +58,16 @@ class Layouts:
 
     def cells(self, level: int, visit: tuple[int, ...] = ()) -> bytearray:
         """The level as it begins. Each `visit` to it has a random start of its own."""
-        twister = _scratch.twister
-        side = self._seed(level, twister)[1]
-        cells, floor, cheese = _generate(twister, side, WORLD_SIZES[self.mode])
-        mouse, corner = floor[0], floor[-1]
-        if self.corner_share is not None:
-            in_corner = draw(b"corner", level) / 2**64 < self.corner_share
-            if in_corner != (cheese == corner):
-                cheese = corner if in_corner else floor[1 + draw(b"cheese", level) % (len(floor) - 2)]
-        if self.random_start:
-            floor.remove(cheese)
-            mouse = floor[draw(b"start", level, *visit) % len(floor)]
-        cells[cheese] = CHEESE
+        plan = _plan(self, level)
+        mouse = plan.free[draw(b"start", level, *visit) % len(plan.free)] if self.random_start else plan.free[0]
+        cells = bytearray(plan.cells)
         cells[mouse] = MOUSE_LEFT
         return cells
+
+    def content(self, level: int) -> int:
+        """A signed 64-bit hash of the level's walls and cheese."""
+        digest = hashlib.blake2b(_plan(self, level).cells, digest_size=8).digest()
+        return int.from_bytes(digest, "little", signed=True)
 
     def _seed(self, level: int, twister: Twister) -> tuple[int, int]:
         """The level's source and its side. The twister is left where ProcGen's is after choosing that side."""
@@ -83,6 +81,28 @@ class Layouts:
                 return source, side
             tries += 1
             source = draw(b"source", level, tries) % MAX_SEED
+
+
+class _Plan(NamedTuple):
+    """A level without its mouse."""
+
+    cells: bytes
+    free: tuple[int, ...]  # the open cells without the cheese, in rising order
+
+
+@functools.lru_cache(4096)  # training asks for the content of levels that it has just played
+def _plan(layouts: Layouts, level: int) -> _Plan:
+    twister = _scratch.twister
+    side = layouts._seed(level, twister)[1]
+    cells, floor, cheese = _generate(twister, side, WORLD_SIZES[layouts.mode])
+    corner = floor[-1]
+    if layouts.corner_share is not None:
+        in_corner = draw(b"corner", level) / 2**64 < layouts.corner_share
+        if in_corner != (cheese == corner):
+            cheese = corner if in_corner else floor[1 + draw(b"cheese", level) % (len(floor) - 2)]
+    cells[cheese] = CHEESE
+    floor.remove(cheese)
+    return _Plan(bytes(cells), tuple(floor))
 
 
 def _generate(twister: Twister, side: int, world: int) -> tuple[bytearray, list[int], int]:
