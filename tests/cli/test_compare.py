@@ -3,6 +3,8 @@ from pathlib import Path
 import pytest
 from training import events
 
+from bimpala import analyses
+
 
 def test_real_runs_are_grouped_scored_and_matched(cli, train, blank_figures):
     options = ("--total_steps=128", "--recorder=null", "--tape=null")
@@ -18,11 +20,12 @@ def test_real_runs_are_grouped_scored_and_matched(cli, train, blank_figures):
     )
     assert bilinear["scores"] == [events(run).Scalars("charts/episodic_return")[-1].value for run in runs[:2]]
     assert (len(bilinear["matches"]), relu["matches"], relu["score"]["low"]) == (2 * 5 * 2, [], None)
-    folder = Path("analyses/compare")
+    (folder,) = Path("analyses").glob("compare-*")
     assert {file.name for file in folder.glob("[!.]*")} == {"curves.png", "scores.png", "matches.png", "result.json"}
 
     assert f"{relu['score']['mean']:.2f}" in cli.text("compare", runs[2])
-    assert not (folder / "matches.png").exists()
+    assert len(list(Path("analyses").glob("compare-*"))) == 2
+    assert analyses.load(folder).result.to_json()["groups"] == result["groups"]
 
 
 def test_bad_input_is_refused(cli, small_run):
@@ -31,3 +34,5 @@ def test_bad_input_is_refused(cli, small_run):
     assert "no run has 10,000 steps" in cli.refusal("compare", small_run, "--steps", "1e4")
     assert "unknown score" in cli.refusal("compare", small_run, "--score", "best")
     assert "top" in cli.refusal("compare", small_run, "--top", 99)
+    assert "needs two seeds" in cli.refusal("compare", small_run, "--top", 2)
+    assert "--top is 0" in cli.refusal("compare", small_run, "--top", 0, "--levels", 16)

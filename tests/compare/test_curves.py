@@ -25,10 +25,12 @@ def run(small_run, tmp_path):
     """A real run's config with some settings changed, beside curves whose values are known."""
     text = (small_run / "config.yaml").read_text()
 
-    def run(seed, value=lambda step: 1.0, *, game="maze", gate="bilinear", end=1000, held_out=None, **data):
+    def run(seed, value=lambda step: 1.0, *, game="maze", gate="bilinear", end=1000, held_out=None, env=None, **data):
         config = yaml.safe_load(text) | {"seed_everything": seed}
-        config["data"]["init_args"] |= data
+        config["data"]["init_args"] |= {"max_episode_steps": None} | data
         config["data"]["init_args"]["env"]["init_args"]["game"] = game
+        if env:
+            config["data"]["init_args"]["env"] = {"class_path": f"bimpala.envs.{env.pop('kind')}", "init_args": env}
         config["model"]["init_args"]["network"]["init_args"]["gate"] = gate
         folder = tmp_path / str(len(list(tmp_path.iterdir())))
         log(folder, range(100, end + 1, 100), value, held_out)
@@ -91,7 +93,7 @@ def test_training_scores_say_what_they_are(run):
     found = compare_runs(runs)
     notes = " ".join(found.notes)
     assert found.score == "training"
-    assert "Scores are training returns" in notes and "cut short" in notes and f"{runs[1]} has no score" in notes
+    assert "Scores are training returns" in notes and f"{runs[1]} has no score" in notes
     assert "weighs iterations" in notes and "weighs iterations" not in " ".join(compare_runs(runs[:1]).notes)
     assert np.isnan([found.groups[0].score.mean, found.iqm["bilinear"].mean]).all()
     assert np.nan_to_num(found.groups[0].curves["return"].mean).tolist() == [0, 2, *[0] * 8]
@@ -113,6 +115,26 @@ def test_runs_with_other_settings_are_not_pooled_as_seeds(run):
     assert {g.label: len(g.runs) for g in found.groups} == {"bilinear, gamma=0.5": 2, "bilinear, gamma=0.75": 1}
     with pytest.raises(InputError, match="same settings and seed"):
         compare_runs([run(1), run(1)])
+
+
+def test_training_scores_under_other_limits_or_on_other_levels_are_set_apart(run):
+    held_out = {1000: 7}
+    runs = [run(1, held_out=held_out), run(1, max_episode_steps=16, held_out=held_out)]
+    assert [group.game for group in compare_runs(runs).groups] == ["maze", "maze"]
+    plain, cut = compare_runs(runs, score="training").groups
+    assert (plain.game, cut.game, cut.normalised) == ("maze", "maze (16 steps)", None)
+
+    runs = [run(1, env={"kind": "ProcGen", "game": "maze", "num_levels": n}, held_out=held_out) for n in (0, 10)]
+    assert len({group.game for group in compare_runs(runs).groups}) == 1
+    assert len({group.game for group in compare_runs(runs, score="training").groups}) == 2
+
+
+@pytest.mark.parametrize("other", [{"kwargs": {"max_episode_steps": 50}}, {"wrappers": ["ClipReward"]}])
+def test_an_environment_with_other_options_is_another_game(run, other):
+    envs = [{"kind": "Gymnasium", "id": "CartPole-v1"} | options for options in ({}, other)]
+    found = compare_runs([run(seed, env=env, held_out={1000: 7}) for seed, env in enumerate(envs)])
+    assert len({group.game for group in found.groups}) == 2
+    assert [group.label for group in found.groups] == ["bilinear", "bilinear"]
 
 
 def test_the_interquartile_mean_uses_only_games_that_every_agent_has(run):

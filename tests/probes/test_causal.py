@@ -66,10 +66,10 @@ def test_a_planted_detector_is_ranked_first_and_judged_causal(examples, pairs):
     result = explain(agent, fit_probe(agent, examples, GATE), pairs[:32], k=1, max_steps=1)
     for by in ("contribution", "importance"):
         assert result.decomposition.top(1, by=by).filters[0, 0, 1, 1] > 0.999
-    assert [verdict for *_, verdict in verdicts(result)] == ["carries the reading"] + ["causal"] * 6
+    assert [verdict for *_, verdict in verdicts(result)] == ["carries the probe output"] + ["causal"] * 6
     solved, steered = result.interventions[2], result.interventions[-1]
     assert (solved.baseline.mean, solved.treated.mean, steered.baseline.mean, steered.treated.mean) == (1, 0, 0, 1)
-    difference = result.maps["positive"][0] - result.maps["positive"][1]
+    difference = result.illustration.maps["positive"][0] - result.illustration.maps["positive"][1]
     assert difference[pairs[0][0].pixels((0, 1), side=32)].max() == difference.max() > 0
 
 
@@ -79,12 +79,12 @@ def test_a_decodable_feature_that_nothing_reads_is_judged_not_used(examples, pai
     result = explain(agent, probe, pairs, k=1, max_steps=1, patch_sites=[GATE, "stage0.pool"])
     assert probe.scores["f1"] == 1 and result.interventions[2].treated.mean == 1
     assert verdicts(result) == [
-        ("removal", "reading", "carries the reading"),
-        ("removal", "arrows", "decodable, but not used"),
+        ("removal", "probe_output", "carries the probe output"),
+        ("removal", "policy", "decodable, but not used"),
         ("removal", "solved", "decodable, but not used"),
-        ("patching", "arrows", "not used"),
-        ("patching", "arrows", "causal"),  # the skip path, which this agent does read
-        ("patching", "arrows", "decodable, but not used"),
+        ("patching", "policy", "not used"),
+        ("patching", "policy", "causal"),  # the skip path, which this agent does read
+        ("patching", "policy", "decodable, but not used"),
         *[("steering", "reached", "decodable, but not used")] * 2,
     ]
 
@@ -95,7 +95,7 @@ def test_a_removal_that_leaves_the_reading_does_not_call_a_used_concept_unused(e
     found = decompose_probe(agent, probe, *(render(mazes) for mazes in zip(*pairs[:4], strict=True)))
     found = replace(found, contributions=-found.contributions)  # so that the top term adds nothing to the gap
     reading, arrows, _ = removal(agent, probe, found, pairs[:4], k=1, max_steps=1)
-    assert probe.decodable and (reading.verdict, arrows.verdict) == ("does not carry the reading", "not used")
+    assert probe.decodable and (reading.verdict, arrows.verdict) == ("does not carry the probe output", "not used")
 
 
 def test_beating_the_mean_random_set_is_not_enough_to_be_causal(examples, pairs, monkeypatch):
@@ -115,7 +115,7 @@ def test_steering_shows_nothing_if_real_cheese_is_out_of_reach_too():
     assert probe.decodable and [(e.effect.high < e.margin, e.verdict) for e in effects] == [(True, "inconclusive")] * 2
 
 
-def test_a_removals_arrows_are_those_of_the_maze_with_the_concept(maze):
+def test_a_removals_policy_is_that_of_the_maze_with_the_concept(maze):
     concept, env = Concept("mouse_at", cell=(7, 7)), ProcGen()
     probe, pairs = fit_probe(maze, concept.examples(env, pairs=20), "fc"), concept.contrasts(env, pairs=3)
     present, absent = (render(mazes) for mazes in zip(*pairs, strict=True))

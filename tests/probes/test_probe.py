@@ -86,7 +86,7 @@ def test_gate_outputs_give_the_cheese_away_and_shuffled_labels_do_not(name):
     controls = table.controls["stage1.block1.gate"]
     assert table.probes["stage1.block1.gate"].scores["f1"] > 0.95 and controls["pixels"]["f1"] > 0.95
     assert controls["shuffled"]["accuracy"] < 0.75
-    assert table.sizes == {"train": 140, "validation": 20, "test": 40}
+    assert table.split == {"train": 140, "validation": 20, "test": 40}
 
 
 def test_the_untrained_control_does_not_see_the_agents_weights(small, cheese):

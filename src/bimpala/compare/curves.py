@@ -4,84 +4,29 @@ import os
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
 from bimpala.compare import bootstrap
+from bimpala.compare.comparison import METRICS, RANGES, Band, Comparison, Group
 from bimpala.compare.runs import Trial, read_trial
 from bimpala.display.progress import progress
 from bimpala.errors import InputError, check_range, choice
 from bimpala.results.intervals import Estimate
 from bimpala.storage.paths import PathLike
 
-#: The returns that count as 0 and as 1, in easy mode.
-RANGES = {"maze": (5, 10), "heist": (3.5, 10), "plunder": (4.5, 30), "dodgeball": (1.5, 19)}
-METRICS = ("return", "entropy", "unexplained_variance")
 MAX_RUNS = 1_000
-_SPANS, _FEW_SEEDS, _SAME_STEP = 50, 5, 0.02
+_SPANS = 50
+_FEW_SEEDS = 5
+_SAME_STEP = 0.02  # as a share of the step
 #: Settings that change what is learnt. Runs that differ in one are not seeds of the same experiment.
 _MATTERS = re.compile(
     r"(?!model\.compile|model\.network\.gate|data\.workers|data\.env\.(game|mode))"
     r"(model\.|data\.|optimizer|lr_scheduler|trainer\.(gradient_clip_|accumulate_|devices|num_nodes))"
 )
-
-
-@dataclass(frozen=True)
-class Band:
-    """A curve's mean over seeds in each span of training, with its 95% interval. NaN where a seed logged nothing."""
-
-    steps: Float[np.ndarray, " span"]
-    mean: Float[np.ndarray, " span"]
-    low: Float[np.ndarray, " span"]
-    high: Float[np.ndarray, " span"]
-
-
-@dataclass(frozen=True)
-class Group:
-    """The runs of one game that differ only in their seed.
-
-    Attributes:
-        label: The gate, and any setting in which this game's groups differ.
-        episode_cut: The episode limit in training, which lowers the return curve.
-        first_timeout: The step before which no episode can run out of time, so that the return curve is of short ones.
-        scored_at: The environment step that `scores` are from.
-        scores: Each run's return; `score` is their mean, and `normalised` that on the game's range, if it has one.
-    """
-
-    game: str
-    label: str
-    runs: tuple[Path, ...]
-    episode_cut: int | None
-    first_timeout: int
-    scored_at: int
-    scores: tuple[float, ...]
-    score: Estimate
-    normalised: Estimate | None
-    curves: dict[str, Band] = field(repr=False)
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """Groups of runs, and their scores over games. Intervals are 95%, over seeds, and NaN for a single seed.
-
-    Attributes:
-        score: "held_out" or "training": what the scores are taken from.
-        iqm: For each label, the interquartile mean of normalised scores in `games`, which are those that all have.
-        difference: With two labels, the first one's `iqm` minus the second's.
-        notes: What a reader of these numbers must know.
-    """
-
-    groups: tuple[Group, ...]
-    score: str
-    games: tuple[str, ...]
-    iqm: dict[str, Estimate]
-    difference: Estimate | None
-    notes: tuple[str, ...]
 
 
 def compare_runs(
@@ -90,6 +35,7 @@ def compare_runs(
     """Compare run folders, game by game.
 
     Args:
+        runs: Run folders.
         score: "held_out" is the last return that all of a game's runs logged on held-out levels.
             "training" is the mean training return in the last tenth of the steps. By default the first,
             if the runs have it.
@@ -99,50 +45,74 @@ def compare_runs(
     """
     folders = [runs] if isinstance(runs, str | os.PathLike) else runs
     check_range("the number of runs", len(folders), 1, MAX_RUNS)
-    check_range("steps", 1 if steps is None else steps, 1, 10**12)
+    if steps is not None:
+        check_range("steps", steps, 1, 10**12)
     check_range("seed", seed, 0, 2**63)
-    score = None if score is None else choice("score", score, ("held_out", "training"))
-    games, notes = _by_game([read_trial(folder) for folder in progress(folders, "reading curves", unit="run")], steps)
-    ends = {game: steps or min(run.steps for run in found) for game, found in games.items()}
-    shared = {game: _shared_held_out_step(found, ends[game]) for game, found in games.items()}
-    if score != "training" and (lacking := [game for game, step in shared.items() if step is None]):
-        reason = f"not all runs of {lacking[0]} logged a held-out return at the same step"
-        if score == "held_out":
-            raise InputError(f"{reason}: use --score training")
-        score = "training"
-        notes.append(f"Scores are training returns, because {reason}.")
-    score = score or "held_out"
+    trials = [read_trial(folder) for folder in progress(folders, "reading curves", unit="run")]
+    trials, notes = _long_enough(trials, steps)
+    score, reason = _choose_score(trials, score, steps)
+    notes += reason
 
     groups = []
+    games = _by_game(trials, score)
     for game, found in games.items():
-        held_out_step = shared[game] if score == "held_out" else None
-        edges = np.linspace(0, ends[game], 1 + _span_count(found, ends[game]))
-        groups += [_group(label, seeds, edges, held_out_step, seed) for label, seeds in _by_label(found).items()]
-        notes += _game_notes(found, ends[game], score, asked=steps is not None)
+        end = _end(found, steps)
+        held_out_step = _shared_held_out_step(found, end) if score == "held_out" else None
+        edges = np.linspace(0, end, 1 + _span_count(found, end))
+        groups += [_group(game, label, seeds, edges, held_out_step, seed) for label, seeds in _by_label(found).items()]
+        notes += _game_notes(game, found, end, score, asked=steps is not None)
     if any(len(group.runs) == 1 for group in groups):
         notes.append("What rests on a single seed has no interval.")
     if any(1 < len(group.runs) < _FEW_SEEDS for group in groups):
         notes.append(f"With fewer than {_FEW_SEEDS} seeds, bootstrap intervals are too narrow.")
     common, iqm, difference = _over_games(groups, seed)
     if left_out := [game for game in games if game not in common]:
-        reason = "a game needs a known range, and runs of every label"
-        notes.append(f"The interquartile mean leaves out {', '.join(left_out)}: {reason}.")
-    return Comparison(tuple(groups), score, common, iqm, difference, tuple(notes))
+        needs = "a game needs a known range, and runs of every label"
+        notes.append(f"The interquartile mean leaves out {', '.join(left_out)}: {needs}.")
+    return Comparison(
+        groups=tuple(groups), score=score, games=common, iqm=iqm, difference=difference, notes=tuple(notes)
+    )
 
 
-def _by_game(runs: Sequence[Trial], steps: int | None) -> tuple[dict[str, list[Trial]], list[str]]:
-    """The paper's games come first. The order in which runs were given changes no number."""
-    games, notes, rank = defaultdict(list), [], {game: i for i, game in enumerate(RANGES)}
-    for run in sorted(runs, key=lambda run: (rank.get(run.game, len(rank)), run.game, run.gate, str(run.seed))):
-        if run.steps >= (steps or 1):
-            games[run.game].append(run)
-        else:
-            notes.append(f"Left out {run.folder}, whose curves have {run.steps:,} steps.")
-    if not games:
-        longest = max(runs, key=lambda run: run.steps)
+def _long_enough(runs: Sequence[Trial], steps: int | None) -> tuple[list[Trial], list[str]]:
+    """The runs that reach the step, and a note for each other one."""
+    least = steps or 1
+    longest = max(runs, key=lambda run: run.steps)
+    if longest.steps < least:
         reached = f"the longest, {longest.folder}, has {longest.steps:,}"
         raise InputError(f"no run has {steps:,} steps: {reached}" if steps else f"{longest.folder} has no curves yet")
-    return games, notes
+    notes = [f"Left out {run.folder}, whose curves have {run.steps:,} steps." for run in runs if run.steps < least]
+    return [run for run in runs if run.steps >= least], notes
+
+
+def _end(runs: Sequence[Trial], steps: int | None) -> int:
+    return steps or min(run.steps for run in runs)
+
+
+def _choose_score(runs: Sequence[Trial], asked: str | None, steps: int | None) -> tuple[str, list[str]]:
+    """One kind of score for all the runs, with a note if it is not the usual kind."""
+    if asked is not None and choice("score", asked, ("held_out", "training")) == "training":
+        return "training", []
+    for game, found in _by_game(runs, "held_out").items():
+        if _shared_held_out_step(found, _end(found, steps)) is None:
+            reason = f"not all runs of {game} logged a held-out return at the same step"
+            if asked:
+                raise InputError(f"{reason}: use --score training")
+            return "training", [f"Scores are training returns, because {reason}."]
+    return "held_out", []
+
+
+def _by_game(runs: Sequence[Trial], score: str) -> dict[str, list[Trial]]:
+    """Sets of runs whose scores mean the same. The paper's games come first, and the runs' order changes nothing."""
+    titled = defaultdict(list)
+    for run in sorted(runs, key=lambda run: (run.gate, str(run.seed))):
+        titled[run.title(score)].append(run)
+    games = defaultdict(list)
+    for title, found in titled.items():
+        for run, own in zip(found, _differences([run.conditions(score) for run in found]), strict=True):
+            games[", ".join([title, *own])].append(run)
+    order = [game for game in RANGES if game in games] + sorted(games.keys() - RANGES.keys())
+    return {game: games[game] for game in order}
 
 
 def _by_label(runs: Sequence[Trial]) -> dict[str, list[Trial]]:
@@ -150,17 +120,22 @@ def _by_label(runs: Sequence[Trial]) -> dict[str, list[Trial]]:
         schedule = run.settings.get("total_steps") if run.settings.get("model.anneal") else None
         return {key: value for key, value in run.settings.items() if _MATTERS.match(key)} | {"anneal.steps": schedule}
 
-    settings = [{key: _brief(value) for key, value in deciding(run).items()} for run in runs]
-    varied = sorted({key for each in settings for key in each if any(s.get(key) != each[key] for s in settings)})
-    endings = [key.rpartition(".")[2] for key in varied]
-    names = [ending if endings.count(ending) == 1 else key for key, ending in zip(varied, endings, strict=True)]
     groups: dict[str, list[Trial]] = defaultdict(list)
-    for run, own in zip(runs, settings, strict=True):
-        label = ", ".join([run.gate, *(f"{name}={own.get(key)}" for name, key in zip(names, varied, strict=True))])
-        if twin := next((other for other in groups[label] if other.seed == run.seed), None):
+    for run, own in zip(runs, _differences([deciding(run) for run in runs]), strict=True):
+        seeds = groups[", ".join([run.gate, *own])]
+        if twin := next((other for other in seeds if other.seed == run.seed), None):
             raise InputError(f"{twin.folder} and {run.folder} have the same settings and seed: give only one of them")
-        groups[label].append(run)
+        seeds.append(run)
     return dict(sorted(groups.items()))
+
+
+def _differences(settings: Sequence[Mapping[str, Any]]) -> list[list[str]]:
+    """For each run, `name=value` of the settings that are not the same in all."""
+    keys = sorted({key for own in settings for key in own})
+    varied = [key for key in keys if any(own.get(key) != settings[0].get(key) for own in settings)]
+    endings = [key.rpartition(".")[2] for key in varied]
+    names = {key: end if endings.count(end) == 1 else key for key, end in zip(varied, endings, strict=True)}
+    return [[f"{name}={_brief(own.get(key))}" for key, name in names.items()] for own in settings]
 
 
 def _brief(value: Any) -> Any:
@@ -194,8 +169,11 @@ def _score(run: Trial, end: int, held_out_step: int | None) -> float:
     return float(_span_means(run.curves["return"], np.array([0.9 * end, end]))[0])
 
 
-def _group(label: str, runs: Sequence[Trial], edges: np.ndarray, held_out_step: int | None, seed: int) -> Group:
-    random, game, end = np.random.default_rng(seed), runs[0].game, int(edges[-1])
+def _group(
+    game: str, label: str, runs: Sequence[Trial], edges: np.ndarray, held_out_step: int | None, seed: int
+) -> Group:
+    random = np.random.default_rng(seed)
+    end = int(edges[-1])
     scores = np.array([_score(run, end, held_out_step) for run in runs])
     score = bootstrap.estimate(scores.mean(), bootstrap.resampled_means(scores, random))
     normalised = Estimate(*_normalise(game, [score.mean, score.low, score.high]).tolist()) if game in RANGES else None
@@ -204,9 +182,18 @@ def _group(label: str, runs: Sequence[Trial], edges: np.ndarray, held_out_step: 
         values = np.stack([_span_means(run.curves[metric], edges) for run in runs])
         low, high = bootstrap.ends(bootstrap.resampled_means(values, random))
         curves[metric] = Band((edges[1:] + edges[:-1]) / 2, values.mean(axis=0), low, high)
-    folders, cut = tuple(run.folder for run in runs), runs[0].settings.get("data.max_episode_steps")
-    timeout, scored_at = runs[0].first_timeout, held_out_step or end
-    return Group(game, label, folders, cut, timeout, scored_at, tuple(scores.tolist()), score, normalised, curves)
+    return Group(
+        game=game,
+        label=label,
+        runs=tuple(run.folder for run in runs),
+        episode_cut=runs[0].settings.get("data.max_episode_steps"),
+        first_timeout=runs[0].first_timeout,
+        scored_at=held_out_step or end,
+        scores=tuple(scores.tolist()),
+        score=score,
+        normalised=normalised,
+        curves=curves,
+    )
 
 
 def _normalise(game: str, returns: Sequence[float]) -> Float[np.ndarray, " seed"]:
@@ -215,7 +202,8 @@ def _normalise(game: str, returns: Sequence[float]) -> Float[np.ndarray, " seed"
 
 
 def _over_games(groups: Sequence[Group], seed: int) -> tuple[tuple[str, ...], dict[str, Estimate], Estimate | None]:
-    labels, random = sorted({group.label for group in groups}), np.random.default_rng(seed)
+    labels = sorted({group.label for group in groups})
+    random = np.random.default_rng(seed)
     scores = {(group.game, group.label): group.scores for group in groups}
     games = tuple(game for game in RANGES if all((game, label) in scores for label in labels))
     if not games:
@@ -227,8 +215,8 @@ def _over_games(groups: Sequence[Group], seed: int) -> tuple[tuple[str, ...], di
     return games, dict(zip(labels, map(bootstrap.estimate, centres, draws), strict=True)), difference
 
 
-def _game_notes(runs: Sequence[Trial], end: int, score: str, asked: bool) -> Iterator[str]:
-    game, shortest = runs[0].game, min(runs, key=lambda run: run.steps)
+def _game_notes(game: str, runs: Sequence[Trial], end: int, score: str, asked: bool) -> Iterator[str]:
+    shortest = min(runs, key=lambda run: run.steps)
     if not asked and max(run.steps for run in runs) > end * (1 + _SAME_STEP):
         yield f"The curves of {game} stop at step {end:,}, where {shortest.folder} ends; --steps leaves short runs out."
     if (late := max(run.first_timeout for run in runs)) > end / _SPANS:
@@ -238,8 +226,6 @@ def _game_notes(runs: Sequence[Trial], end: int, score: str, asked: bool) -> Ite
     if score == "held_out" and not all(run.levels_known for run in runs):
         yield f"{game} does not say which levels train, so those that it was scored on may not be held out."
     if score == "training":
-        if any(run.settings.get("data.max_episode_steps") for run in runs):
-            yield f"Training episodes of {game} were cut short, so its scores are not comparable with published ones."
         for run in runs:
             if np.isnan(_score(run, end, None)):
                 yield f"{run.folder} has no score: it finished no episode in the last tenth of the steps."

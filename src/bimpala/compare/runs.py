@@ -22,19 +22,29 @@ TAGS = {
     "unexplained_variance": "losses/unexplained_variance",
     "held_out": "charts/held_out_return",
 }
+#: Options of an environment that choose the levels that train. They do not change how a held-out level is played.
+_OF_TRAINING = ("start_level", "num_levels", "without_levels", "more_of", "more_share", "vary_start")
 
 
 @dataclass(frozen=True)
 class Trial:
-    """A run of PPO. `settings` go by their command-line names; a curve is a row of steps and one of values."""
+    """A run of PPO.
+
+    Attributes:
+        variant: In words, what sets its task apart from the plain game.
+        settings: By their command-line names.
+        curves: Each is a row of steps and one of values.
+        levels_known: Whether its task says which levels train.
+    """
 
     folder: Path
     game: str
+    variant: tuple[str, ...]
     gate: str
     seed: Any
     settings: Mapping[str, Any] = field(repr=False)
     curves: Mapping[str, Float[np.ndarray, "2 point"]] = field(repr=False)
-    levels_known: bool = True
+    levels_known: bool
 
     @property
     def steps(self) -> int:
@@ -44,12 +54,29 @@ class Trial:
     @property
     def first_timeout(self) -> int:
         """The step before which no episode can have run out of time, so that only the short ones are in the return."""
-        limit, *counts = map(
-            self.settings.get, ("data.max_episode_steps", "data.num_envs", "trainer.devices", "trainer.num_nodes")
-        )
-        timeout = TIMEOUTS.get(self.game.partition(" ")[0], 1000) if "data.env.game" in self.settings else limit or 0
+        timeouts = [self.settings.get("data.max_episode_steps"), TIMEOUTS.get(self.game)]
+        counts = [self.settings.get(key) for key in ("data.num_envs", "trainer.devices", "trainer.num_nodes")]
         sizes = [len(count) if isinstance(count, list) else count for count in counts]
-        return min(limit or timeout, timeout) * math.prod(size for size in sizes if isinstance(size, int) and size > 0)
+        games = math.prod(size for size in sizes if isinstance(size, int) and size > 0)
+        return games * min(filter(None, timeouts), default=0)
+
+    def title(self, score: str) -> str:
+        """The game, with its variant and the step limit under which a "held_out" or a "training" score was earned."""
+        limit = self.settings.get("held_out.max_steps" if score == "held_out" else "data.max_episode_steps")
+        words = [*self.variant, f"{limit} steps"] if limit else self.variant
+        return f"{self.game} ({', '.join(words)})" if words else self.game
+
+    def conditions(self, score: str) -> dict[str, Any]:
+        """The other settings that decide what such a score means. Runs that differ in one are not set side by side."""
+        if score == "training":
+            return {key: x for key, x in self.settings.items() if key.startswith(("data.env.", "data.level_replay"))}
+        found = {key: x for key, x in self.settings.items() if key.startswith("data.env.")}
+        for name in _OF_TRAINING:
+            found.pop(f"data.env.{name}", None)
+        if self.game not in TIMEOUTS and not self.settings.get("held_out.max_steps"):
+            # A task that has no timeout of its own is tested under the limit of training.
+            found["data.max_episode_steps"] = self.settings.get("data.max_episode_steps")
+        return found
 
 
 def read_trial(folder: PathLike) -> Trial:
@@ -62,24 +89,24 @@ def read_trial(folder: PathLike) -> Trial:
         kind = "bimpala.Agent" if about.get("kind") in (None, "Agent") else f"bimpala.nn.{about['kind']}"
         settings |= {f"model.network.{k}": x for k, x in ((about["network"] or {}) | {"class_path": kind}).items()}
     gate = settings.get("model.network.gate") or settings.get("model.network.class_path") or "bilinear"
-    game, variant = (
-        settings.get("data.env.name") or settings.get("data.env.id") or settings.get("data.env.class_path", "maze"),
-        [],
-    )
+
     task = run.task
+    game = settings.get("data.env.id") or settings.get("data.env.class_path", "maze")
+    variant = []
     if task and task.game:
         env = ProcGen(**{name: value for name, value in task.init_args.items() if name != "more_of"})
-        game, variant = env.game, env.variant
-    # Returns in another variant of a game, or under another limit, are on another scale.
-    variant += [f"{limit} steps"] if (limit := settings.get("held_out.max_steps")) else []
-    name, logged = f"{game} ({', '.join(variant)})".removesuffix(" ()"), run.curves
-    curves = {metric: np.array(logged.get(tag, ([], [])), float) for metric, tag in TAGS.items()}
+        game = env.game
+        variant = env.variant
+    if task and task.subclass:
+        variant.append(task.subclass)
+    logged = run.curves
     return Trial(
-        run.path,
-        name,
-        str(gate).strip().lower(),
-        settings.get("seed_everything"),
-        settings,
-        curves,
-        bool(task and task.levels),
+        folder=run.path,
+        game=game,
+        variant=tuple(variant),
+        gate=str(gate).strip().lower(),
+        seed=settings.get("seed_everything"),
+        settings=settings,
+        curves={metric: np.array(logged.get(tag, ([], [])), float) for metric, tag in TAGS.items()},
+        levels_known=bool(task and task.levels),
     )

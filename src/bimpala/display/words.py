@@ -6,15 +6,11 @@ CLOSE = 0.05  # two scores or shares that differ by less are called alike
 SCORES = {"f1": "F1", "accuracy": "accuracy", "auroc": "AUROC", "r2": "R²"}
 CONTROL_NAMES = {"shuffled": "shuffled labels", "untrained": "an untrained network", "pixels": "the raw pixels"}
 MEASURES = {
-    ("removal", "reading"): "gap in the probe's output",
-    ("removal", "arrows"): "distance from the intact policy",
+    ("removal", "probe_output"): "gap in the probe's output",
+    ("removal", "policy"): "distance from the intact policy",
     ("removal", "solved"): "share of levels solved",
-    ("patching", "arrows"): "distance from the policy with the concept",
+    ("patching", "policy"): "distance from the policy with the concept",
     ("steering", "reached"): "share of episodes that visit the cell",
-}
-VERDICTS = {
-    "carries the reading": "carries the probe output",
-    "does not carry the reading": "does not carry the probe output",
 }
 
 
@@ -28,6 +24,17 @@ def span(values: Sequence[float], spec: str) -> str:
     ('1 to 3', '1')
     """
     return " to ".join(dict.fromkeys(format(end(values), spec) for end in (min, max)))
+
+
+def concept_name(name: str | None, cell: Sequence[int] | None = None, label: str | None = None) -> str:
+    """
+    >>> concept_name("cheese_at", [8, 14]), concept_name("next_move", label="up"), concept_name(None)
+    ('cheese_at (8, 14)', 'next_move = up', 'your labels')
+    """
+    words = name or "your labels"
+    if cell:
+        words += f" {tuple(cell)}"
+    return f"{words} = {label}" if label else words
 
 
 def intervention_name(intervention: str, target: str) -> str:
@@ -46,7 +53,7 @@ def counted(count: int, noun: str) -> str:
     >>> counted(1, "level"), counted(2000, "level")
     ('1 level', '2,000 levels')
     """
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def listed(items: Sequence[str]) -> str:

@@ -24,13 +24,15 @@ from bimpala.probes import scenes
 from bimpala.probes.probe import Probe
 from bimpala.probes.protocol import Decomposition, check_probe, read
 from bimpala.probes.scenes import Pair, Scene, render
-from bimpala.probes.verdicts import CAUSAL, RIVALLED, UNUSED, Effect, judge
+from bimpala.probes.verdicts import CARRIES, CAUSAL, DOES_NOT_CARRY, RIVALLED, UNUSED, Effect, judge
 
-MIN_PAIRS, MAX_STRENGTH = 2, 1000
+MIN_PAIRS = 2
+MAX_STRENGTH = 1000
 _SHARE_MARGIN = 0.05
 _DISTANCE: dict[str, Any] = {"margin": 0.01, "limits": (0, 1)}  # between two policies
 _NEAREST = 32  # in size, among which a removed eigenfilter's stand-in is drawn
-_RIVALS, _RIVAL_LEVELS = 19, 20  # a random set beats 19 others at most one time in 20
+_RIVALS = 19  # a random set beats 19 others at most one time in 20
+_RIVAL_LEVELS = 20
 
 
 def removal(
@@ -42,34 +44,48 @@ def removal(
     k: int = 8,
     by: str = "contribution",
     label: str | None = None,
-    max_steps: int = 200,
+    max_steps: int | None = None,
     seed: int = 0,
 ) -> list[Effect]:
-    """Remove the top k eigenfilters: the effects on the probe's output, on the policy and on reaching the cheese."""
+    """Remove the top k eigenfilters: the effects on the probe's output, on the policy and on reaching the cheese.
+
+    Args:
+        agent: The agent that the probe was fitted to.
+        probe: The probe whose output is measured.
+        decomposition: Its eigenfilters, from `decompose_probe` on other mazes than `pairs`.
+        pairs: Mazes (with the concept, without), as from `Concept.contrasts`.
+        k: How many eigenfilters to remove.
+        by: Their ranking: contribution or importance.
+        label: For a probe of classes, the class whose output is measured.
+        max_steps: Steps allowed in each maze. By default, the game's timeout.
+        seed: For the actions and the random controls.
+    """
     _check(agent, probe, pairs)
-    random, gate = np.random.default_rng(seed), decomposition.gate
+    max_steps = scenes.step_limit(pairs[0][0], max_steps)
+    random = np.random.default_rng(seed)
     top = top_terms(decomposition, k, by)
     edited = without(agent, decomposition, top)
-    readings, arrows, lucky = [], [], []
+    gaps, distances, lucky = [], [], []
     for pair in progress(pairs, "removing eigenfilters", unit="level"):
-        frames, (views, _) = render(pair), scenes.views(pair, random)
+        frames = render(pair)
+        views = scenes.views(pair, random)[0]
         other = without(agent, decomposition, _stand_ins(decomposition.sizes, top, random))
-        _match_size(agent, other, edited, gate, frames)
-        readings.append([-float(read(each, probe, frames, label).diff()) for each in (agent, edited, other)])
+        _match_size(agent, other, edited, decomposition.gate, frames)
+        gaps.append([-float(read(each, probe, frames, label).diff()) for each in (agent, edited, other)])
         intact = scenes.moves(agent, views, pair[0])
-        arrows.append([0.0, *(_distance(scenes.moves(each, views, pair[0]), intact) for each in (edited, other))])
+        distances.append([0.0, *(_distance(scenes.moves(each, views, pair[0]), intact) for each in (edited, other))])
         lucky.extend(scenes.arrivals(other, [pair[0]], [pair[0]], max_steps, seed))
     mazes = [present for present, _ in pairs]
     before, after = (scenes.arrivals(each, mazes, mazes, max_steps, seed) for each in (agent, edited))
 
-    names, margin = ("removal", f"top {k}"), _SHARE_MARGIN * abs(decomposition.gap)
-    reading = judge((*names, "reading"), *np.transpose(readings), rises=False, margin=margin, decodable=False)
+    names = ("removal", f"top {k}")
+    margin = _SHARE_MARGIN * abs(decomposition.gap)
+    gap = judge((*names, "probe_output"), *np.transpose(gaps), rises=False, margin=margin, decodable=False)
     # If most of the gap is still there, an unmoved policy says only that these filters are unused, not the concept.
-    decodable = probe.decodable and abs(reading.treated.mean) < abs(reading.baseline.mean) / 2
-    words = {CAUSAL: "carries the reading", UNUSED: "does not carry the reading"}  # a reading is no behaviour
-    effects = [replace(reading, verdict=words.get(reading.verdict, reading.verdict))]
+    decodable = probe.decodable and abs(gap.treated.mean) < abs(gap.baseline.mean) / 2
+    effects = [replace(gap, verdict={CAUSAL: CARRIES, UNUSED: DOES_NOT_CARRY}.get(gap.verdict, gap.verdict))]
     for effect in (
-        judge((*names, "arrows"), *np.transpose(arrows), rises=True, **_DISTANCE, decodable=decodable),
+        judge((*names, "policy"), *np.transpose(distances), rises=True, **_DISTANCE, decodable=decodable),
         judge((*names, "solved"), before, after, lucky, rises=False, margin=_SHARE_MARGIN, decodable=decodable),
     ):
         if effect.verdict == CAUSAL and _rivalled(agent, decomposition, top, pairs, effect.measure, max_steps, seed):
@@ -82,7 +98,12 @@ def removal(
 def patch(agent: Network, site: str, source: Frames, target: Frames, *, mask: Any = None) -> Outputs:
     """Run the agent on `target` with a site's activations from `source`: all of them, or those where `mask` is true.
 
-    `mask` broadcasts against the activations: [h, w] chooses positions, and [channel, 1, 1] channels.
+    Args:
+        agent: Any network.
+        site: Where to patch.
+        source: The frames whose activations are copied.
+        target: As many frames, which the agent sees.
+        mask: It broadcasts against the activations: [h, w] chooses positions, and [channel, 1, 1] channels.
     """
     if not isinstance(agent, Network):
         agent = wrap(agent, example=target[:2])
@@ -106,18 +127,24 @@ def patching(
     """Give the maze without the concept its counterfactual's activations, and measure how far their policies differ.
 
     Args:
+        agent: Any network that plays the pairs' game.
         where: A site, to copy all of it; or a probe, to copy only the part that lies along its weights.
+        pairs: Mazes (with the concept, without), as from `Concept.contrasts`.
+        label: For a probe of classes, the class whose weights to use.
+        seed: For the cells at which policies are compared, and for the random control.
     """
     probe = where if isinstance(where, Probe) else None
     _check(agent, probe, pairs)
+    if probe is None and label is not None:
+        raise InputError("`label` chooses among a probe's classes, and a whole site has none")
     site = where.site if isinstance(where, Probe) else choice("site", where, agent.sites)
     weight = None if probe is None else probe.linear_map(label)[0]
-    random, distances = np.random.default_rng(seed), []
+    random = np.random.default_rng(seed)
+    distances = []
     for pair in progress(pairs, f"patching {site}", unit="level"):
         present, absent = scenes.views(pair, random)
-        (wanted, donated), (plain, own) = (
-            _moves_and_site(agent, frames, site, pair[0]) for frames in (present, absent)
-        )
+        wanted, donated = _moves_and_site(agent, present, site, pair[0])
+        plain, own = _moves_and_site(agent, absent, site, pair[0])
         change = donated - own
         if weight is not None:
             change = _along(weight, change.flatten(1).cpu().double() @ weight.flatten()).to(own)
@@ -125,7 +152,7 @@ def patching(
             scenes.moves(_adding(agent, site, each), absent, pair[0]) for each in (change, _turn(change, random))
         ]
         distances.append([_distance(moves, wanted) for moves in (plain, *patched)])
-    names = ("patching", f"all of {site}" if probe is None else "probe's direction", "arrows")
+    names = ("patching", f"all of {site}" if probe is None else "probe's direction", "policy")
     decodable = probe is not None and probe.decodable
     return judge(names, *np.transpose(distances), rises=False, **_DISTANCE, decodable=decodable)
 
@@ -139,19 +166,32 @@ def steering(
     *,
     label: str | None = None,
     strength: float = 1.0,
-    max_steps: int = 200,
+    max_steps: int | None = None,
     seed: int = 0,
 ) -> list[Effect]:
     """Write the cheese into mazes that have none, at every step, and count how often the mouse goes to its cell.
 
     Two vectors are tried: the mean difference that the cheese makes to the probe's site in the `reference` pairs,
     and the part of it that lies along the probe's weights. Both move the probe's output equally.
+
+    Args:
+        agent: The agent that the probe was fitted to.
+        probe: Its site is where the vectors are added.
+        reference: Mazes (with a cheese, without), from which the vectors are taken.
+        pairs: Other such mazes, in which they are tested.
+        label: For a probe of classes, the class whose weights to use.
+        strength: A factor on the vectors.
+        max_steps: Steps allowed in each maze. By default, the game's timeout.
+        seed: For the actions and the random control.
     """
     _check(agent, probe, pairs)
     check_range("strength", strength, -MAX_STRENGTH, MAX_STRENGTH)
     if not reference or not can_steer([*reference, *pairs]):
         raise InputError("steering needs pairs of mazes with a cheese and without")
-    site, weight, random = probe.site, probe.linear_map(label)[0], np.random.default_rng(seed)
+    limit = scenes.step_limit(pairs[0][0], max_steps)
+    site = probe.site
+    weight = probe.linear_map(label)[0]
+    random = np.random.default_rng(seed)
     twins = (agent.run_with_cache(render(pair), [site])[1][site].cpu().double() for pair in reference)
     difference = sum((twin[:1] - twin[1:] for twin in twins), torch.zeros(())) * strength / len(reference)
     vectors = {
@@ -161,11 +201,13 @@ def steering(
 
     def arrivals(vector: Tensor, chosen: Sequence[Pair]) -> list[bool]:
         present, absent = zip(*chosen, strict=True)
-        return scenes.arrivals(_adding(agent, site, vector), absent, present, max_steps, seed)
+        return scenes.arrivals(_adding(agent, site, vector), absent, present, limit, seed)
 
-    before, effects, mazes = arrivals(torch.zeros(()), pairs), [], [present for present, _ in pairs]
-    real = float(np.mean(scenes.arrivals(agent, mazes, mazes, max_steps, seed)))  # a written cheese should do no better
+    before = arrivals(torch.zeros(()), pairs)
+    mazes = [present for present, _ in pairs]
+    real = float(np.mean(scenes.arrivals(agent, mazes, mazes, limit, seed)))  # a written cheese should do no better
     decodable = probe.decodable and strength >= 1
+    effects = []
     for name, vector in vectors.items():
         lucky = [arrivals(_turn(vector, random), [pair])[0] for pair in progress(pairs, "steering", unit="level")]
         samples = before, arrivals(vector, pairs), lucky
@@ -200,13 +242,16 @@ def _rivalled(
     seed: int,
 ) -> bool:
     """Whether one of some random sets does as much harm as `top`. Sets differ so widely that many beat their mean."""
-    random, pairs = np.random.default_rng([seed, 1]), pairs[:_RIVAL_LEVELS]
-    mazes, frames = [present for present, _ in pairs], render([maze for pair in pairs for maze in pair])
+    random = np.random.default_rng([seed, 1])
+    pairs = pairs[:_RIVAL_LEVELS]
+    mazes = [present for present, _ in pairs]
+    frames = render([maze for pair in pairs for maze in pair])
     views = np.concatenate([scenes.views(pair, random)[0] for pair in pairs])
-    intact, edited = scenes.moves(agent, views, mazes[0]), without(agent, decomposition, top)
+    intact = scenes.moves(agent, views, mazes[0])
+    edited = without(agent, decomposition, top)
 
     def harm(model: Network) -> float:
-        if measure == "arrows":
+        if measure == "policy":
             return _distance(scenes.moves(model, views, mazes[0]), intact)
         return scenes.arrivals(model, mazes, mazes, max_steps, seed).count(False)
 
@@ -223,7 +268,8 @@ def _stand_ins(
     sizes: Float[Tensor, "component term"], top: Bool[Tensor, "component term"], random: np.random.Generator
 ) -> Bool[Tensor, "component term"]:
     """For each top term, another drawn from those that write about as much."""
-    logs, taken = sizes.flatten().clamp(min=1e-300).log(), top.flatten().clone()
+    logs = sizes.flatten().clamp(min=1e-300).log()
+    taken = top.flatten().clone()
     for size in logs[top.flatten()]:
         writing = ~taken & (sizes.flatten() > 1e-6 * sizes.max())
         others = (writing if writing.any() else ~taken).nonzero()[:, 0]
@@ -234,7 +280,8 @@ def _stand_ins(
 @torch.no_grad()
 def _match_size(agent: Network, other: Network, model: Network, gate: str, frames: Frames) -> None:
     """Scale `other`'s edit, so that on these frames it changes the gate's output exactly as much as `model`'s."""
-    x, intact = eigen.layer_input(agent, gate, frames), agent.get_submodule(gate)
+    x = eigen.layer_input(agent, gate, frames)
+    intact = agent.get_submodule(gate)
     wanted, found = (float((each.get_submodule(gate)(x) - intact(x)).norm()) for each in (model, other))
     scale = wanted / found if found else 0.0  # zero only if no other term writes anything
     other.get_submodule(gate).register_forward_hook(lambda _, inputs, output: intact(*inputs).lerp(output, scale))

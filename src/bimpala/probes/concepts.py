@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from bimpala.display.progress import progress
-from bimpala.envs import ProcGen
-from bimpala.envs.base import HELD_OUT
+from bimpala.display.words import concept_name
+from bimpala.envs import Environment, ProcGen
 from bimpala.envs.heist import Heist
+from bimpala.envs.levels import HELD_OUT
 from bimpala.envs.maze import STEPS, Cell, Maze, check_cell
 from bimpala.errors import InputError, check_range, choice
 from bimpala.nn.sites import Network
@@ -20,18 +21,21 @@ from bimpala.probes.examples import MAX_EXAMPLES, MIN_LEVELS, Examples
 from bimpala.probes.scenes import Pair, render
 
 CONCEPTS = ("cheese_at", "mouse_at", "next_move", "distance", *heist.ANSWERS)
-DEFAULT_CELL, PAIRS = (8, 14), 2000
-NOT_BUILT_IN = "the built-in concepts are of the maze and of heist: bring frames and labels as `examples`"
+DEFAULT_CELL = (8, 14)
+PAIRS = 2000
 _PATIENCE = 2_000  # levels in a row that give no pair
 
 
-def environment(agent: Network) -> ProcGen:
-    """The agent's own game; or, if it names none, the easy maze."""
-    if agent.origin.task and not agent.origin.game:
-        raise InputError(NOT_BUILT_IN)
-    env = ProcGen("maze") if agent.origin.game is None else ProcGen.of(agent)
-    env.check_in_view(agent)
-    return env
+def environment(agent: Network, given: Environment | None = None) -> ProcGen:
+    """Where the built-in concepts are asked: in the environment that is given, or else in the agent's own game."""
+    if given is None and agent.origin.game:
+        given = ProcGen.of(agent)
+    if given is None and agent.origin.task is None:
+        raise InputError("this agent names no game: give `game` (maze or heist), or frames and labels as `examples`")
+    if not isinstance(given, ProcGen):
+        raise InputError("the built-in concepts are of the maze and of heist: bring frames and labels as `examples`")
+    given.check_in_view(agent)
+    return given
 
 
 def default_concept(env: ProcGen) -> str:
@@ -53,8 +57,8 @@ class Concept:
 
     Args:
         question: cheese_at, mouse_at, next_move or distance; in heist, keys_held, next_target or gem_quadrant. Or a
-            function of a `Maze` or a `Heist`, which returns a boolean,
-            a string for a class, a number, or None to leave that level out.
+            function of a `Maze` or a `Heist`, which returns a boolean, a string for a class, a number, or None to
+            leave that level out.
         cell: For cheese_at and mouse_at; by default (8, 14).
         env: If its mazes have a largest size, the default cell is the like of (8, 14) in their top row.
     """
@@ -88,29 +92,51 @@ class Concept:
         return tuple({"next_move": STEPS, **heist.CLASSES}.get(self._built_in or "", ()))
 
     def __str__(self) -> str:
-        return self.name if self.cell is None else f"{self.name} {self.cell}"
+        return concept_name(self.name, self.cell)
 
-    def examples(self, env: ProcGen, *, pairs: int = PAIRS, seed: int = 0) -> Examples:
-        """Two labelled frames from each of `pairs` levels that are not held out, in the mode and look of `env`."""
-        check_range("pairs", pairs, MIN_LEVELS, MAX_EXAMPLES // 2)
-        drawn = islice(self._draw(env, 0, seed, lambda first, second: True), pairs)
-        mazes = [maze for pair in progress(drawn, "drawing levels", total=pairs, unit="pair") for maze in pair]
-        labels = [self.answer(maze) for maze in mazes]
-        if len({isinstance(label, str) for label in labels}) > 1:
-            raise InputError(f"{self} answers with strings for some mazes and not for others")
-        source = {
+    def choose_label(self, label: str | None) -> str | None:
+        """One of `classes`, however it was typed. A concept without classes takes None."""
+        if label is None and self.classes:
+            raise InputError(f"{self.name} needs a --label ({', '.join(self.classes)})")
+        if label is not None and not self.classes:
+            raise InputError(f"{self.name} takes no --label")
+        return None if label is None else choice("label", label.replace("_", " "), self.classes)
+
+    def source(self, env: ProcGen, pairs: int) -> dict[str, Any]:
+        """What its examples, and so their probes, say of where they came from."""
+        return {
             "concept": self.name,
             "cell": self.cell,
             "pairs": pairs,
             "mode": env.mode,
             "backgrounds": env.backgrounds,
         }
-        return Examples(render(mazes), np.array(labels), np.array([maze.level for maze in mazes]), source=source)
+
+    def examples(self, env: ProcGen, *, pairs: int = PAIRS, seed: int = 0) -> Examples:
+        """Labelled frames, to fit a probe on.
+
+        Args:
+            env: The game, whose mode and look the frames have.
+            pairs: How many levels to draw, each of which gives two frames.
+            seed: For the levels, and for what is placed at random in them.
+        """
+        check_range("pairs", pairs, MIN_LEVELS, MAX_EXAMPLES // 2)
+        drawn = islice(self._draw(env, 0, seed, lambda first, second: True), pairs)
+        mazes = [maze for pair in progress(drawn, "drawing levels", total=pairs, unit="pair") for maze in pair]
+        labels = [self.answer(maze) for maze in mazes]
+        if len({isinstance(label, str) for label in labels}) > 1:
+            raise InputError(f"{self} answers with strings for some mazes and not for others")
+        levels = np.array([maze.level for maze in mazes])
+        return Examples(render(mazes), np.array(labels), levels, source=self.source(env, pairs))
 
     def contrasts(self, env: ProcGen, *, pairs: int = 100, label: str | None = None, seed: int = 0) -> list[Pair]:
         """Pairs (with the concept, without) from levels that `examples` never uses.
 
-        For a number the first has more of it. For classes the first is in the class `label`, and the second is not.
+        Args:
+            env: The game, whose mode and look the pairs have.
+            pairs: How many. For a concept that is a number, the first of each has more of it.
+            label: For a concept with classes, the one that the first of each is in, and the second is not.
+            seed: For the levels, and for what is placed at random in them.
         """
         check_range("pairs", pairs, 1, MAX_EXAMPLES // 2)
 
@@ -123,25 +149,34 @@ class Concept:
         drawn = islice(self._draw(env, HELD_OUT, seed, lambda first, second: amount(first) != amount(second)), pairs)
         return [(a, b) if amount(a) > amount(b) else (b, a) for a, b in drawn]
 
-    def _draw(self, env: ProcGen, start: int, seed: int, wanted: Callable[[Maze, Maze], bool]) -> Iterator[Pair]:
-        game = "heist" if self.name in heist.ANSWERS or (env.game, self._built_in) == ("heist", None) else "maze"
-        if env.game != game:
-            own = f"use {', '.join(heist.ANSWERS)}, or " * (env.game == "heist")
-            words = f"{self.name} is a concept of {game.replace('maze', 'the maze')}"
-            raise InputError(f"{words}; for {env.game}, {own}bring frames and labels")
+    def _check_game(self, env: ProcGen) -> None:
+        games: tuple[str, ...] = ("maze", "heist")
+        if self._built_in:
+            games = ("heist",) if self.name in heist.ANSWERS else ("maze",)
+        if env.game not in games:
+            home = " or ".join(games).replace("maze", "the maze")
+            own = f"use {', '.join(heist.ANSWERS)}, or " if env.game == "heist" else ""
+            raise InputError(f"{self.name} is a concept of {home}; for {env.game}, {own}bring frames and labels")
         if self.cell is not None:
             check_cell(self.cell, env.mode)
-            if not set(self.cell) <= set(span := env.maze_span):
+            span = env.maze_span
+            if not set(self.cell) <= set(span):
                 raise InputError(
                     f"the cell {self.cell} is outside these mazes, where x and y run from {span[0]} to {span[-1]}"
                 )
+
+    def _draw(self, env: ProcGen, start: int, seed: int, wanted: Callable[[Maze, Maze], bool]) -> Iterator[Pair]:
+        self._check_game(env)
         levels = copy(env)
-        levels.start_level, levels.num_levels = start, HELD_OUT  # probes learn on the levels below the held-out ones
+        levels.start_level = start
+        levels.num_levels = HELD_OUT  # probes learn on the levels below the held-out ones
         playing = levels.make(seed)
-        random, seen, misses = np.random.default_rng(seed), set(), 0
+        random = np.random.default_rng(seed)
+        misses = 0
+        seen: set[int] = set()
         shown: set[Any] = set()
         while misses < _PATIENCE:
-            scene = (Maze if game == "maze" else Heist).of(playing)
+            scene = (Maze if env.game == "maze" else Heist).of(playing)
             pair = None if playing.level in seen else self._vary(scene, random)
             seen.add(playing.level)
             playing.reset()

@@ -4,7 +4,8 @@ import lightning as L
 from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
-from bimpala.errors import check_range, choice
+from bimpala.envs import ProcGen
+from bimpala.errors import InputError, check_range, choice
 from bimpala.probes.activations import collect
 from bimpala.probes.concepts import PAIRS, Concept, environment
 from bimpala.probes.examples import MAX_EXAMPLES, Examples
@@ -17,10 +18,11 @@ class ProbeData(L.LightningDataModule):
     Args:
         agent: A bundled name, a run folder, a checkpoint or an agent file.
         site: The site to read.
-        concept: cheese_at, mouse_at, next_move or distance.
+        concept: cheese_at, mouse_at, next_move or distance; in heist, keys_held, next_target or gem_quadrant.
         cell: For cheese_at and mouse_at; by default (8, 14), or the like of it in smaller mazes.
         pairs: How many levels to draw, each of which gives two mazes.
-        examples: A .npz file of frames, labels and levels, which replaces the three options above.
+        game: maze or heist, if the agent names no game or another.
+        examples: A .npz file of frames, labels and levels, in place of the four options above.
         batch_size: By default the whole training set.
         seed: For the levels and their split.
     """
@@ -33,6 +35,7 @@ class ProbeData(L.LightningDataModule):
         concept: str = "cheese_at",
         cell: tuple[int, int] | None = None,
         pairs: int = PAIRS,
+        game: str | None = None,
         examples: str | None = None,
         batch_size: int | None = None,
         seed: int = 0,
@@ -40,16 +43,25 @@ class ProbeData(L.LightningDataModule):
         super().__init__()
         if batch_size is not None:
             check_range("batch_size", batch_size, 1, MAX_EXAMPLES)
+        if examples is not None and (concept, cell, pairs, game) != ("cheese_at", None, PAIRS, None):
+            raise InputError("the file of `examples` settles `concept`, `cell`, `pairs` and `game`: leave those out")
         self.network = load(agent)
         self.site = choice("site", site, self.network.sites)
-        self.concept = Concept(concept, cell=cell, env=None if examples else environment(self.network))
-        self.pairs, self.examples, self.batch_size, self.seed = pairs, examples, batch_size, seed
+        self.env = None
+        if examples is None:
+            self.env = environment(self.network, ProcGen.of(self.network, game=game) if game else None)
+        self.concept = Concept(concept, cell=cell, env=self.env)
+        self.pairs = pairs
+        self.examples = examples
+        self.batch_size = batch_size
+        self.seed = seed
 
     def setup(self, stage: str) -> None:
         if hasattr(self, "activations"):
             return
         if self.examples is None:
-            examples = self.concept.examples(environment(self.network), pairs=self.pairs, seed=self.seed)
+            assert self.env is not None
+            examples = self.concept.examples(self.env, pairs=self.pairs, seed=self.seed)
         else:
             examples = Examples.load(self.examples)
         self.split = examples.split(seed=self.seed)

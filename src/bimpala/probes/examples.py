@@ -1,5 +1,6 @@
 """Labelled frames, and their split by level into training, validation and test."""
 
+import hashlib
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -15,7 +16,9 @@ from torch import Tensor
 from bimpala.errors import InputError, check_range, first_line
 from bimpala.storage.paths import PathLike, as_path
 
-MIN_LEVELS, MAX_EXAMPLES, MAX_CLASSES = 10, 20_000, 256
+MIN_LEVELS = 10
+MAX_EXAMPLES = 20_000
+MAX_CLASSES = 256
 _MAX_FILE_BYTES = 2 * MAX_EXAMPLES * 64 * 64 * 3
 _SHARES = (0.7, 0.8)  # of the levels: where training ends, and where validation ends
 
@@ -39,7 +42,8 @@ class Split:
 class Examples:
     """Frames from any game, each with a label and with the level that it came from.
 
-    Attributes:
+    Args:
+        frames: Observations as the environment gives them, one for each example.
         labels: Booleans, or only 0 and 1, for yes or no; strings for classes; any other numbers for a quantity.
         levels: Frames with the same entry stay on one side of every split.
         source: Notes that are saved with each probe.
@@ -68,6 +72,14 @@ class Examples:
                 raise InputError(f"{name} must be booleans, strings or finite numbers; these are {array.dtype}")
         if (labels == labels[0]).all():
             raise InputError(f"every label is {labels[0].item()!r}, so there is nothing to tell apart")
+
+    @property
+    def digest(self) -> str:
+        """A fingerprint of the frames, the labels and the levels."""
+        digest = hashlib.sha256()
+        for array in (self.frames, self.labels, self.levels):
+            digest.update(np.ascontiguousarray(array).view(np.uint8).data)
+        return digest.hexdigest()[:16]
 
     @classmethod
     def load(cls, path: PathLike) -> "Examples":
@@ -98,7 +110,8 @@ class Examples:
             if (constant := (targets[part] == targets[part][0]).all(axis=0)).any():
                 which = f" for the class {classes[constant.argmax()]!r}" if classes else ""
                 raise InputError(f"the {name} levels all have the same answer{which}: use more examples")
-        frames, source = torch.from_numpy(self.frames[order]), {**self.source, "seed": seed}
+        frames = torch.from_numpy(self.frames[order])
+        source = {**self.source, "seed": seed}
         return Split(
             frames, torch.from_numpy(targets), self.levels[order], train, validation, test, task, classes, source
         )

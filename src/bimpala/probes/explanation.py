@@ -1,8 +1,8 @@
-"""The whole protocol for one probe: its eigenfilters, one maze to look at, and every causal test."""
+"""The whole protocol for one probe: its eigenfilters, one pair of frames to look at, and every causal test."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -10,96 +10,166 @@ from jaxtyping import Float, UInt8
 from torch import Tensor
 
 from bimpala import eigen, viz
-from bimpala.display import Parts, Shown, Table, estimate
-from bimpala.display.words import MEASURES, VERDICTS, intervention_name
+from bimpala.display import Parts, Table, estimate, number
+from bimpala.display.words import SCORES, concept_name
 from bimpala.envs.geometry import WHOLE_FRAME, Geometry, Landmarks, geometry_of
 from bimpala.envs.maze import Maze
 from bimpala.envs.policy_map import PolicyMap, policy_map
 from bimpala.errors import InputError, check_range, choice
 from bimpala.nn.sites import Network
-from bimpala.probes import causal
+from bimpala.probes import causal, scenes
 from bimpala.probes.probe import Probe
 from bimpala.probes.protocol import RANKINGS, Decomposition, decompose_probe
 from bimpala.probes.scenes import Pair, render
 from bimpala.probes.verdicts import Effect
+from bimpala.results import UNSAVED, Figures, Files, Result
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
     from pandas import DataFrame
+
+_LISTED = 16
+_PRINTED = 8
+_ESTIMATES = ("baseline", "treated", "control", "effect", "excess")
 
 
 @dataclass(frozen=True)
-class Explanation(Shown):
-    """What `explain` found.
+class Eigenfilter:
+    """One term of one singular component of the probe. `value` is its eigenvalue."""
+
+    component: int
+    term: int
+    value: float
+    importance: float
+    contribution: float
+
+
+@dataclass(frozen=True)
+class Illustration:
+    """One pair of frames, with the concept and without, and what the eigenfilters do on them.
 
     Attributes:
-        channel_values: The gate's spectrum along each single channel, to set beside the singular channels'.
-        frames: One pair of mazes, with the concept and without.
-        maps: λ (f∗X)² on those frames, for the first component's most "positive" and most "negative" eigenfilter.
+        maps: λ (f∗X)² on the frames, for the first component's most "positive" and most "negative" eigenfilter.
             A sign that the spectrum lacks is left out.
-        policies: The policy in that pair's mazes, and in the first once the top eigenfilters are removed. Heist
-            has none.
+        policies: The policy in both mazes, and in the first once the top eigenfilters are removed. Heist has none.
         geometry: Where the maps lie in the frames.
         landmarks: In mazes, where the mouse and the cheese are in each of the frames.
     """
 
-    decomposition: Decomposition
-    channel_values: Float[Tensor, "channel term"]
     frames: UInt8[np.ndarray, "2 64 64 3"]
     maps: Mapping[str, Float[Tensor, "2 h w"]]
     policies: Mapping[str, PolicyMap]
-    interventions: Sequence[Effect]
     geometry: Geometry = WHOLE_FRAME
     landmarks: Sequence[Landmarks] = ({}, {})
 
+
+@dataclass(frozen=True, kw_only=True)
+class Explanation(Result):
+    """A probe's eigenfilters, and the causal tests. `Decomposition` describes the fields from `gate` to `spectra`.
+
+    Attributes:
+        probe: The probe's test scores by name, with its `ridge` and `seed`.
+        eigenfilters: The top 16 by contribution, as `eigenfilters_by_importance` are by importance.
+        overlap: The |cosine| between each two of the top 16 by `rank_by`.
+        levels: How many the causal tests used, each for at most `max_steps`.
+        fitted: The probe itself. A loaded explanation lacks this and the fields after it.
+        channel_values: The gate's spectrum along each single channel, to set beside the singular channels'.
+    """
+
+    COMMAND = "explain"
+
+    concept: str | None
+    cell: tuple[int, ...] | None
+    label: str | None
+    site: str
+    probe: dict[str, Any]
+    gate: str
+    singular_values: list[float]
+    explained_variance: list[float]
+    components_for_90: int
+    gap: float
+    skip_share: float
+    residual: float
+    spectra: list[list[float]] = field(repr=False)
+    eigenfilters: list[Eigenfilter] = field(repr=False)
+    eigenfilters_by_importance: list[Eigenfilter] = field(repr=False)
+    overlap: list[list[float]] = field(repr=False)
+    rank_by: str
+    levels: int
+    max_steps: int
+    interventions: list[Effect] = field(repr=False)
+    fitted: Probe | None = field(default=None, repr=False, compare=False, metadata=UNSAVED)
+    decomposition: Decomposition | None = field(default=None, repr=False, compare=False, metadata=UNSAVED)
+    channel_values: Tensor | None = field(default=None, repr=False, compare=False, metadata=UNSAVED)
+    illustration: Illustration | None = field(default=None, repr=False, compare=False, metadata=UNSAVED)
+
+    @property
+    def asked(self) -> str:
+        """The concept, with its cell and its label."""
+        return concept_name(self.concept, self.cell, self.label)
+
     def summary(self) -> Parts:
-        return effect_summary("Effects, with 95% intervals", self.interventions)
+        scores = [f"{name} {number(self.probe[key], '.3f')}" for key, name in SCORES.items() if key in self.probe]
+        yield f"The probe for {self.asked} at {self.site} has {', '.join(scores) or 'no test scores'}."
+        yield (
+            f"Its first singular component holds {self.explained_variance[0]:.0%} of the variance, "
+            f"and {self.components_for_90} of {len(self.singular_values)} hold 90%."
+        )
+        yield (
+            f"The concept moves the probe's output by {self.gap:.3g}: {number(self.skip_share, '.1%')} came through "
+            f"the skip path, and the rest from {self.gate}."
+        )
+        yield f"The terms sum to the probe's output with a relative residual of {self.residual:.1e}.\n"
+        yield _eigenfilter_table("contribution", self.eigenfilters)
+        yield _eigenfilter_table("importance", self.eigenfilters_by_importance)
+
+        tests = self.interventions
+        means = [
+            (test.title, *(number(each.mean, ".3f") for each in (test.baseline, test.treated, test.control)))
+            for test in tests
+        ]
+        title = f"Causal tests on {self.levels:,} other levels, for at most {self.max_steps:,} steps"
+        yield Table(title, ("", "before", "after", "random"), means)
+        effects = [(t.title, estimate(t.effect, ".3f"), estimate(t.excess, ".3f"), t.verdict) for t in tests]
+        yield Table("Their effects, with 95% intervals", ("", "effect", "beyond random", "verdict"), effects)
+        yield "An effect is positive if the measure moved the way that it would if the agent used the concept."
 
     def table(self) -> "DataFrame":
         """A row for each causal test, with the fields of its `Effect`."""
-        return effect_table(self.interventions)
+        from pandas import DataFrame
 
-    def plot(self) -> "Figure":
-        """Each measure before its intervention, after it, and after a random one."""
-        return viz.plot_interventions(self.interventions)
+        rows = []
+        for test in self.interventions:
+            row: dict[str, Any] = {"intervention": test.intervention, "target": test.target, "measure": test.measure}
+            for name in _ESTIMATES:
+                row |= getattr(test, name).columns(name)
+            rows.append(row | {"margin": test.margin, "verdict": test.verdict})
+        return DataFrame(rows)
 
-
-def effect_name(test: Effect) -> str:
-    return f"{intervention_name(test.intervention, test.target)}: {MEASURES[test.intervention, test.measure]}"
-
-
-def effect_summary(title: str, effects: Sequence[Effect]) -> Parts:
-    rows = [
-        (
-            effect_name(test),
-            estimate(test.effect, ".3f"),
-            estimate(test.excess, ".3f"),
-            VERDICTS.get(test.verdict, test.verdict),
-        )
-        for test in effects
-    ]
-    yield Table(title, ("", "effect", "beyond random", "verdict"), rows)
-    yield "An effect is positive if the measure moved the way that it would if the agent used the concept."
-
-
-def effect_table(effects: Sequence[Effect]) -> "DataFrame":
-    from pandas import DataFrame
-
-    return DataFrame(
-        {
-            "intervention": test.intervention,
-            "target": test.target,
-            "measure": test.measure,
-            **test.baseline.columns("baseline"),
-            **test.treated.columns("treated"),
-            **test.control.columns("control"),
-            **test.effect.columns("effect"),
-            **test.excess.columns("excess"),
-            "margin": test.margin,
-            "verdict": test.verdict,
+    def figures(self) -> Figures:
+        figures: Figures = {"interventions": lambda: viz.plot_interventions(self.interventions)}
+        found = self.decomposition
+        shown = self.illustration
+        if found is None or shown is None:
+            return figures
+        if shown.policies:
+            figures["policy"] = lambda: viz.plot_policy(shown.policies)
+        return figures | {
+            "activations": lambda: viz.probes.plot_activations(self),
+            "singular_values": lambda: viz.probes.plot_singular_values(found),
+            "spectra": lambda: viz.probes.plot_singular_spectra(self),
+            "ranking": lambda: viz.probes.plot_ranking(found, k=_LISTED, by=self.rank_by),
         }
-        for test in effects
-    )
+
+    def files(self) -> Files:
+        return {} if self.fitted is None else {"probe.safetensors": self.fitted.save}
+
+
+def _eigenfilter_table(ranking: str, listing: Sequence[Eigenfilter]) -> Table:
+    rows = [
+        (f"{each.component}, {each.term}", f"{each.value:.3g}", f"{each.importance:.3g}", f"{each.contribution:.3g}")
+        for each in listing[:_PRINTED]
+    ]
+    return Table(f"Eigenfilters by {ranking}", ("component, eigenfilter", "λ", "importance sλ", "contribution"), rows)
 
 
 def explain(
@@ -111,60 +181,111 @@ def explain(
     by: str = "contribution",
     label: str | None = None,
     patch_sites: Sequence[str] | None = None,
-    strength: float = 1.0,
-    max_steps: int = 200,
+    strength: float | None = None,
+    max_steps: int | None = None,
     seed: int = 0,
 ) -> Explanation:
     """Rank a probe's eigenfilters on the first half of `pairs`, and test them on the second.
 
     Args:
+        agent: The bilinear agent that the probe was fitted to.
+        probe: A probe of a block, a gate, a stage or fc.
         pairs: Mazes (with the concept, without), as from `Concept.contrasts`.
         k: How many eigenfilters to remove.
         by: Their ranking: contribution or importance.
         label: For a probe of classes, the class to explain.
         patch_sites: Sites to patch whole; by default the gate before the probe.
-        strength: A factor on the steering vectors. Steering is tested only if the pairs differ in having a cheese.
-        max_steps: Steps allowed in each maze.
+        strength: A factor on the steering vectors, by default 1. Only pairs that differ in having a cheese are steered.
+        max_steps: Steps allowed in each maze. By default, the game's timeout.
+        seed: For the actions and the random controls.
     """
-    check_settings(agent, k=k, by=by, patch_sites=patch_sites, strength=strength, max_steps=max_steps)
-    if len(pairs) < 2 * causal.MIN_PAIRS:
-        raise InputError(f"ranking and testing need {2 * causal.MIN_PAIRS} pairs of mazes or more, not {len(pairs)}")
+    check_settings(agent, pairs, k=k, by=by, patch_sites=patch_sites, strength=strength)
+    max_steps = scenes.step_limit(pairs[0][0], max_steps)
     reference, tested = pairs[: len(pairs) // 2], pairs[len(pairs) // 2 :]
     present, absent = (render(mazes) for mazes in zip(*reference, strict=True))
     found = decompose_probe(agent, probe, present, absent, label=label)
 
-    effects = causal.removal(agent, probe, found, tested, k=k, by=by, label=label, max_steps=max_steps, seed=seed)
+    playing: dict[str, Any] = {"label": label, "max_steps": max_steps, "seed": seed}
+    effects = causal.removal(agent, probe, found, tested, k=k, by=by, **playing)
     effects += [causal.patching(agent, site, tested, seed=seed) for site in patch_sites or [found.gate]]
     effects += [causal.patching(agent, probe, tested, label=label, seed=seed)]
     if causal.can_steer(pairs):
-        effects += causal.steering(
-            agent, probe, reference, tested, label=label, strength=strength, max_steps=max_steps, seed=seed
-        )
+        strength = 1.0 if strength is None else strength
+        effects += causal.steering(agent, probe, reference, tested, strength=strength, **playing)
 
-    shown, first = tested[0], found.spectra[0]
-    frames = render(shown)
-    written = first.contributions(eigen.layer_input(agent, found.gate, frames)).view(2, -1, *found.positions.shape[1:])
-    signs = {"positive": first.values, "negative": -first.values}
-    maps = {name: written[:, values.argmax()] for name, values in signs.items() if values.max() > 0}
-    edited = causal.without(agent, found, causal.top_terms(found, k, by))
-    players = {
-        "with the concept": (agent, shown[0]),
-        f"with it, top {k} removed": (edited, shown[0]),
-        "without": (agent, shown[1]),
-    }
-    policies = {title: policy_map(*each) for title, each in players.items() if isinstance(shown[0], Maze)}
-    channel_values = eigen.decompose(agent, found.gate, torch.eye(found.channels.shape[1])).values
-    marks = [getattr(scene, "landmarks", {}) for scene in shown]
-    return Explanation(found, channel_values, frames, maps, policies, effects, geometry_of(agent), marks)
+    top = found.top(_LISTED, by=by)
+    cell = probe.source.get("cell")
+    return Explanation(
+        concept=probe.source.get("concept"),
+        cell=cell and tuple(cell),
+        label=label,
+        site=probe.site,
+        probe=probe.scores | {"ridge": probe.ridge, "seed": probe.source.get("seed")},
+        gate=found.gate,
+        singular_values=found.singular_values.tolist(),
+        explained_variance=found.explained_variance.tolist(),
+        components_for_90=found.components_for_90,
+        gap=found.gap,
+        skip_share=found.skip_share,
+        residual=found.residual,
+        spectra=found.spectra.values.tolist(),
+        eigenfilters=_listing(found, "contribution"),
+        eigenfilters_by_importance=_listing(found, "importance"),
+        overlap=eigen.overlap(top, top).tolist(),
+        rank_by=by,
+        levels=len(tested),
+        max_steps=max_steps,
+        interventions=effects,
+        fitted=probe,
+        decomposition=found,
+        channel_values=eigen.decompose(agent, found.gate, torch.eye(found.channels.shape[1])).values,
+        illustration=_illustration(agent, found, tested[0], k, by),
+    )
 
 
 def check_settings(
-    agent: Network, *, k: int, by: str, patch_sites: Sequence[str] | None, strength: float, max_steps: int
+    agent: Network, pairs: Sequence[Pair], *, k: int, by: str, patch_sites: Sequence[str] | None, strength: float | None
 ) -> None:
     """Refuse bad options before the long work that comes ahead of their use."""
+    if len(pairs) < 2 * causal.MIN_PAIRS:
+        raise InputError(f"ranking and testing need {2 * causal.MIN_PAIRS} pairs of mazes or more, not {len(pairs)}")
     check_range("the number of eigenfilters to remove", k, 1, 10**6)
-    check_range("strength", strength, -causal.MAX_STRENGTH, causal.MAX_STRENGTH)
-    check_range("max_steps", max_steps, 1, 10**9)
     choice("ranking", by, RANKINGS)
     for site in patch_sites or ():
         choice("site", site, agent.sites)
+    if strength is not None:
+        check_range("strength", strength, -causal.MAX_STRENGTH, causal.MAX_STRENGTH)
+        if not causal.can_steer(pairs):
+            raise InputError("`strength` is for steering, which needs mazes with a cheese and without, as in cheese_at")
+
+
+def _listing(found: Decomposition, by: str) -> list[Eigenfilter]:
+    return [
+        Eigenfilter(
+            component=j,
+            term=i,
+            value=float(found.spectra.values[j, i]),
+            importance=float(found.importance[j, i]),
+            contribution=float(found.contributions[j, i]),
+        )
+        for j, i in found.ranking(by)[:_LISTED].tolist()
+    ]
+
+
+def _illustration(agent: Network, found: Decomposition, pair: Pair, k: int, by: str) -> Illustration:
+    frames = render(pair)
+    first = found.spectra[0]
+    written = first.contributions(eigen.layer_input(agent, found.gate, frames)).view(2, -1, *found.positions.shape[1:])
+    signs = {"positive": first.values, "negative": -first.values}
+    maps = {name: written[:, values.argmax()] for name, values in signs.items() if values.max() > 0}
+
+    present, absent = pair
+    if not isinstance(present, Maze):
+        return Illustration(frames, maps, {}, geometry_of(agent))
+    edited = causal.without(agent, found, causal.top_terms(found, k, by))
+    policies = {
+        "with the concept": policy_map(agent, present),
+        f"with it, top {k} removed": policy_map(edited, present),
+        "without": policy_map(agent, absent),
+    }
+    return Illustration(frames, maps, policies, geometry_of(agent), (present.landmarks, absent.landmarks))

@@ -6,11 +6,10 @@ from typing import Any
 import lightning as L
 import torch
 from jaxtyping import Float
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torchmetrics import functional as metrics
 
-from bimpala.errors import InputError, check_range, choice, first_line
+from bimpala.errors import InputError, RunError, check_range, choice, first_line
 from bimpala.probes.examples import Split
 from bimpala.probes.ridge import MAX_RIDGE, standardise_
 from bimpala.run.writer import run_of
@@ -81,7 +80,8 @@ class Probe(L.LightningModule):
         ranks = readings.unique(return_inverse=True)[1] / readings.numel()
         task: dict[str, Any]
         if self.task == "binary":
-            task, ranks = {"task": "binary"}, ranks[:, 0]
+            task = {"task": "binary"}
+            ranks = ranks[:, 0]
             guess, truth = (readings[:, 0] > 0).long(), (targets[:, 0] > 0).long()
         else:
             task = {"task": "multiclass", "num_classes": len(self.classes)}
@@ -136,10 +136,14 @@ class Probe(L.LightningModule):
     def _shape(
         self, site: str, task: str, classes: Sequence[str], source: Mapping[str, Any], mean: Tensor, scale: Tensor
     ) -> None:
-        self.site, self.task, self.classes, self.source = site, task, tuple(classes), dict(source)
+        self.site = site
+        self.task = task
+        self.classes = tuple(classes)
+        self.source = dict(source)
         self.register_buffer("mean", mean.clone())
         self.register_buffer("scale", scale.clone())
-        self.weight.data, self.bias.data = torch.zeros(len(classes) or 1, *mean.shape), torch.zeros(len(classes) or 1)
+        self.weight.data = torch.zeros(len(classes) or 1, *mean.shape)
+        self.bias.data = torch.zeros(len(classes) or 1)
 
     def setup(self, stage: str) -> None:
         data = self._data()
@@ -171,6 +175,11 @@ class Probe(L.LightningModule):
         self.log_dict(scores, batch_size=len(batch[0]))
 
     def on_train_epoch_end(self) -> None:
+        loss, gradient = self._progress()
+        self.log_dict({"train/loss": loss, "train/gradient": gradient})
+
+    def _progress(self) -> tuple[Float[Tensor, ""], Float[Tensor, ""]]:
+        """The loss on the whole training set, and its gradient's length as a share of that at zero weights."""
         data = self._data()
         activations, targets = (
             part[data.split.train].to(self.device) for part in (data.activations, data.split.targets)
@@ -180,16 +189,22 @@ class Probe(L.LightningModule):
             gradient = torch.autograd.grad(loss, self.weight)[0].norm()
         centred = (targets - targets.mean(dim=0)).to(activations)
         at_zero = (2 * centred.T @ activations.flatten(1) / self.scale.flatten() / len(targets)).norm()
-        self.log_dict({"train/loss": loss.detach(), "train/gradient": gradient / at_zero.clamp(min=1e-30)})
+        return loss.detach(), gradient / at_zero.clamp(min=1e-30)
 
     def on_train_end(self) -> None:
+        gradient = float(self._progress()[1])
+        if not gradient <= _CONVERGED:
+            raise RunError(
+                f"the probe has not converged, so it is neither scored nor saved: {gradient:.1e} of its first gradient "
+                f"is left, and the limit is {_CONVERGED:.0e}. Go on with --resume and a larger --trainer.max_epochs, "
+                "or solve for it exactly with `bimpala probe`"
+            )
         data = self._data()
         self.scores = self.score(data.activations[data.split.test], data.split.targets[data.split.test])
         for logger in self.loggers:
             logger.log_metrics({f"test/{name}": value for name, value in self.scores.items()}, self.global_step)
-        if not (gradient := float(self.trainer.callback_metrics.get("train/gradient", 0))) <= _CONVERGED:
-            rank_zero_warn(f"the probe has not converged: {gradient:.1e} of its first gradient is left; train longer")
         if self.trainer.is_global_zero:
-            self.save(path := run_of(self.trainer).probe_file)
+            path = run_of(self.trainer).probe_file
+            self.save(path)
             scores = ", ".join(f"{name} {value:.3f}" for name, value in self.scores.items())
             self.print(f"{self.site} on the test levels: {scores}. Saved as {path}")

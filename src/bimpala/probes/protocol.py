@@ -42,7 +42,7 @@ class Decomposition:
         spectra: The gate's spectrum along each uⱼ.
         contributions: Each term's part of the gap. With `skip`, they sum to `gap`.
         sizes: The root mean square of λⱼᵢ (fⱼᵢ∗X)², which is what a term writes, whatever the probe reads.
-        residual: ‖readings − their terms‖ / ‖readings‖ over all frames, with a floor of 1e-30 under the divisor.
+        residual: ‖the probe's outputs − their terms‖ / ‖its outputs‖, over all frames.
     """
 
     gate: str
@@ -114,11 +114,20 @@ def read(agent: Network, probe: Probe, frames: Frames, label: str | None) -> Flo
 def decompose_probe(
     agent: Network, probe: Probe, present: Frames, absent: Frames, *, label: str | None = None
 ) -> Decomposition:
-    """Split a probe into eigenfilters, and measure them on frames where the concept is present and absent."""
+    """Split a probe into eigenfilters, and measure them on frames where the concept is present and absent.
+
+    Args:
+        agent: The bilinear agent that the probe was fitted to.
+        probe: A probe of a block, a gate, a stage or fc.
+        present: Frames with the concept.
+        absent: Frames without it.
+        label: For a probe of classes, the class to split.
+    """
     check_probe(agent, probe)
     if not len(present) or not len(absent):
         raise InputError("a gap needs frames with the concept and frames without")
-    gate, (weight, bias) = preceding_gate(agent, probe.site), probe.linear_map(label)
+    gate = preceding_gate(agent, probe.site)
+    weight, bias = probe.linear_map(label)
     if not weight.any():
         raise InputError(f"the probe of {probe.site} has only zero weights, so it reads nothing")
     u, singular_values, v = torch.linalg.svd(weight.reshape(len(weight), -1), full_matrices=False)
@@ -134,7 +143,8 @@ def decompose_probe(
         for start in range(0, len(frames), _BATCH)
     ]
     for frames, share in progress(batches, "measuring eigenfilters", unit="batch"):
-        x, reading = as_float64(eigen.layer_input(agent, gate, frames)), read(agent, probe, frames, label)
+        x = as_float64(eigen.layer_input(agent, gate, frames))
+        reading = read(agent, probe, frames, label)
         carried = x.new_zeros(len(x)) if probe.site == gate else x.flatten(1) @ weight.flatten()
         rebuilt = bias + carried
         for j, (value, position) in enumerate(zip(singular_values, positions, strict=True)):
@@ -143,10 +153,21 @@ def decompose_probe(
             rebuilt += terms.sum(dim=1)
             contributions[j] += share * terms.sum(dim=0)
             squares[j] += abs(share) / 2 * written.square_().mean(dim=2).sum(dim=0)
-        skip, gap = skip + share * float(carried.sum()), gap + share * float(reading.sum())
-        missed, total = missed + float((reading - rebuilt).square().sum()), total + float(reading.square().sum())
+        skip += share * float(carried.sum())
+        gap += share * float(reading.sum())
+        missed += float((reading - rebuilt).square().sum())
+        total += float(reading.square().sum())
     positions = positions.unflatten(1, weight.shape[1:] or (1, 1))
     residual = missed**0.5 / max(total**0.5, 1e-30)
     return Decomposition(
-        gate, singular_values, channels, positions, spectra, contributions, squares.sqrt(), skip, gap, residual
+        gate=gate,
+        singular_values=singular_values,
+        channels=channels,
+        positions=positions,
+        spectra=spectra,
+        contributions=contributions,
+        sizes=squares.sqrt(),
+        skip=skip,
+        gap=gap,
+        residual=residual,
     )

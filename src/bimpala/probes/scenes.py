@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, UInt8
 
-from bimpala.envs import heist, maze
+from bimpala.envs import ProcGen, heist, maze, testing
 from bimpala.envs.actions import FOUR_MOVES
 from bimpala.envs.maze import Maze
 from bimpala.envs.play import Policy, outputs, play_games
@@ -19,6 +19,11 @@ _CELLS = 16  # of a maze, at which two policies are compared
 
 def render(scenes: Sequence[Scene]) -> UInt8[np.ndarray, "scene 64 64 3"]:
     return maze.render(scenes) if isinstance(scenes[0], Maze) else heist.render(scenes)
+
+
+def step_limit(scene: Scene, given: int | None) -> int:
+    """The steps that play from a scene is allowed: those given, or else its game's timeout."""
+    return testing.step_limit(ProcGen("maze" if isinstance(scene, Maze) else "heist"), given)
 
 
 def views(pair: Pair, random: np.random.Generator) -> list[np.ndarray]:

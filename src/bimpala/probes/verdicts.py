@@ -8,12 +8,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from bimpala.display.words import MEASURES, intervention_name
 from bimpala.results import intervals
 from bimpala.results.intervals import Estimate
 
-CAUSAL, UNUSED, DECODABLE = "causal", "not used", "decodable, but not used"
-UNSPECIFIC, SLIGHT, RIVALLED = "no more than random", "little more than random", "a random set does as much"
-OPPOSITE, INCONCLUSIVE = "opposite effect", "inconclusive"
+CAUSAL = "causal"
+UNUSED = "not used"
+DECODABLE = "decodable, but not used"
+UNSPECIFIC = "no more than random"
+SLIGHT = "little more than random"
+RIVALLED = "a random set does as much"
+OPPOSITE = "opposite effect"
+INCONCLUSIVE = "inconclusive"
+# The probe's own output is no behaviour, so for it these stand for CAUSAL and UNUSED.
+CARRIES = "carries the probe output"
+DOES_NOT_CARRY = "does not carry the probe output"
 _Z = 1.959964
 
 
@@ -22,6 +31,9 @@ class Effect:
     """One measure under one intervention, with 95% intervals over levels.
 
     Attributes:
+        intervention: removal, patching or steering.
+        target: What was removed, patched or added.
+        measure: probe_output, policy, solved or reached.
         baseline: The measure without intervention.
         treated: With it.
         control: With a random intervention of the same size.
@@ -40,6 +52,11 @@ class Effect:
     excess: Estimate
     margin: float
     verdict: str
+
+    @property
+    def title(self) -> str:
+        """What was done and what was measured, in words."""
+        return f"{intervention_name(self.intervention, self.target)}: {MEASURES[self.intervention, self.measure]}"
 
 
 def judge(
@@ -63,7 +80,8 @@ def judge(
         limits: The least and the most that a measurement can be.
     """
     samples = [np.asarray(sample) for sample in (baseline, treated, control)]
-    counted, sign = samples[0].dtype == bool, 1.0 if rises else -1.0
+    counted = samples[0].dtype == bool
+    sign = 1.0 if rises else -1.0
     low, high = limits
     level: Any = intervals.share if counted else partial(intervals.mean, limits=limits)
     difference: Any = paired_share if counted else partial(intervals.mean, limits=(low - high, high - low))
@@ -76,7 +94,8 @@ def judge(
     if min(effect.low, excess.low) > 0 and min(effect.mean, excess.mean) >= margin:
         verdict = CAUSAL
     elif -margin < effect.low and effect.high < margin:
-        verdict = INCONCLUSIVE if not has_room else DECODABLE if decodable else UNUSED
+        if has_room:
+            verdict = DECODABLE if decodable else UNUSED
     elif effect.high < 0 and effect.mean <= -margin:
         verdict = OPPOSITE
     elif effect.low > 0 and excess.high < margin:
@@ -90,6 +109,8 @@ def paired_share(changes: np.ndarray) -> Estimate:
     >>> f"{paired_share(np.zeros(98)):.2f}"
     '0.00 [-0.03, 0.03]'
     """
-    count, net, changed = len(changes) + 2, float(changes.sum()), float(np.abs(changes).sum()) + 2
+    count = len(changes) + 2
+    net = float(changes.sum())
+    changed = float(np.abs(changes).sum()) + 2
     half = _Z * math.sqrt(changed - net**2 / count) / count
     return Estimate(float(changes.mean()), max(net / count - half, -1), min(net / count + half, 1))

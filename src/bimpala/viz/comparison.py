@@ -11,8 +11,9 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from bimpala.compare import Comparison, Group, Match
-from bimpala.compare.curves import METRICS, RANGES
+from bimpala.compare.comparison import METRICS, RANGES
 from bimpala.compare.matching import STRONG
+from bimpala.display.words import span
 from bimpala.viz.style import CONTROL, MAIN, NEUTRAL, PALETTE, grid
 
 _TITLES = {"return": "training return", "entropy": "entropy (nats)", "unexplained_variance": "unexplained variance"}
@@ -20,15 +21,21 @@ _SCORES = {"held_out": "held-out return", "training": "training return"}
 
 
 def plot_curves(comparison: Comparison) -> Figure:
-    """The paper's Figure 4: a row for each game, a line for each group's mean, and a band for its 95% interval."""
-    games, colours = list(dict.fromkeys(group.game for group in comparison.groups)), _colours(comparison)
+    """The paper's Figure 4: a row for each game, a line for each group's mean, and a band for its 95% interval.
+
+    Args:
+        comparison: As `compare_runs` returns it.
+    """
+    games = list(dict.fromkeys(group.game for group in comparison.groups))
+    colours = _colours(comparison)
     figure, axes = grid(len(games), len(METRICS), (3.5, 2.1 + 0.6 / len(games)))
     early = {}
     for game, row in zip(games, axes, strict=True):
         groups = [group for group in comparison.groups if group.game == game]
         for metric, axis in zip(METRICS, row, strict=True):
             for group in groups:
-                band, colour = group.curves[metric], colours[group.label]
+                band = group.curves[metric]
+                colour = colours[group.label]
                 sparse = len(band.mean) < 10 or np.isnan(band.mean).any()
                 axis.plot(band.steps, band.mean, ".-" if sparse else "-", color=colour, markersize=4)
                 axis.fill_between(band.steps, band.low, band.high, color=colour, alpha=0.18, lw=0)
@@ -45,8 +52,8 @@ def plot_curves(comparison: Comparison) -> Figure:
             cuts = sorted({str(group.episode_cut) for group in groups if group.episode_cut and metric == "return"})
             cut = f", episode limit {' or '.join(cuts)}" if cuts else ""
             axis.set_title(_TITLES[metric] + cut, fontsize=9, parse_math=False)
-        fewest, most = (extreme(len(group.runs) for group in groups) for extreme in (min, max))
-        seeds = f"{fewest}{f' to {most}' * (most > fewest)} seed{'s' * (most > 1)}"
+        counts = [len(group.runs) for group in groups]
+        seeds = "1 seed" if max(counts) == 1 else f"{span(counts, 'd')} seeds"
         row[0].set_ylabel(textwrap.fill(f"{game}, {seeds}", 24), fontsize=11, parse_math=False)
     for axis in axes[-1]:
         axis.set_xlabel("environment steps")
@@ -64,8 +71,13 @@ def is_shaded(groups: Sequence[Group]) -> bool:
 
 
 def plot_scores(comparison: Comparison) -> Figure:
-    """Each game's returns, a dot for each seed, and then the interquartile mean over games, with 95% intervals."""
-    games, colours = list(dict.fromkeys(group.game for group in comparison.groups)), _colours(comparison)
+    """Each game's returns, a dot for each seed, and then the interquartile mean over games, with 95% intervals.
+
+    Args:
+        comparison: As `compare_runs` returns it.
+    """
+    games = list(dict.fromkeys(group.game for group in comparison.groups))
+    colours = _colours(comparison)
     figure, axes = grid(len(games) + bool(comparison.iqm), 1, (7, 0.95 + 0.3 * len(colours)))
     for game, axis in zip([*games, None], axes[:, 0], strict=False):
         groups = [group for group in comparison.groups if group.game == game]
@@ -87,7 +99,11 @@ def plot_scores(comparison: Comparison) -> Figure:
 
 
 def plot_matches(matches: Mapping[str, Sequence[Match]]) -> Figure:
-    """A row for each named set of agents: each eigenvector's |correlation| with its partners, against chance."""
+    """A row for each named set of agents: each eigenvector's |correlation| with its partners, against chance.
+
+    Args:
+        matches: What `match_eigenvectors` returns, by the name of each row.
+    """
     directions = list(dict.fromkeys(match.direction for found in matches.values() for match in found))
     figure, axes = grid(len(matches), len(directions), (2.1, 1.9 + 0.6 / len(matches)), sharex=True, sharey=True)
     for (name, found), row in zip(matches.items(), axes, strict=True):
@@ -96,7 +112,8 @@ def plot_matches(matches: Mapping[str, Sequence[Match]]) -> Figure:
             pairs = np.array([[match.agent, match.other] for match in own])
             pair = np.unique(pairs, axis=0, return_inverse=True)[1].ravel()
             x = np.array([match.eigenvector for match in own]) + 0.5 * (pair / pair.max() - 0.5)
-            r, recurs = np.array([match.correlation for match in own]), np.array([match.recurs for match in own])
+            r = np.array([match.correlation for match in own])
+            recurs = np.array([match.recurs for match in own])
             axis.axhline(STRONG, color=NEUTRAL, linewidth=0.6, linestyle=":")
             axis.plot(x, [match.chance for match in own], "_", color=NEUTRAL, ms=5, label="random vectors, 95%")
             axis.plot(x[recurs], r[recurs], "o", color=MAIN, ms=4, label="recurs")

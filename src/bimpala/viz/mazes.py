@@ -17,7 +17,11 @@ _WALL = "#d6d3d1"
 
 
 def plot_policy(maps: PolicyMap | Mapping[str, PolicyMap]) -> Figure:
-    """A column for each titled map: an arrow for each move, as long as its probability, and below it the value."""
+    """A column for each titled map: an arrow for each move, as long as its probability, and below it the value.
+
+    Args:
+        maps: What `policy_map` returns, or several of those by title.
+    """
     titled = {"policy": maps} if isinstance(maps, PolicyMap) else maps
     figure, axes = grid(2, len(titled), (3.4 + 0.7 / len(titled), 3.7))
     values = np.concatenate([policy.values for policy in titled.values()])

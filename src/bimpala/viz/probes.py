@@ -7,7 +7,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from bimpala import eigen
-from bimpala.display.words import CONTROL_NAMES, MEASURES, SCORES, VERDICTS, intervention_name
+from bimpala.display.words import CONTROL_NAMES, SCORES
+from bimpala.errors import InputError
 from bimpala.probes import Decomposition, Effect, Explanation, ProbeTable
 from bimpala.probes.table import CONTROLS
 from bimpala.viz.eigenfilters import show_map
@@ -22,15 +23,21 @@ __all__ = [
     "plot_singular_values",
 ]
 
+_LOADED = "a loaded explanation cannot draw this figure: use `plot(name)` of what `analyses.load` returned"
+
 
 def plot_scores(table: ProbeTable) -> Figure:
-    """F1, or R², at each site, with the controls."""
-    sites = list(table.probes)
+    """F1, or R², at each site, with the controls.
+
+    Args:
+        table: As `probe_sites` returns it.
+    """
+    sites = list(table.sites)
     figure, ((axis,),) = grid(1, 1, (4.6, 1.7 + 0.2 * len(sites)))
-    score = next(iter(table.probes[sites[0]].scores))
-    axis.plot([probe.scores[score] for probe in table.probes.values()], sites, "o-", color=MAIN, label="the agent")
+    score = table.score_names[0]
+    axis.plot([site.scores[score] for site in table.sites.values()], sites, "o-", color=MAIN, label="the agent")
     for control, style, colour in zip(CONTROLS, (".:", ".-", "|--"), (NEUTRAL, CONTROL, "black"), strict=True):
-        scores = [table.controls[site][control][score] for site in sites]
+        scores = [site.controls[control][score] for site in table.sites.values()]
         axis.plot(scores, sites, style, color=colour, label=CONTROL_NAMES[control])
     axis.set_yticks(sites, sites, fontsize=9, parse_math=False)
     axis.set(xlabel=f"{SCORES[score]} on levels that the probe has not seen", xlim=(min(0, axis.get_xlim()[0]), 1.04))
@@ -43,7 +50,11 @@ plot_probes = plot_scores  # its name in the package, where `plot_scores` draws 
 
 
 def plot_singular_values(found: Decomposition) -> Figure:
-    """The probe's singular values, and the variance that they explain (the paper's Figure 5)."""
+    """The probe's singular values, and the variance that they explain (the paper's Figure 5).
+
+    Args:
+        found: As `decompose_probe` returns it.
+    """
     figure, ((left, right),) = grid(1, 2)
     count = np.arange(1, len(found.singular_values) + 1)
     left.bar(count - 1, found.singular_values, color=MAIN)
@@ -57,9 +68,15 @@ def plot_singular_values(found: Decomposition) -> Figure:
 
 
 def plot_singular_spectra(result: Explanation) -> Figure:
-    """The gate's eigenvalues along the first singular channel, along each, and along single channels (Figure 6)."""
+    """The gate's eigenvalues along the first singular channel, along each, and along single channels (Figure 6).
+
+    Args:
+        result: As `explain` returns it. A loaded one cannot draw this, but its folder holds the picture.
+    """
+    if result.channel_values is None:
+        raise InputError(_LOADED)
     figure, ((first, each, single),) = grid(1, 3)
-    values = result.decomposition.spectra.values.numpy()
+    values = np.array(result.spectra)
     first.bar(range(values.shape[1]), values[0], color=np.where(values[0] > 0, POSITIVE, NEGATIVE))
     first.set(title="first singular channel", xlabel="eigenfilter, numbered by |λ|", ylabel="λ")
     limit = np.abs(values).max()
@@ -74,7 +91,13 @@ def plot_singular_spectra(result: Explanation) -> Figure:
 
 
 def plot_ranking(found: Decomposition, *, k: int = 16, by: str = "contribution") -> Figure:
-    """Importance against measured contribution, and the overlap of the top k eigenfilters."""
+    """Importance against measured contribution, and the overlap of the top k eigenfilters.
+
+    Args:
+        found: As `decompose_probe` returns it.
+        k: How many eigenfilters to mark.
+        by: Their ranking: contribution or importance.
+    """
     figure, ((scatter, matrix),) = grid(1, 2, (4.4, 3.7))
     j, i = found.ranking(by)[:k].T
     scatter.plot(found.importance.flatten(), found.contributions.flatten(), ".", color=NEUTRAL, markersize=3)
@@ -90,19 +113,25 @@ def plot_ranking(found: Decomposition, *, k: int = 16, by: str = "contribution")
 
 
 def plot_activations(result: Explanation) -> Figure:
-    """λ (f∗X)² of the top positive and negative eigenfilter, with the concept, without, and between (Figure 3)."""
-    figure, axes = grid(3, 1 + len(result.maps), (2.7, 2.3))
-    present, absent = result.frames
+    """λ (f∗X)² of the top positive and negative eigenfilter, with the concept, without, and between (Figure 3).
+
+    Args:
+        result: As `explain` returns it. A loaded one cannot draw this, but its folder holds the picture.
+    """
+    pair = result.illustration
+    if pair is None:
+        raise InputError(_LOADED)
+    figure, axes = grid(3, 1 + len(pair.maps), (2.7, 2.3))
+    present, absent = pair.frames
     rows = ("with the concept", "without", "difference")
-    for axis, frame, row in zip(
-        axes[:, 0], (present, absent, np.maximum(present, absent) - np.minimum(present, absent)), rows, strict=True
-    ):
-        show_frame(axis, frame, row, result.geometry)
-    marks = (*result.landmarks, result.landmarks[0])
-    for column, (sign, maps) in zip(axes.T[1:], result.maps.items(), strict=True):
+    difference = np.maximum(present, absent) - np.minimum(present, absent)
+    for axis, frame, row in zip(axes[:, 0], (present, absent, difference), rows, strict=True):
+        show_frame(axis, frame, row, pair.geometry)
+    marks = (*pair.landmarks, pair.landmarks[0])
+    for column, (sign, maps) in zip(axes.T[1:], pair.maps.items(), strict=True):
         shown = [*maps, maps[0] - maps[1]]
         for axis, values, scale, row, own in zip(column, shown, (maps, maps, shown[2]), rows, marks, strict=True):
-            image = show_map(axis, values, float(scale.abs().max()), result.geometry)
+            image = show_map(axis, values, float(scale.abs().max()), pair.geometry)
             mark(axis, own)
             figure.colorbar(image, ax=axis).ax.tick_params(labelsize=8)
             if values.numel() == 1:  # fc has no map, only a number
@@ -114,7 +143,11 @@ def plot_activations(result: Explanation) -> Figure:
 
 
 def plot_interventions(effects: Sequence[Effect]) -> Figure:
-    """Each measure before the intervention, after it, and after a random one, with 95% intervals."""
+    """Each measure before the intervention, after it, and after a random one, with 95% intervals.
+
+    Args:
+        effects: The causal tests, such as an explanation's `interventions`.
+    """
     columns = min(len(effects), 4)
     figure, axes = grid(-(-len(effects) // columns), columns, (3.2, 3.0))
     for axis, effect in zip(axes.flat, effects, strict=False):
@@ -123,13 +156,8 @@ def plot_interventions(effects: Sequence[Effect]) -> Figure:
             ["before", "after", "after a\nrandom one"], [e.mean for e in estimates], color=[NEUTRAL, MAIN, CONTROL]
         )
         axis.vlines(range(3), [e.low for e in estimates], [e.high for e in estimates], color="black")
-        verdict = VERDICTS.get(effect.verdict, effect.verdict)
-        name, measure = (
-            intervention_name(effect.intervention, effect.target),
-            MEASURES[effect.intervention, effect.measure],
-        )
-        axis.set_title(f"{name}:\n{measure}", fontsize=9)
-        axis.text(0.5, 0.93, verdict, fontweight="bold", fontsize=10, ha="center", transform=axis.transAxes)
+        axis.set_title(effect.title.replace(": ", ":\n"), fontsize=9)
+        axis.text(0.5, 0.93, effect.verdict, fontweight="bold", fontsize=10, ha="center", transform=axis.transAxes)
         axis.margins(y=0.2)
     for axis in axes.flat[len(effects) :]:
         axis.set_axis_off()
