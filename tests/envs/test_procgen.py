@@ -104,9 +104,10 @@ def test_a_bad_state_or_action_never_reaches_procgen():
 
 
 def test_a_game_can_be_collected_while_another_is_being_made():
-    game = ProcGen().make(0)
-    closing = threading.Thread(target=game.raw.close)
-    with game.raw._ffi._lock:
+    pytest.importorskip("gym3")
+    env = ProcGen().make(0)._engine.env
+    closing = threading.Thread(target=env.close)
+    with env._ffi._lock:
         closing.start()
         closing.join(5)
         assert not closing.is_alive()
@@ -114,12 +115,18 @@ def test_a_game_can_be_collected_while_another_is_being_made():
 
 @pytest.mark.slow
 def test_environments_need_no_torch_and_print_no_notice():
-    program = "import sys, bimpala.envs.vector; bimpala.envs.ProcGen().gym().reset(); assert 'torch' not in sys.modules"
+    program = """
+import sys, bimpala.envs.vector
+bimpala.envs.ProcGen().make(0)
+assert "torch" not in sys.modules
+import stable_baselines3
+"""
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
 
 
 def test_the_gym_view_passes_gyms_own_checks(monkeypatch):
+    pytest.importorskip("gym")
     env = ProcGen().gym()
     from gym.utils.env_checker import check_env
 
@@ -128,12 +135,12 @@ def test_the_gym_view_passes_gyms_own_checks(monkeypatch):
 
 
 def test_the_gym_view_tells_a_cut_from_a_solved_level(maze):
-    env = ProcGen().gym(max_episode_steps=3)
+    env = ProcGen().gymnasium(max_episode_steps=3)
     first = env.reset(seed=4)[1]["level"]
     assert [env.step(4)[2:4] for _ in range(3)] == [(False, False), (False, False), (False, True)]
     assert env.reset()[1]["level"] != first
 
-    env = ProcGen().gym()
+    env = ProcGen().gymnasium()
     (frame, info), ended = env.reset(seed=4), False
     while not ended:
         frame, reward, ended, _, last = env.step(int(maze(frame[None])[0].argmax()))

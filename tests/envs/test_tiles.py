@@ -1,14 +1,17 @@
 """The maze that is drawn from tiles, against ProcGen itself."""
 
+import runpy
 import zlib
 
 import numpy as np
 import pytest
+from training import ROOT
 
+from bimpala import InputError
 from bimpala.envs import ProcGen
-from bimpala.envs.maze import Maze, render, state
-from bimpala.envs.maze.tile_game import TileMaze
-from bimpala.envs.maze.tiles import Tiles
+from bimpala.envs.maze import Maze, render
+from bimpala.envs.maze.tile_game import TileGame
+from bimpala.envs.maze.tiles import Canvas, Patches
 from bimpala.envs.vector import VectorEnv
 
 OPTIONS = [
@@ -23,13 +26,12 @@ OPTIONS = [
 
 
 class Real(ProcGen):
-    def fastest(self):
-        return self
+    tiled = False
 
 
 def pair(options, games, limit):
     fast = ProcGen(backgrounds=False, **options)
-    assert isinstance(fast.fastest(), TileMaze)
+    assert isinstance(fast.make(0), TileGame)
     return [VectorEnv(env, range(games), limit) for env in (fast, Real(backgrounds=False, **options))]
 
 
@@ -72,8 +74,8 @@ def test_a_state_of_either_kind_of_game_continues_alike_also_after_a_level_was_g
 
 
 def test_an_episode_times_out_at_procgens_step_also_from_one_of_its_states():
-    env = ProcGen(backgrounds=False)
-    real, fast = env.make(0), env.fastest().make(1)
+    real = Real(backgrounds=False).make(0)
+    fast = ProcGen(backgrounds=False).make(1)
     for _ in range(490):
         real.step(4)
     fast.set_state(real.get_state())
@@ -82,23 +84,48 @@ def test_an_episode_times_out_at_procgens_step_also_from_one_of_its_states():
 
 
 @pytest.mark.parametrize("mode", ["easy", "hard"])
-def test_any_grid_is_drawn_as_procgen_draws_it_from_tiles_that_were_seen_in_other_grids(mode):
-    tiles, random = Tiles(mode), np.random.default_rng(0)
-    game = ProcGen(mode=mode, backgrounds=False).make_level(0)
-    raw, frame, shown = game.raw_state(), tiles.blank[None].copy(), tiles.walls[None]
-    for _ in range(150):
-        cells = random.integers(3, size=shown.shape, dtype=np.uint8)
-        cells[0, random.integers(cells.size)] = random.choice([state.MOUSE_LEFT, state.MOUSE_RIGHT])
-        tiles.repaint(frame, shown, cells)
-        state.write(game, cells.tobytes(), raw)
-        assert np.array_equal(frame[0], game.frame)
-        shown = cells
+def test_every_tile_that_can_occur_is_procgens(mode):
+    """The table was made from other grids, so this also shows that a pixel depends on its cells alone."""
+    script = runpy.run_path(ROOT / "scripts" / "maze_tiles.py")
+    patches = Patches(mode)
+    ours = np.empty((1, 64, 64, 3), np.uint8)
+    canvas = Canvas(mode, ours)
+    met = np.zeros(patches.tile_count, bool)
+    for grid, frame in script["drawn_by_procgen"](mode, script["grids_with_every_tile"](patches, seed=1)):
+        canvas.show([grid.tobytes()])
+        assert np.array_equal(ours[0], frame)
+        met[patches.all_tiles(grid)] = True
+    # Each of a patch's n cells is open, a wall or cheese; or one of them holds the mouse, which faces either way.
+    sizes = [len(set(cover)) for cover in patches.covers.tolist()]
+    assert met.sum() == sum(3**n + 2 * n * 3 ** (n - 1) for n in sizes)
+
+
+def test_an_edited_maze_is_played_as_procgen_plays_it():
+    maze = Maze.from_text("\n".join(["M" + "." * 14, ".#C" + "#" * 12, *["." * 15] * 13]), level=5, backgrounds=False)
+    ours = maze.game()
+    real = Real(backgrounds=False).make_level(5)
+    maze.write(real)
+    for action in [5, 1, 7, 3, 1, 3, 3, 8, 4, 7, 5, 7, 5]:
+        assert Maze.of(ours) == Maze.of(real) and np.array_equal(ours.frame, real.frame)
+        assert ours.step(action) == real.step(action)
+    assert Maze.of(ours).floor == Maze.from_level(5).floor
+    with pytest.raises(InputError, match="25 cells wide"):
+        Maze.from_level(0, mode="hard").write(ours)
+
+
+def test_levels_have_the_same_content_if_they_have_the_same_walls_and_cheese():
+    env = ProcGen(max_size=5, random_start=True)
+    looks = [(maze.floor, maze.cheese) for maze in map(env.maze, range(80))]
+    contents = env.contents(range(80))
+    assert len(set(zip(looks, contents, strict=True))) == len(set(looks)) == len(set(contents)) < 80
+    assert ProcGen(max_size=3).contents([1]) == [-8839183575435933722]  # runs store these
+    assert ProcGen("heist").contents([1]) is None
 
 
 @pytest.mark.parametrize("mode", ["easy", "hard"])
 @pytest.mark.parametrize("count", [60, pytest.param(2000, marks=pytest.mark.slow)])
 def test_a_level_is_generated_as_procgen_generates_it(mode, count):
-    game = ProcGen(mode=mode, backgrounds=False).make(5)
+    game = Real(mode=mode, backgrounds=False).make(5)
     for _ in range(count):
         maze = Maze.from_level(game.level, mode=mode, backgrounds=False)
         assert maze == Maze.of(game) and np.array_equal(render([maze])[0], game.frame)
@@ -106,7 +133,7 @@ def test_a_level_is_generated_as_procgen_generates_it(mode, count):
 
 
 def test_our_options_give_the_frames_that_stored_runs_trained_on():
-    game = ProcGen(backgrounds=False, **OPTIONS[4]).fastest().make(3)
+    game = ProcGen(backgrounds=False, **OPTIONS[4]).make(3)
     checksum = 0
     for _ in range(200):
         checksum = zlib.crc32(game.frame, checksum)

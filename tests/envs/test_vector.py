@@ -1,8 +1,8 @@
 import time
 from contextlib import closing
-from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 from bimpala import RunError
@@ -10,8 +10,8 @@ from bimpala.envs import ProcGen, play
 from bimpala.envs.vector import VectorEnv
 
 
-def cpu_ticks(process):
-    return sum(map(int, Path(f"/proc/{process.pid}/stat").read_text().rsplit(")")[1].split()[11:13]))
+def cpu_seconds(process):
+    return sum(psutil.Process(process.pid).cpu_times()[:2])
 
 
 @pytest.mark.slow
@@ -24,9 +24,9 @@ def test_workers_give_the_same_steps_as_one_process_sleep_between_them_and_are_m
             alone.step(row), spread.step(row)
             assert np.array_equal(alone.frames, spread.frames) and np.array_equal(alone.table, spread.table)
         worker = spread.workers[0].process
-        before = cpu_ticks(worker)
+        before = cpu_seconds(worker)
         time.sleep(0.3)
-        assert cpu_ticks(worker) - before <= 2
+        assert cpu_seconds(worker) - before <= 0.03
         worker.kill()
         with pytest.raises(RunError, match=r"worker \d died \(exit code -9\)"):
             spread.step(actions[0])
@@ -46,3 +46,15 @@ def test_a_cut_episode_still_gets_the_reward_of_its_last_action(maze):
         envs.step([4])
         ends.append(bool(envs.table["ended"][0]))
     assert ends == 2 * ([False] * (len(actions) - 1) + [True])
+
+
+@pytest.mark.parametrize("cut_at_limit", [False, True])
+def test_the_step_limit_keeps_the_last_frame_if_asked_to(cut_at_limit):
+    env = ProcGen(backgrounds=False)
+    envs = VectorEnv(env, [0, 1], max_episode_steps=1, cut_at_limit=cut_at_limit)
+    envs.step([7, 7])
+    assert envs.table["ended"].all() and envs.table["cut"].tolist() == [cut_at_limit, cut_at_limit]
+    for seed in (0, 1):
+        game = env.make(seed)
+        game.step(7)
+        assert np.array_equal(envs.last_frames[seed], game.frame) == cut_at_limit

@@ -1,17 +1,20 @@
 """An `Environment` behind the interface of `gym.Env` or `gymnasium.Env`, which are alike."""
 
 import functools
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 
-from bimpala.envs.quiet import import_quietly
-from bimpala.errors import check_range
+from bimpala.errors import InputError, check_range
 
 
 @functools.cache
 def view_class(library: str) -> type:
-    module = import_quietly(library)
+    if find_spec(library) is None:  # Gym has no wheel, and comes only with some of ProcGen's packages
+        raise InputError("Gym is not installed: use `env.gymnasium()`, or pip install gym==0.26.2 gym-notices==0.0.8")
+    module = import_module(library)
     return type("GymView", (View, module.Env), {"_spaces": module.spaces})
 
 
@@ -31,7 +34,10 @@ class View:
         low, high = (0, 255) if env.dtype == "uint8" else (-np.inf, np.inf)
         self.observation_space = self._spaces.Box(low, high, env.shape, env.dtype)
         self.action_space = self._spaces.Discrete(env.actions)
-        self._env, self._limit, self._game, self._steps = env, max_episode_steps, env.make(seed), 0
+        self._env = env
+        self._limit = max_episode_steps
+        self._game = env.make(seed)
+        self._steps = 0
         self._frame = self._game.frame.copy()
 
     def reset(
@@ -42,7 +48,8 @@ class View:
             self._game = self._env.make(seed % 2**31)
         elif self._steps:
             self._game.reset()
-        self._steps, self._frame = 0, self._game.frame.copy()
+        self._steps = 0
+        self._frame = self._game.frame.copy()
         return self.render(), {"level": self._game.level}
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:

@@ -12,8 +12,7 @@ import numpy as np
 from jaxtyping import UInt8
 
 from bimpala.envs.base import Game
-from bimpala.envs.procgen import ProcGen
-from bimpala.envs.procgen_game import ProcGenGame
+from bimpala.envs.procgen_game import ProcGenGame, Rules
 from bimpala.envs.procgen_state import OPEN, entities_offset, has_backgrounds
 from bimpala.errors import InputError
 
@@ -23,7 +22,6 @@ Point = tuple[float, float]
 COLOURS = ("blue", "green", "red")
 TARGETS = (*(f"{colour} {thing}" for colour in COLOURS for thing in ("key", "lock")), "gem")
 QUADRANTS = ("bottom left", "bottom right", "top left", "top right")
-_HEADER = struct.pack("<ii5s", 0, 5, b"heist")
 _LOCK, _KEY, _GEM, _RING = 1, 2, 9, 11
 _WORDS, _TYPE, _COLOUR = 31, 6, 8  # of an entity, which begins with its x and y
 
@@ -51,23 +49,31 @@ class Heist:
     @classmethod
     def of(cls, game: Game) -> "Heist":
         """What a running game shows now."""
-        state = game.raw_state() if isinstance(game, ProcGenGame) else bytearray()
-        if not state.startswith(_HEADER):
-            raise InputError("this needs a game of heist, from ProcGen 0.10.7")
-        assert isinstance(game, ProcGenGame)
+        if not isinstance(game, ProcGenGame) or game.game != "heist":
+            raise InputError("this needs a game of heist, from ProcGen")
+        state = game.raw_state()
         start, words = _entities(state)
-        kinds, places = words[:, _TYPE], [(float(x), float(y)) for x, y in words[:, :2].view("<f4")]
-        slots, cells = int((kinds == _RING).sum()), struct.unpack_from("<i", state, start - 8)[0]
+        kinds = words[:, _TYPE]
+        places = [(float(x), float(y)) for x, y in words[:, :2].view("<f4")]
+        slots = int((kinds == _RING).sum())
+        cells = struct.unpack_from("<i", state, start - 8)[0]
         grid = np.frombuffer(state, "<i4", cells, len(state) - 4 * (cells + 4 + slots)).reshape(round(cells**0.5), -1)
         taken = {(int(x), int(y)) for (x, y), kind in zip(places, kinds, strict=True) if kind != _RING}
         free = tuple((x + 0.5, y + 0.5) for x, y in np.argwhere(grid.T == OPEN).tolist() if (x, y) not in taken)
         # A maze with few forks has fewer keys than its ring has slots.
         held = int(np.frombuffer(state, "<i4", slots, len(state) - 4 * (slots + 1)).sum())
         keys = held + int((kinds == _KEY).sum())
-        stage, gem = held + keys - int((kinds == _LOCK).sum()), places[kinds.tolist().index(_GEM)]
-        backgrounds = has_backgrounds(state)
-        mode = "easy" if len(grid) == 9 else "hard"
-        return cls(game.level, mode, backgrounds, len(grid), keys, stage, places[0], gem, free)
+        return cls(
+            level=game.level,
+            mode="easy" if len(grid) == 9 else "hard",
+            backgrounds=has_backgrounds(state),
+            size=len(grid),
+            keys=keys,
+            stage=held + keys - int((kinds == _LOCK).sum()),
+            player=places[0],
+            gem=places[kinds.tolist().index(_GEM)],
+            free=free,
+        )
 
     @property
     def keys_held(self) -> int:
@@ -92,12 +98,13 @@ class Heist:
 
     def game(self, *, four_moves: bool = False) -> ProcGenGame:
         """A ProcGen game that begins at this moment, with the player at rest."""
-        env = ProcGen("heist", mode=self.mode, backgrounds=self.backgrounds, four_moves=four_moves)
-        game = env.make_level(self.level)
+        game = ProcGenGame(Rules("heist", self.mode, self.backgrounds, four_moves), self.level)
         state = game.raw_state()
         start, words = _entities(state)
-        kinds, order = words[:, _TYPE], 2 * words[:, _COLOUR] + (words[:, _TYPE] == _LOCK)
-        words[0, :2], words[kinds == _GEM, :2] = np.array([self.player, self.gem], "<f4").view("<i4")
+        kinds = words[:, _TYPE]
+        order = 2 * words[:, _COLOUR] + (kinds == _LOCK)
+        words[0, :2] = np.array(self.player, "<f4").view("<i4")
+        words[kinds == _GEM, :2] = np.array(self.gem, "<f4").view("<i4")
         left = words[~np.isin(kinds, (_KEY, _LOCK)) | (order >= self.stage)]
         held = (np.arange((kinds == _RING).sum()) < self.keys_held).astype("<i4").tobytes()
         rest = state[start + words.nbytes : len(state) - 4 - len(held)] + held + state[-4:]

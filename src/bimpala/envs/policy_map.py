@@ -26,7 +26,12 @@ class PolicyMap:
 
 
 def policy_map(agent: Policy, maze: Maze) -> PolicyMap:
-    """Ask the agent about every cell where the mouse can stand."""
+    """Ask the agent about every cell where the mouse can stand.
+
+    Args:
+        agent: An agent that plays the maze.
+        maze: The maze, whose own mouse decides only which way the mouse faces.
+    """
     cells = maze.free
     check_in_view(agent, {line for cell in maze.floor for line in cell}, maze.size)
     return PolicyMap(maze, cells, *ask(agent, render([maze.with_mouse(cell) for cell in cells])))

@@ -1,14 +1,15 @@
 """ProcGen's 16 games. Everything is validated here, because ProcGen answers bad input by ending the process."""
 
 import inspect
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import numpy as np
+from jaxtyping import UInt8
 
 from bimpala.envs.actions import FOUR_MOVES
 from bimpala.envs.actions import MOVES as MOVES
-from bimpala.envs.base import Environment
+from bimpala.envs.base import Environment, Game
 from bimpala.envs.geometry import check_in_view
 from bimpala.envs.levels import MAX_SEED, Draws
 from bimpala.envs.maze.editor import Maze
@@ -16,9 +17,11 @@ from bimpala.envs.maze.facts import OF_THE_START, maze_facts
 from bimpala.envs.maze.games import MazeGame
 from bimpala.envs.maze.layouts import Layouts
 from bimpala.envs.maze.state import WORLD_SIZES
-from bimpala.envs.maze.tile_game import TIMEOUT, TileMaze
+from bimpala.envs.maze.tile_game import TIMEOUT, TileGame
+from bimpala.envs.maze.tiles import Canvas
 from bimpala.envs.mixing import Mixing
 from bimpala.envs.procgen_game import ChosenGame, ProcGenGame, Rules
+from bimpala.envs.procgen_library import package
 from bimpala.envs.task import PROCGEN, Task, task_of
 from bimpala.errors import InputError, check_range, choice, integer
 
@@ -44,7 +47,7 @@ class ProcGen(Mixing, Environment):
         mode: easy or hard.
         start_level: The first level seed.
         num_levels: How many levels to draw from; 0 means all of them, from level 0.
-        backgrounds: Whether to draw background pictures.
+        backgrounds: Whether to draw background pictures. Without them, the maze does not need ProcGen to be installed.
         four_moves: Offer only left, down, up and right, as actions 0 to 3, in place of ProcGen's 15.
         max_size: In the maze, the largest side, in cells; odd. A larger level stands for a smaller one.
         random_start: In the maze, start in an open cell drawn with the level's number, not in the bottom left corner.
@@ -85,15 +88,10 @@ class ProcGen(Mixing, Environment):
             raise InputError(f"sizes, random_start and corner_share are options of the maze, not of {self.game}")
         check_range("corner_share", corner_share or 0, 0, 1)
         self.corner_share = None if corner_share is None else float(corner_share)
-        largest = WORLD_SIZES[self.mode]
-        for name, size in (("max_size", max_size), ("min_size", min_size)):
-            if size is not None and size not in range(3, largest + 1, 2):
-                raise InputError(f"{name} must be odd and between 3 and {largest}, not {size}")
-            largest = int(size or largest)
+        self.max_size = _side("max_size", max_size, WORLD_SIZES[self.mode])
+        self.min_size = _side("min_size", min_size, self.max_size or WORLD_SIZES[self.mode])
         if vary_start and not random_start:
             raise InputError("vary_start needs random_start")
-        self.min_size = min_size and int(min_size)
-        self.max_size = max_size and int(max_size)
         self.random_start = random_start
         self.vary_start = vary_start
         self.start_level = start_level
@@ -172,34 +170,41 @@ class ProcGen(Mixing, Environment):
             names += ["min_size", "max_size", "random_start", "corner_share"]
         return cls(game, mode=mode or trained["mode"], **{name: trained[name] for name in names})
 
-    def make(self, seed: int) -> ProcGenGame:
+    def make(self, seed: int) -> Game:
         check_range("seed", seed, 0, MAX_SEED)
         return self._game(Draws(int(seed), self.start_level, self.num_levels, self.level_mix), self.vary_start)
 
-    def make_level(self, level: int) -> ProcGenGame:
+    def make_level(self, level: int) -> Game:
         check_range("level", level, 0, MAX_SEED - 1)
         return self._game(Draws(0, int(level), 1), vary_start=False)
 
-    def _game(self, draws: Draws, vary_start: bool) -> ProcGenGame:
-        if self._layouts.edited:
-            return MazeGame(self._rules, draws, self._layouts, vary_start)
-        if self.more_of is not None:
+    def _game(self, draws: Draws, vary_start: bool) -> Game:
+        layouts = self._layouts
+        chosen = layouts.edited or self.more_of is not None
+        if self.tiled:
+            # With one level to play, ProcGen's order of levels is not worth the seeding of its generator.
+            return TileGame(self._rules, draws, layouts, chosen=chosen or draws.count == 1, vary_start=vary_start)
+        if layouts.edited:
+            return MazeGame(self._rules, draws, layouts, vary_start)
+        if chosen:
             return ChosenGame(self._rules, draws)
         return ProcGenGame(self._rules, draws.first, draws.count, draws.seed, draws.mix.without)
 
-    def fastest(self) -> Environment:
-        if self.game != "maze" or self.backgrounds or self.subclass:
-            return self
-        return TileMaze(
-            self,
-            self._rules,
-            self._layouts,
-            first=self.start_level,
-            count=self.num_levels,
-            mix=lambda: self.level_mix,
-            chosen=self._layouts.edited or self.more_of is not None,
-            vary_start=self.vary_start,
-        )
+    @property
+    def tiled(self) -> bool:
+        """Whether its games are our copy of the maze, which needs no ProcGen."""
+        return self.game == "maze" and not self.backgrounds
+
+    @property
+    def drawn_by(self) -> str:
+        """The package that draws its frames."""
+        return "bimpala's tiles" if self.tiled else package()
+
+    def painter(self, frames: UInt8[np.ndarray, "game 64 64 3"]) -> Callable[[Sequence[Game]], None]:
+        if not self.tiled or self.subclass:
+            return super().painter(frames)
+        canvas = Canvas(self.mode, frames)
+        return lambda games: canvas.show([game.cells for game in cast(Sequence[TileGame], games)])
 
     @property
     def _rules(self) -> Rules:
@@ -253,3 +258,11 @@ class ProcGen(Mixing, Environment):
 
     def __repr__(self) -> str:
         return f"ProcGen({', '.join(f'{name}={value!r}' for name, value in self.options.items())})"
+
+
+def _side(name: str, size: int | None, largest: int) -> int | None:
+    if size is None:
+        return None
+    if size not in range(3, largest + 1, 2):
+        raise InputError(f"{name} must be odd and between 3 and {largest}, not {size}")
+    return int(size)

@@ -4,27 +4,20 @@ Each is a ProcGen object of its own, which costs a few microseconds a step. In r
 stepping the others, and a run does not depend on how its games are spread over processes.
 """
 
-import functools
-import platform
 import struct
-import threading
 import zlib
 from collections.abc import Container
 from dataclasses import dataclass, replace
-from importlib import metadata
-from types import ModuleType
-from typing import Any
 
-import numpy as np
-
-from bimpala.envs import procgen_state
+from bimpala.envs import procgen_library, procgen_state
 from bimpala.envs.actions import ACTION_NAMES, FOUR_MOVES
 from bimpala.envs.base import Game
 from bimpala.envs.levels import Draws
-from bimpala.envs.quiet import import_quietly
-from bimpala.errors import InputError, RunError, first_line
+from bimpala.envs.procgen_library import package as package
+from bimpala.errors import InputError
 
-_FORCED_RESET = np.array([-1])
+_PLACE = struct.Struct("<5q")  # the three numbers of a game's draws, `begun`, and the steps since the last edit
+_LEVEL = struct.Struct("<q")
 
 
 @dataclass(frozen=True)
@@ -43,7 +36,7 @@ class Rules:
 
 
 class ProcGenGame(Game):
-    """ProcGen itself draws its levels. `raw` is ProcGen's own object; after changing it, call `observe`.
+    """ProcGen itself draws its levels.
 
     Attributes:
         source: The level of plain ProcGen that `frame` shows. It is `level`, unless the maze has limits of size.
@@ -53,26 +46,16 @@ class ProcGenGame(Game):
         self.game = rules.game
         self.actions = len(rules.keys)
         self.without = without
-        self._keys = np.array(rules.keys)[:, None]
-        self.raw = _library()[0].ProcgenGym3Env(
-            1,
-            rules.game,
-            distribution_mode=rules.mode,
-            use_backgrounds=bool(rules.backgrounds),
-            rand_seed=int(seed),
-            start_level=int(first),
-            num_levels=int(count),
-            num_threads=0,
+        self._keys = rules.keys
+        self._engine = procgen_library.start(
+            rules.game, mode=rules.mode, backgrounds=rules.backgrounds, seed=seed, first=first, count=count
         )
-        # cffi looks a function up under a lock. If the garbage collector closed this game while that lock was held
-        # for another, looking this one up then would deadlock.
-        _ = self.raw._c_lib.libenv_close
         self.observe()
         if rules.game == "miner":
             # Miner counts its diamonds only after a step, so a new game takes a first step onto the exit for a win.
             state = self.raw_state()
             state[-8:-4] = (1).to_bytes(4, "little")  # the count is the last word before the end mark
-            self.raw.set_state([bytes(state)])
+            self._engine.set_state(bytes(state))
             self.observe()
         self._skip()
 
@@ -81,18 +64,18 @@ class ProcGenGame(Game):
         return self.source
 
     def observe(self) -> tuple[float, bool, bool]:
-        reward, observation, first = self.raw.observe()
-        self.frame = observation["rgb"][0]
-        if first[0]:
-            info = self.raw.get_info()[0]
-            self.source = int(info["level_seed"])
-            return float(reward[0]), True, bool(info["prev_level_complete"])
-        return float(reward[0]), False, False
+        sight = self._engine.observe()
+        self.frame = sight.frame
+        if not sight.first:
+            return sight.reward, False, False
+        info = self._engine.info()
+        self.source = int(info["level_seed"])
+        return sight.reward, True, bool(info["prev_level_complete"])
 
     def step(self, action: int) -> tuple[float, bool, bool]:
         if not 0 <= action < self.actions:
             raise InputError(f"an action must be between 0 and {self.actions - 1}, not {action}")
-        self.raw.act(self._keys[action])
+        self._engine.act(self._keys[action])
         outcome = self.observe()
         self._skip()
         return outcome
@@ -113,7 +96,7 @@ class ProcGenGame(Game):
         self.set_raw_state(procgen_state.without_generators(state))
 
     def _force_reset(self) -> None:
-        self.raw.act(_FORCED_RESET)
+        self._engine.act(procgen_library.FORCED_RESET)
         self.observe()
 
     def _skip(self) -> None:
@@ -124,39 +107,78 @@ class ProcGenGame(Game):
         return sealed(self.game, bytes(self.raw_state()))
 
     def set_state(self, state: bytes) -> None:
-        self._load(self._opened(self.game, state))
+        self._load(opened(self.game, self.game, state))
 
     def raw_state(self) -> bytearray:
         """The state as ProcGen writes it."""
-        buffer = _state_buffer(self.raw._ffi, threading.get_ident())
-        return bytearray(self.raw._ffi.buffer(buffer, self.raw.call_c_func("get_state", 0, buffer, len(buffer))))
+        return self._engine.get_state()
 
     def set_raw_state(self, state: bytes | bytearray) -> None:
         """Nothing is checked: bad bytes end the process."""
-        self.raw.set_state([bytes(state)])
+        self._engine.set_state(bytes(state))
         self.observe()
 
     def _load(self, state: bytes) -> None:
         self.set_raw_state(state)
-        self.source = int(self.raw.get_info()[0]["level_seed"])
+        self.source = int(self._engine.info()["level_seed"])
 
-    def _opened(self, seal: str, state: bytes) -> bytes:
-        if (content := unsealed(seal, state)) is None:
-            raise InputError(f"this is not a saved state of {self.game}, or it is damaged")
-        return content
+
+@dataclass(frozen=True)
+class ChosenState:
+    """What a `ChosenGame` saves.
+
+    Attributes:
+        seed, first, count: Those of its draws.
+        given: The level that it was told to play, in place of the one that it drew.
+        written: The last state that was written into ProcGen.
+        taken: The actions since.
+    """
+
+    seed: int
+    first: int
+    count: int
+    begun: int
+    given: int | None
+    written: bytes
+    taken: bytes
+
+    def to_bytes(self, game: str) -> bytes:
+        content = (
+            _PLACE.pack(self.seed, self.first, self.count, self.begun, len(self.taken)) + self.taken + self.written
+        )
+        if self.given is None:
+            return sealed(f"edited {game}", content)
+        return sealed(f"given {game}", _LEVEL.pack(self.given) + content)
+
+    @classmethod
+    def from_bytes(cls, game: str, state: bytes) -> "ChosenState":
+        given = None
+        content = unsealed(f"given {game}", state)
+        if content is None:
+            content = opened(game, f"edited {game}", state)
+        else:
+            (given,) = _LEVEL.unpack_from(content)
+            content = content[_LEVEL.size :]
+        seed, first, count, begun, steps = _PLACE.unpack_from(content)
+        rest = content[_PLACE.size :]
+        return cls(seed, first, count, begun, given, written=rest[steps:], taken=rest[:steps])
+
+    def draws(self, like: Draws) -> Draws:
+        """Its draws, with the mix of levels of `like`, which is not saved."""
+        return replace(like, seed=self.seed, first=self.first, count=self.count)
+
+    def level(self, like: Draws) -> int:
+        return self.draws(like).level(self.begun - 1) if self.given is None else self.given
 
 
 class ChosenGame(ProcGenGame):
     """We draw its levels. As each begins, one edit tells ProcGen which comes next.
 
-    Its state is the last one written into ProcGen, and the actions since. So edit it by `set_raw_state`, not by `raw`.
+    Its state is the last one written into ProcGen, and the actions since.
 
     Attributes:
         begun: How many episodes it has begun.
     """
-
-    _PLACE = struct.Struct("<5q")  # the three numbers of its draws, `begun`, and the steps since the last edit
-    _LEVEL = struct.Struct("<q")
 
     def __init__(self, rules: Rules, draws: Draws) -> None:
         self.draws = draws
@@ -211,21 +233,18 @@ class ChosenGame(ProcGenGame):
 
     def get_state(self) -> bytes:
         # Asking ProcGen takes as long as two steps, and an overlapped run saves every game in every iteration.
-        place = self._PLACE.pack(self.draws.seed, self.draws.first, self.draws.count, self.begun, len(self._taken))
-        state = place + self._taken + self._written
-        if self.level == self.draws.level(self.begun - 1):
-            return sealed(f"edited {self.game}", state)
-        return sealed(f"given {self.game}", self._LEVEL.pack(self.level) + state)
+        draws = self.draws
+        given = None if self.level == draws.level(self.begun - 1) else self.level
+        saved = ChosenState(draws.seed, draws.first, draws.count, self.begun, given, self._written, bytes(self._taken))
+        return saved.to_bytes(self.game)
 
     def set_state(self, state: bytes) -> None:
-        given = unsealed(f"given {self.game}", state)
-        state = self._opened(f"edited {self.game}", state) if given is None else given[self._LEVEL.size :]
-        seed, first, count, self.begun, steps = self._PLACE.unpack_from(state)
-        self.draws = replace(self.draws, seed=seed, first=first, count=count)
-        self._level = self.draws.level(self.begun - 1) if given is None else self._LEVEL.unpack_from(given)[0]
-        rest = state[self._PLACE.size :]
-        self._load(rest[steps:])
-        for action in rest[:steps]:
+        saved = ChosenState.from_bytes(self.game, state)
+        self.draws = saved.draws(self.draws)
+        self.begun = saved.begun
+        self._level = saved.level(self.draws)
+        self._load(saved.written)
+        for action in saved.taken:
             self.step(action)
 
 
@@ -238,27 +257,8 @@ def unsealed(seal: str, state: bytes) -> bytes | None:
     return state[4:] if state == sealed(seal, state[4:]) else None
 
 
-@functools.lru_cache(8)
-def _state_buffer(ffi: Any, thread: int) -> Any:
-    """As large as ProcGen's own, which it clears anew for each state, at the cost of a step."""
-    return ffi.new("char[]", 2**20)
-
-
-@functools.cache
-def package() -> str:
-    """The name and version of the installed ProcGen. Two packages provide it, and they draw some games differently."""
-    found = (each for name in ("procgen", "procgen-mirror") for each in metadata.distributions(name=name))
-    return " and ".join(dict.fromkeys(f"{each.name} {each.version}" for each in found)) or "a procgen without metadata"
-
-
-@functools.cache
-def _library() -> tuple[ModuleType, object]:
-    """ProcGen, and one game kept alive: without any, the library unloads and takes seconds to load again."""
-    try:
-        procgen = import_quietly("procgen")
-        return procgen, procgen.ProcgenGym3Env(1, "maze", distribution_mode="easy", rand_seed=0, num_threads=0)
-    except ImportError as error:
-        name = "procgen" if platform.python_version_tuple()[1] == "10" else "procgen-mirror"
-        raise RunError(f"ProcGen is not installed (it needs x86-64): pip install {name}==0.10.7") from error
-    except OSError as error:
-        raise RunError(f"ProcGen cannot load ({first_line(error)}): apt-get install libgl1 libglib2.0-0") from error
+def opened(game: str, seal: str, state: bytes) -> bytes:
+    """The content of a state that must have this seal."""
+    if (content := unsealed(seal, state)) is None:
+        raise InputError(f"this is not a saved state of {game}, or it is damaged")
+    return content

@@ -13,7 +13,8 @@ OPEN = 100  # a cell of the grid that holds nothing
 _BACKGROUNDS = 4  # this and the next two: places among the options
 _LEVEL_RANGE = 13
 _OPTIONS = 17
-_CLOCK = 13  # this and the next: places among the words of the episode
+_LEVEL = 5  # this and the next two: places among the words of the episode
+_CLOCK = 13
 _EPISODE = 15
 
 
@@ -34,6 +35,11 @@ def level_generator(state: bytearray) -> list[int]:
     """The Mersenne Twister that draws those levels: its 624 words, and its place among them."""
     start = _generators(state).start
     return [int(number) for number in state[start + 8 : start + 8 + word(state, start + 4)].split()]
+
+
+def level(state: bytearray) -> int:
+    """The level that is being played."""
+    return word(state, _generators(state).stop + 4 * _LEVEL)
 
 
 def clock(state: bytearray) -> int:

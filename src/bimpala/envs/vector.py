@@ -51,10 +51,16 @@ class VectorEnv:
     Where the table says `cut`, the game itself ran out of time, and `last_frames[i]` is where it stood.
 
     An episode that reaches `max_episode_steps` ends like any other, after its last action has had its effect.
+    With `cut_at_limit`, the table says `cut` for it too.
     """
 
     def __init__(
-        self, env: Environment, seeds: Sequence[int], max_episode_steps: int | None = None, workers: int = 0
+        self,
+        env: Environment,
+        seeds: Sequence[int],
+        max_episode_steps: int | None = None,
+        workers: int = 0,
+        cut_at_limit: bool = False,
     ) -> None:
         self.workers: list[Worker] = []
         self._parts = [slice(a, b) for a, b in pairwise(np.linspace(0, len(seeds), workers + 1, dtype=int))]
@@ -64,7 +70,7 @@ class VectorEnv:
             file.truncate(len(seeds) * (_COLUMNS.itemsize + 2 * frame_bytes))
             memory = file.fileno()
             self.table, self.frames, self.last_frames = _views(memory, env, len(seeds))
-            games = partial(_Games, env, seeds, max_episode_steps, memory)
+            games = partial(_Games, env, seeds, max_episode_steps, cut_at_limit, memory)
             self._local = None if workers else games(slice(None))
             try:
                 for i, part in enumerate(self._parts):
@@ -112,10 +118,13 @@ def _views(descriptor: int, env: Environment, count: int) -> tuple[np.ndarray, .
 class _Games:
     """The games of one process, and their rows of the shared arrays."""
 
-    def __init__(self, env: Environment, seeds: Sequence[int], limit: int | None, memory: int, part: slice) -> None:
+    def __init__(
+        self, env: Environment, seeds: Sequence[int], limit: int | None, cut_at_limit: bool, memory: int, part: slice
+    ) -> None:
         env = env.fastest()
         self.games = [env.make(seed) for seed in seeds[part]]
         self.limit = limit
+        self.cut_at_limit = cut_at_limit
         self.table, self.frames, self.last_frames = (view[part] for view in _views(memory, env, len(seeds)))
         frame = self.games[0].frame
         if frame.shape != tuple(env.shape) or frame.dtype != env.dtype:
@@ -133,20 +142,24 @@ class _Games:
     def step(self) -> None:
         rewards = []
         ends = []
+        cuts = []
         steps = self.table["episode_step"] + 1
         for game, action, step in zip(self.games, self.table["action"].tolist(), steps.tolist(), strict=True):
             reward, ended, _ = game.step(action)
+            last_frame = game.cut
             if step == self.limit and not ended:
+                last_frame = game.frame.copy() if self.cut_at_limit else None
                 game.reset()
                 ended = True
+            if last_frame is not None:
+                self.last_frames[len(cuts)] = last_frame
             rewards.append(reward)
             ends.append(ended)
+            cuts.append(last_frame is not None)
         self.table["reward"] = rewards
         self.table["ended"] = ends
+        self.table["cut"] = cuts
         self.table["episode_step"] = np.where(ends, 0, steps)
-        self.table["cut"] = [game.cut is not None for game in self.games]
-        for i in np.flatnonzero(self.table["cut"]):
-            self.last_frames[i] = self.games[i].cut
         self.observe()
 
     def begin(self, levels: list[int]) -> None:

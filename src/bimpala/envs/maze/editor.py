@@ -18,16 +18,16 @@ from bimpala.envs import procgen_state
 from bimpala.envs.actions import FOUR_MOVES, MOVES
 from bimpala.envs.base import Game
 from bimpala.envs.geometry import WHOLE_FRAME, Geometry, Landmarks
-from bimpala.envs.levels import MAX_SEED
+from bimpala.envs.levels import MAX_SEED, Draws
 from bimpala.envs.maze import state
 from bimpala.envs.maze.layouts import Layouts
-from bimpala.envs.maze.state import CHEESE, MOUSE_LEFT, MOUSE_RIGHT, OPEN, WALL, WORLD_SIZES, Cells
+from bimpala.envs.maze.state import CHEESE, MOUSE_LEFT, MOUSE_RIGHT, OPEN, STEPS, WALL, WORLD_SIZES, Cells
+from bimpala.envs.maze.tile_game import TileGame
 from bimpala.envs.maze.tiles import draw_mazes
 from bimpala.envs.procgen_game import ProcGenGame, Rules
 from bimpala.errors import InputError, check_range, choice, integer
 
 Cell = tuple[int, int]
-STEPS = {"left": (-1, 0), "down": (0, -1), "up": (0, 1), "right": (1, 0)}
 _ACTION_STEPS = {action: STEPS[move] for move, actions in MOVES.items() for action in actions}
 _WORLDS = {mode: frozenset(product(range(size), repeat=2)) for mode, size in WORLD_SIZES.items()}
 
@@ -44,6 +44,7 @@ class Maze:
         floor: The open cells; all others are walls.
         mode: easy (a world of 15×15) or hard (25×25).
         level: The level of plain ProcGen whose background picture is drawn.
+        backgrounds: Whether to draw that picture, which needs ProcGen to be installed.
         facing: left or right. The mouse's picture turns with its last sideways move.
     """
 
@@ -74,7 +75,13 @@ class Maze:
 
     @classmethod
     def from_level(cls, level: int, *, mode: str = "easy", backgrounds: bool = True) -> "Maze":
-        """A ProcGen level as it begins."""
+        """A ProcGen level as it begins.
+
+        Args:
+            level: The level's number.
+            mode: easy or hard.
+            backgrounds: Whether it is drawn with its background picture.
+        """
         level = integer("level", level, 0, MAX_SEED - 1)
         return cls.from_cells(Layouts(choice("mode", mode, WORLD_SIZES)).cells(level), level, backgrounds)
 
@@ -82,6 +89,8 @@ class Maze:
     def of(cls, game: Game) -> "Maze":
         """The maze that a running game shows now."""
         game = _checked(game)
+        if isinstance(game, TileGame):
+            return cls.from_cells(game.cells, game.source, backgrounds=False)
         raw = game.raw_state()
         return cls.from_cells(state.read(raw), game.source, procgen_state.has_backgrounds(raw))
 
@@ -117,14 +126,20 @@ class Maze:
     def from_text(cls, text: str, *, mode: str | None = None, level: int = 0, backgrounds: bool = True) -> "Maze":
         """Read rows of `#` (wall), `.` (open), `M` (mouse) and `C` (cheese), and centre them in a world of walls.
 
-        By default the world is the easy one if the rows fit in it.
+        Args:
+            text: The rows, top row first.
+            mode: easy or hard. By default the world is the easy one if the rows fit in it.
+            level: The level whose background picture is drawn.
+            backgrounds: Whether to draw that picture.
         """
         rows = _rows(text)
-        width, height = len(rows[0]), len(rows)
+        width = len(rows[0])
+        height = len(rows)
         mode = choice("mode", mode or ("easy" if max(width, height) <= WORLD_SIZES["easy"] else "hard"), WORLD_SIZES)
         if max(width, height) > (size := WORLD_SIZES[mode]):
             raise InputError(f"this maze is {width}×{height}, but the {mode} world is {size}×{size}")
-        left, bottom = (size - width) // 2, (size - height) // 2
+        left = (size - width) // 2
+        bottom = (size - height) // 2
         marks = {(left + x, bottom + y): mark for y, row in enumerate(reversed(rows)) for x, mark in enumerate(row)}
         mice, cheeses = ([cell for cell, mark in marks.items() if mark == wanted] for wanted in "MC")
         if len(mice) != 1 or len(cheeses) > 1:
@@ -171,7 +186,8 @@ class Maze:
         Among equally short paths it prefers left, then down, up and right.
         """
         cell = self.cheese if goal is None else check_cell(goal, self.mode)
-        paths, waiting = {self.mouse: [self.mouse]}, deque([self.mouse])
+        paths = {self.mouse: [self.mouse]}
+        waiting = deque([self.mouse])
         while waiting and cell not in paths:
             x, y = waiting.popleft()
             for dx, dy in STEPS.values():
@@ -197,7 +213,8 @@ class Maze:
         for action in (FOUR_MOVES[move] for move in actions) if four_moves else actions:
             if trail[-1] == self.cheese:
                 break
-            (x, y), (dx, dy) = trail[-1], _ACTION_STEPS.get(int(action), (0, 0))
+            x, y = trail[-1]
+            dx, dy = _ACTION_STEPS.get(int(action), (0, 0))
             trail.append((x + dx, y + dy) if (x + dx, y + dy) in self.floor else (x, y))
         return trail
 
@@ -234,20 +251,29 @@ class Maze:
         across, down = (int((first + index * step + 0.5) * self.size / 64) for index in (column, row))
         return across, self.size - 1 - down
 
-    def game(self, *, four_moves: bool = False) -> ProcGenGame:
-        """A ProcGen game that begins in this maze. Its later episodes are the unedited level."""
-        game = ProcGenGame(Rules("maze", self.mode, self.backgrounds, four_moves), self.level)
+    def game(self, *, four_moves: bool = False) -> Game:
+        """A game that begins in this maze. Its later episodes are the unedited level."""
+        rules = Rules("maze", self.mode, self.backgrounds, four_moves)
+        game: Game
+        if self.backgrounds:
+            game = ProcGenGame(rules, self.level)
+        else:
+            game = TileGame(rules, Draws(0, self.level, 1), Layouts(self.mode))
         self.write(game)
         return game
 
-    def write(self, game: ProcGenGame) -> None:
+    def write(self, game: Game) -> None:
         """Put the walls, the mouse and the cheese into a running game, which keeps its background and its clock."""
-        state.write(_checked(game), self.to_cells())
+        game = _checked(game)
+        if isinstance(game, TileGame):
+            game.write(self.to_cells())
+        else:
+            state.write(game, self.to_cells())
 
 
 def landmarks_along(game: Game, actions: Iterable[int]) -> list[Landmarks]:
     """Those of a maze as it is now, and after each action. Other games have none."""
-    if not isinstance(game, ProcGenGame) or game.game != "maze":
+    if not isinstance(game, ProcGenGame | TileGame) or game.game != "maze":
         return [{} for _ in (None, *actions)]
     maze = Maze.of(game)
     trail = maze.walk(actions, four_moves=game.actions == len(FOUR_MOVES))
@@ -255,7 +281,11 @@ def landmarks_along(game: Game, actions: Iterable[int]) -> list[Landmarks]:
 
 
 def render(mazes: Sequence[Maze]) -> UInt8[np.ndarray, "maze 64 64 3"]:
-    """Each maze as ProcGen draws it."""
+    """Each maze as ProcGen draws it.
+
+    Args:
+        mazes: The mazes to draw. Only those with backgrounds need ProcGen to be installed.
+    """
     frames = np.empty((len(mazes), 64, 64, 3), np.uint8)
     start = 0
     for (mode, background), group in groupby(mazes, lambda maze: (maze.mode, maze.level if maze.backgrounds else None)):
@@ -285,8 +315,8 @@ def check_cell(cell: Any, mode: str | None) -> Cell:
     return x, y
 
 
-def _checked(game: Game) -> ProcGenGame:
-    if not isinstance(game, ProcGenGame):
+def _checked(game: Game) -> ProcGenGame | TileGame:
+    if not isinstance(game, ProcGenGame | TileGame):
         raise InputError(f"the maze editor needs a ProcGen game, not a {type(game).__name__}")
     return game
 

@@ -18,6 +18,7 @@ from bimpala.errors import InputError
 Cells = bytes | bytearray
 OPEN, WALL, CHEESE, MOUSE_LEFT, MOUSE_RIGHT = CONTENTS = range(5)
 WORLD_SIZES = {"easy": 15, "hard": 25}  # in cells
+STEPS = {"left": (-1, 0), "down": (0, -1), "up": (0, 1), "right": (1, 0)}
 _IN_GRID = np.array([procgen_state.OPEN, 51, 2, procgen_state.OPEN, procgen_state.OPEN])  # ProcGen's code for each
 _HEADER = struct.pack("<ii4s", 0, 4, b"maze")
 _REFLECTED = 15  # the word of an entity
@@ -34,6 +35,12 @@ def mouse_in(cells: Cells) -> int:
     return max(cells.find(MOUSE_LEFT), cells.find(MOUSE_RIGHT))
 
 
+def check_world(cells: Cells, world: int) -> None:
+    """Refuse a maze that does not fit a game whose world has this side."""
+    if len(cells) != world**2:
+        raise InputError(f"this maze's world is {math.isqrt(len(cells))} cells wide, but the game's is {world}")
+
+
 def read(state: bytearray) -> bytearray:
     views = _views(state)
     cells = np.select([views.grid == _IN_GRID[WALL], views.grid == _IN_GRID[CHEESE]], [WALL, CHEESE], OPEN)
@@ -45,8 +52,7 @@ def read(state: bytearray) -> bytearray:
 def put(state: bytearray, cells: Cells) -> None:
     views = _views(state)
     world = math.isqrt(len(views.grid))
-    if len(cells) != len(views.grid):
-        raise InputError(f"this maze's world is {math.isqrt(len(cells))} cells wide, but the game's is {world}")
+    check_world(cells, world)
     y, x = divmod(mouse_in(cells), world)
     views.grid[:] = _IN_GRID[np.frombuffer(cells, np.uint8)]
     views.position[:] = x + 0.5, y + 0.5

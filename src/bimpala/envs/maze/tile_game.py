@@ -2,24 +2,21 @@
 
 import functools
 import struct
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import replace
-from typing import cast
 
 import numpy as np
-from jaxtyping import UInt8
 
 from bimpala.envs import procgen_state
 from bimpala.envs.actions import MOVES
-from bimpala.envs.base import Environment, Frame, Game
-from bimpala.envs.levels import MAX_SEED, Draws, Mix
+from bimpala.envs.base import Frame, Game
+from bimpala.envs.levels import MAX_SEED, Draws
 from bimpala.envs.maze import state
-from bimpala.envs.maze.editor import STEPS
 from bimpala.envs.maze.layouts import Layouts, Twister
-from bimpala.envs.maze.state import CHEESE, MOUSE_LEFT, MOUSE_RIGHT, OPEN, WALL, WORLD_SIZES
-from bimpala.envs.maze.tiles import Canvas, draw_mazes
-from bimpala.envs.procgen_game import ChosenGame, ProcGenGame, Rules, sealed, unsealed
-from bimpala.errors import InputError, check_range
+from bimpala.envs.maze.state import CHEESE, MOUSE_LEFT, MOUSE_RIGHT, OPEN, STEPS, WALL, WORLD_SIZES, Cells
+from bimpala.envs.maze.tiles import draw_mazes
+from bimpala.envs.procgen_game import ChosenState, Rules, sealed, unsealed
+from bimpala.errors import InputError
 
 REWARD = 10.0
 TIMEOUT = 500
@@ -28,79 +25,54 @@ _PLACE = struct.Struct("<6q")  # the three numbers of a game's draws, the episod
 _FACING = {"left": MOUSE_LEFT, "right": MOUSE_RIGHT}
 
 
-class TileMaze(Environment):
-    """Stands in for `real`, whose levels it shares and whose saved states it opens.
+class TileGame(Game):
+    """Its frame is drawn only when it is asked for. It also opens the states that ProcGen's own games saved.
 
     Args:
-        first, count, mix: The levels of training.
-        chosen: Whether we draw those, as `ChosenGame` does. Otherwise they come in ProcGen's own order.
+        chosen: Whether its levels are those of `draws`, as in a `ChosenGame`, or come in ProcGen's own order.
+        vary_start: Whether a level has a new random start each time that it is met.
     """
 
-    def __init__(
-        self,
-        real: Environment,
-        rules: Rules,
-        layouts: Layouts,
-        *,
-        first: int,
-        count: int,
-        mix: Callable[[], Mix],
-        chosen: bool,
-        vary_start: bool,
-    ) -> None:
-        self.actions = len(rules.keys)
-        self.layouts = layouts
-        self.moves = _moves(rules)
-        self._real = real
-        self._first = first
-        self._count = count
-        self._mix = mix
-        self._chosen = chosen
-        self._vary_start = vary_start
-
-    def make(self, seed: int) -> "TileGame":
-        check_range("seed", seed, 0, MAX_SEED)
-        twister = None
-        if not self._chosen:
-            twister = Twister()
-            twister.seed(seed)
-            twister.seed(twister.numbers())  # ProcGen gives each game a seed of its own
-        return TileGame(self, Draws(int(seed), self._first, self._count, self._mix()), twister, self._vary_start)
-
-    def make_level(self, level: int) -> "TileGame":
-        check_range("level", level, 0, MAX_SEED - 1)
-        return TileGame(self, Draws(0, int(level), 1), None, False)
-
-    def painter(self, frames: UInt8[np.ndarray, "game 64 64 3"]) -> Callable[[Sequence[Game]], None]:
-        canvas = Canvas(self.layouts.mode, frames)
-        return lambda games: canvas.show([game.cells for game in cast(Sequence[TileGame], games)])
-
-    @functools.cached_property
-    def reader(self) -> ProcGenGame:
-        """A game of ProcGen's, to open the states that such games saved."""
-        return cast(ProcGenGame, self._real.make(0))
-
-
-class TileGame(Game):
-    """Its frame is drawn only when it is asked for."""
-
+    game = "maze"
     cells: bytearray
     _mouse: int
     _clock: int
+    _frame: Frame | None
 
-    def __init__(self, maze: TileMaze, draws: Draws, twister: Twister | None, vary_start: bool) -> None:
-        self.actions = maze.actions
-        self.mode = maze.layouts.mode
-        self._maze = maze
+    def __init__(
+        self, rules: Rules, draws: Draws, layouts: Layouts, *, chosen: bool = True, vary_start: bool = False
+    ) -> None:
+        self.actions = len(rules.keys)
+        self.mode = rules.mode
+        self._moves = _moves(rules)
+        self._layouts = layouts
         self._draws = draws
-        self._twister = twister  # which draws the levels, if they come in ProcGen's own order
+        self._twister = None if chosen else _procgens_twister(draws.seed)
         self._vary_start = vary_start
         self._begun = 0
         self.reset()
 
     @property
-    def frame(self) -> Frame:  # type: ignore[override]
-        return draw_mazes(self.mode, [self.cells])[0]
+    def frame(self) -> Frame:
+        if self._frame is None:
+            self._frame = draw_mazes(self.mode, [self.cells])[0]
+        return self._frame
+
+    @frame.setter
+    def frame(self, frame: Frame) -> None:
+        self._frame = frame
+
+    @property
+    def source(self) -> int:
+        """The level of plain ProcGen that this one is made from."""
+        return self._layouts.source(self.level)
+
+    def write(self, cells: Cells) -> None:
+        """Show another maze. The level and its clock stay."""
+        state.check_world(cells, WORLD_SIZES[self.mode])
+        self.cells = bytearray(cells)
+        self._mouse = state.mouse_in(cells)
+        self._frame = None
 
     def frame_key(self) -> Hashable:
         return bytes(self.cells)
@@ -108,7 +80,8 @@ class TileGame(Game):
     def step(self, action: int) -> tuple[float, bool, bool]:
         if not 0 <= action < self.actions:
             raise InputError(f"an action must be between 0 and {self.actions - 1}, not {action}")
-        targets, facing = self._maze.moves[action]
+        targets, facing = self._moves[action]
+        self._frame = None
         cells = self.cells
         target = targets[self._mouse]
         if cells[target] == CHEESE:
@@ -137,13 +110,12 @@ class TileGame(Game):
 
     def _start(self, level: int) -> None:
         visit = (self._draws.seed, self._begun) if self._vary_start else ()
-        self._show(level, self._maze.layouts.cells(level, visit), 0)
+        self._show(level, self._layouts.cells(level, visit), 0)
 
-    def _show(self, level: int, cells: bytearray, clock: int) -> None:
+    def _show(self, level: int, cells: Cells, clock: int) -> None:
+        self.write(cells)
         self.level = level
-        self.cells = cells
         self._clock = clock
-        self._mouse = state.mouse_in(cells)
 
     def _procgens_next(self, twister: Twister) -> int:
         while True:
@@ -160,29 +132,36 @@ class TileGame(Game):
         return sealed(_SEAL, content)
 
     def set_state(self, saved: bytes) -> None:
-        content = unsealed(_SEAL, saved)
-        if content is None:
-            self._maze.reader.set_state(saved)
-            return self._copy(self._maze.reader)
-        seed, first, count, self._begun, level, clock = _PLACE.unpack_from(content)
+        if (content := unsealed(_SEAL, saved)) is not None:
+            self._open_own(content)
+        elif (content := unsealed(self.game, saved)) is not None:
+            self._open_procgens(bytearray(content))
+        else:
+            self._open_chosen(ChosenState.from_bytes(self.game, saved))
+
+    def _open_own(self, content: bytes) -> None:
         end = _PLACE.size + len(self.cells)
         if len(content) - end not in (0, 4 * 625):
             raise InputError("this is a saved state of the maze in another mode")
+        seed, first, count, self._begun, level, clock = _PLACE.unpack_from(content)
         self._draws = replace(self._draws, seed=seed, first=first, count=count)
         self._set_twister(np.frombuffer(content[end:], "<u4").tolist())
-        self._show(level, bytearray(content[_PLACE.size : end]), clock)
+        self._show(level, content[_PLACE.size : end], clock)
 
-    def _copy(self, real: ProcGenGame) -> None:
-        raw = real.raw_state()
-        if isinstance(real, ChosenGame):
-            self._draws = replace(real.draws, mix=self._draws.mix)
-            self._begun = real.begun
-            self._set_twister([])
-        else:
-            first, stop = procgen_state.level_range(raw).tolist()
-            self._draws = replace(self._draws, first=first, count=stop - first)
-            self._set_twister(procgen_state.level_generator(raw))
-        self._show(real.level, state.read(raw), procgen_state.clock(raw))
+    def _open_procgens(self, raw: bytearray) -> None:
+        self._show(procgen_state.level(raw), state.read(raw), procgen_state.clock(raw))
+        first, stop = procgen_state.level_range(raw).tolist()
+        self._draws = replace(self._draws, first=first, count=stop - first)
+        self._set_twister(procgen_state.level_generator(raw))
+
+    def _open_chosen(self, saved: ChosenState) -> None:
+        raw = bytearray(saved.written)
+        self._show(saved.level(self._draws), state.read(raw), procgen_state.clock(raw))
+        self._draws = saved.draws(self._draws)
+        self._begun = saved.begun
+        self._twister = None
+        for action in saved.taken:
+            self.step(action)
 
     def _set_twister(self, words: list[int]) -> None:
         if not words:
@@ -191,6 +170,14 @@ class TileGame(Game):
         self._twister = self._twister or Twister()
         key = np.array(words[:-1], np.uint32)
         self._twister.generator.state = {"bit_generator": "MT19937", "state": {"key": key, "pos": words[-1]}}
+
+
+def _procgens_twister(seed: int) -> Twister:
+    """The generator with which ProcGen draws the levels of a game that was made with this seed."""
+    twister = Twister()
+    twister.seed(seed)
+    twister.seed(twister.numbers())  # ProcGen gives each game a seed of its own
+    return twister
 
 
 @functools.cache
