@@ -1,19 +1,19 @@
 """The frames that `--level`, `--step` and `--image` name."""
 
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from jaxtyping import UInt8
-from PIL import Image, ImageOps
+from PIL import Image
 
 from bimpala.envs import Environment, Episode, play
 from bimpala.envs.base import Frame
 from bimpala.errors import InputError, check_range, first_line
 from bimpala.nn.sites import Network
 
-_MAX_STEP, _MAX_SIDE = 100_000, 4096
+_MAX_STEP = 100_000
+_SIDE = 64
 
 
 def played_frames(
@@ -45,32 +45,20 @@ def played_to(agent: Network, levels: Sequence[int], step: int, seed: int, env: 
 
 
 def read_image(path: Path) -> UInt8[np.ndarray, "64 64 3"]:
-    """A saved frame, which may have been enlarged."""
+    """A saved frame. Anything that is not exactly one is refused, since the answer would be about another."""
     try:
-        with Image.open(path) as file:
-            if file.width != file.height or not 64 <= file.width <= _MAX_SIDE:
-                raise InputError(f"{path} is {file.width} × {file.height}, but a frame is 64 × 64, or a larger square")
-            image = _colours(file, path)
+        with Image.open(path) as image:
+            if image.size != (_SIDE, _SIDE):
+                raise InputError(
+                    f"{path} is {image.width} × {image.height}, but a frame is 64 × 64: save the frame itself, as "
+                    'Image.fromarray(frame).save("frame.png") does'
+                )
+            is_one_picture = getattr(image, "n_frames", 1) == 1
+            if image.format not in ("PNG", "BMP") or image.mode not in ("RGB", "RGBA", "P", "L") or not is_one_picture:
+                raise InputError(f"{path} may not hold a frame's exact colours: save the frame as one 8-bit RGB PNG")
+            pixels = np.array(image.convert("RGBA"))
     except (Image.DecompressionBombError, OSError, SyntaxError) as error:
         raise InputError(f"cannot read the image {path}: {first_line(error)}") from error
-    frame = image.resize((64, 64), Image.Resampling.NEAREST)
-    if frame.resize(image.size, Image.Resampling.NEAREST).tobytes() != image.tobytes():
-        warnings.warn(f"{path} was smoothed as it was enlarged, so the frame is only near the original", stacklevel=1)
-        frame = image.resize((64, 64), Image.Resampling.BOX)
-    return np.asarray(frame)
-
-
-def _colours(file: Image.Image, path: Path) -> Image.Image:
-    """Pillow's own conversion clips deep images, and drops transparency, without a word."""
-    if getattr(file, "n_frames", 1) > 1:
-        raise InputError(f"{path} holds several pictures: save the one that you mean")
-    image, deep = ImageOps.exif_transpose(file), file.mode.startswith("I") and file.format == "PNG"
-    if deep:
-        image = Image.fromarray(np.rint(np.asarray(image) / 257).astype(np.uint8))
-    if image.mode not in ("1", "L", "LA", "P", "PA", "RGB", "RGBA"):
-        raise InputError(
-            f"{path} has pixels of the kind {image.mode}, whose colours are ambiguous: save it as 8-bit RGB"
-        )
-    if np.asarray(image.convert("RGBA"))[..., 3].min() < 255:
-        raise InputError(f"{path} has transparent pixels, whose colours are ambiguous: save it as 8-bit RGB")
-    return image.convert("RGB")
+    if pixels[..., 3].min() < 255:
+        raise InputError(f"{path} has transparent pixels, and a frame has none: save the frame as one 8-bit RGB PNG")
+    return pixels[..., :3].copy()

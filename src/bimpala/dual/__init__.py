@@ -7,8 +7,8 @@ from bimpala.dual.queries import behaviour, decision, eigenvalue, layer_output
 from bimpala.dual.recording.loop import record
 from bimpala.dual.recording.recorder import Recorder
 from bimpala.dual.replay.tape import Tape
-from bimpala.dual.results import Attribution, Sample
-from bimpala.dual.retraining import Verification, verify
+from bimpala.dual.results import Attribution, Sample, Verification
+from bimpala.dual.retraining import verify
 from bimpala.dual.tables import average, write_table
 
 __all__ = [

@@ -1,48 +1,44 @@
-"""Attribution: one pass backward through a history, for any number of questions."""
+"""Attribution: one pass backward through a history, and an answer for each query of any number of questions."""
 
-import io
-import sqlite3
-import sys
+import math
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
-from bimpala.display.progress import progress
-from bimpala.dual.core.behaviour import BehaviourMean
-from bimpala.dual.core.history import CAUSES, History, Settled
+from bimpala.dual.core.history import CAUSES, History
 from bimpala.dual.core.layers import Weights
 from bimpala.dual.core.questions import Question
 from bimpala.dual.core.scoring import Scorer
-from bimpala.dual.described import Columns, described, shown_ids, with_samples
-from bimpala.dual.recording.history import Recorded, has_layers
+from bimpala.dual.histories import Device, open_history
+from bimpala.dual.recording.history import Recorded
 from bimpala.dual.replay.experience import Experience
 from bimpala.dual.replay.history import MAX_DRIFT, Replayed
-from bimpala.dual.replay.learner import replay_device
 from bimpala.dual.results import RESIDUAL_FLOOR, Attribution, Coverage, Sample, Timeline
+from bimpala.dual.samples import RecordedSamples, Samples, TapedSamples, View
+from bimpala.dual.scan import Progress, Tally, scan
 from bimpala.dual.tables import Scores
-from bimpala.dual.totals import Totals, open_totals
+from bimpala.dual.totals import Totals
 from bimpala.envs import Environment
 from bimpala.envs.actions import action_names
 from bimpala.envs.geometry import geometry_of
-from bimpala.errors import InputError, RunError, check_range, integer
+from bimpala.errors import InputError, integer
 from bimpala.nn.file import FORMAT as AGENT_FORMAT
 from bimpala.ppo import PPO
 from bimpala.run import Run
 from bimpala.storage.paths import PathLike, as_path
 from bimpala.storage.tensors import fingerprint, read_tensors
 
-if TYPE_CHECKING:
-    import pandas as pd
-
-MAX_TOP, MAX_SAMPLE_SCORES = 1_000_000, 2**28  # the second, queries × samples, takes 5 GB of disk
-MAX_GRADIENT_VALUES = 500_000_000  # queries × weights asked about; a scorer holds a few float32 copies
-_PROGRESS_FORMAT, _DOUBTFUL = 3, 1e-2
+MAX_TOP = 1_000_000
+MAX_SAMPLE_SCORES = 2**28  # queries × samples; they take 3 to 11 GB of disk
+_PROGRESS_FORMAT = 4
+_RANKINGS = ("supporting", "opposing", "attended")
+_DETAILS = {"level": "level", "episode_step": "step", "action": "action", "advantage": "advantage"}  # of a Sample
+_NOTABLE = 1e-2  # of the change, in a part that is no sample's
 
 
 @torch.no_grad()
@@ -58,195 +54,232 @@ def attribute(
     maps: bool = False,
     env: Environment | None = None,
     module: PPO | None = None,
-    device: str | torch.device | None = None,
+    device: Device = None,
     progress_in: PathLike | None = None,
 ) -> list[Attribution]:
     """Score every training sample for each query of each question, and return an answer for each query.
 
+    Scores that do not add up to the change that they explain are an error.
+
     Args:
         run: A run, or the folder that holds `history/`.
+        questions: One or several, from `decision`, `behaviour`, `layer_output` or `eigenvalue`. They share one pass.
         replay: Rebuild the history from a PPO run's tape, instead of reading what was recorded. By default, only
-            if the records do not reach back to the run's start, or lack a layer of a behaviour of the whole network.
+            if the records do not reach back to the run's start, or for a behaviour of the whole network.
             An interrupted replay continues where it stopped when it is asked again.
         steps: Under replay, only these environment steps, widened to the nearest snapshots.
         top: How many samples, episodes and levels to keep at each end.
         frames: Regenerate the frames of the samples kept, or read the observations that were recorded with them.
         tables: Keep all the scores in a temporary file, for each answer's `table`.
         maps: Also fill each answer's `attention_map` and, for an agent's `fc`, each sample's `where`.
-        env: The run's environment, if it is not ProcGen.
+        env: The run's environment, if it cannot be made again from the run's files.
         module: To replay a subclass of PPO that adds to the loss, an instance of it.
-        progress_in: Where a replay keeps its progress. By default, with the run's analyses.
         device: Where to work. By default, records are read on the CPU, and a run is replayed as it was trained.
+        progress_in: Where a replay keeps its progress. By default, with the run's analyses.
     """
     questions = [questions] if isinstance(questions, Question) else list(questions)
     run = Run(run, check=False)
-    history, experience = open_history(run, questions, replay, steps, env, device, module)
     top = integer("top", top, 1, MAX_TOP)
-    if isinstance(history, Replayed) and not replay and all(question.fixed for question in questions):
-        print(
-            f"This run kept records of its last steps only, so it is replayed, which takes {history.cost()}. "
-            "Ctrl-C keeps the progress. For a quick answer about the last steps, pass --no_replay (replay=False).",
-            file=sys.stderr,
-        )
-    replay = isinstance(history, Replayed)
-    final = len(history.edges) - 1
-    first, last = history.weights(0), history.weights(final)
-    low, high = experience.collected(history.edges[0], history.edges[-1]) if experience else (0, 0)
-    scores = (high - low) * sum(len(question.labels) for question in questions)
-    columns = Columns(history) if isinstance(history, Recorded) and experience is None else None
-    with _database(
-        run.analyses if progress_in is None else as_path(progress_in),
-        questions,
-        history,
-        (top, tables, maps) if replay else None,
-    ) as database:
-        scorers, all_totals, offset = [], [], 0
-        for question in questions:
-            span, count = range(history.edges[0], history.edges[-1]), len(question.labels)
-            scorers.append(Scorer(question, first, last, len(span), history.device, maps))
-            keep_samples = bool(columns) or (tables and scores <= MAX_SAMPLE_SCORES)
-            kept = tables, keep_samples, range(low, high) if maps else None
-            all_totals.append(Totals(count, len(question.layers), span, top, experience, database, offset, *kept))
-            offset += count
-        measured = _scan(history, scorers, all_totals, database, resumable=replay)
-        momenta, initial = history.momenta(), history.initial() or _first_agent(run)
-        answers: list[Attribution] = []
-        about = columns.read() if columns else None
-        for scorer, running, values in zip(scorers, all_totals, measured, strict=True):
-            share = _share(scorer.question.weights, initial, first, last)
-            answers += _answers(scorer, scorer.base(momenta), values, running, history, experience, share, about)
-    _warn(answers)
-    if frames and columns:
-        return _with_frames(answers, columns.observations(shown_ids(answers)))
-    if frames and experience and experience.env:
-        ids = progress(sorted(shown_ids(answers)), "regenerating", unit="frame")
-        return _with_frames(answers, {sample: experience.frame(sample) for sample in ids}, experience)
-    return answers
+    history, experience = open_history(run, questions, replay, steps, env, device, module)
+    source = _Source(run, history, experience, _samples_of(history, experience))
 
+    tallies = _tallies(source, questions, top, tables, maps)
+    kept = None
+    if isinstance(history, Replayed):
+        home = run.analyses if progress_in is None else as_path(progress_in)
+        kept = Progress(_progress_folder(home, questions, [top, tables, maps, *history.edges]))
+    scan(history, tallies, kept)
 
-def open_history(
-    run: Run,
-    questions: Sequence[Question],
-    replay: bool | None,
-    steps: tuple[int, int] | None,
-    env: Environment | None,
-    device: str | torch.device | None,
-    module: PPO | None,
-) -> tuple[Any, Experience | None]:
-    if not run.history.is_dir():
-        raise InputError(f"{run} has no history: attribution needs the folder of a run that kept one")
-    if len({fingerprint(question.state) for question in questions}) != 1:
-        raise InputError("give one or more questions, all about the same weights")
-    size = sum(len(q.labels) * weight.numel() for q in questions for weight in q.weights.values())
-    check_range("queries × the weights that they ask about", size, 1, MAX_GRADIENT_VALUES)
-    experience = Experience(run, env) if replay or run.tape().is_dir() else None
-    behaviours = [each for each in questions if isinstance(each, BehaviourMean) and not each.fixed]
-    if replay is None and experience is not None and behaviours:
-        recorded_enough = steps is None and all(has_layers(run, each) for each in behaviours)
-        replay = not recorded_enough or _replays_here(experience, device, module)
-    if replay and experience is not None:
-        return Replayed(experience, questions, steps, device, module), experience
-    if steps is not None:
-        raise InputError("a range of steps needs --replay")
-    recorded = Recorded(run, questions, device or "cpu")
-    if experience is not None:
-        experience.end(questions[0].state)  # the tape that describes the samples must be of the same run
-        if (
-            replay is None
-            and recorded.edges[0] > experience.settings.step
-            and _replays_here(experience, device, module)
-        ):
-            return Replayed(experience, questions, None, device, module), experience
-    return recorded, experience
+    answers = [answer for tally in tallies for answer in _answers(source, tally)]
+    _warn_of_unattributed(answers)
+    if not tables:
+        answers = [replace(answer, _scores=None) for answer in answers]
+    return _with_frames(answers, source.samples) if frames else answers
 
 
 def fingerprint_of(question: Question) -> str:
     return fingerprint({str(i): x for i, x in enumerate([*question.identity(), *question.weights.values()])})
 
 
-def _replays_here(experience: Experience, device: str | torch.device | None, module: PPO | None) -> bool:
-    """A CPU would need days for a GPU's run."""
-    same = replay_device(experience, device).type == experience.settings.device
-    equipped = experience.env is not None and (module is not None or not experience.settings.own_loss)
-    return same and equipped and not experience.settings.obstacle
+def allowed_miss(answer: Attribution, root_sum_of_squares: float, exact: bool) -> float:
+    """How far honest scores can be from the change that they explain.
+
+    Errors that share a direction grow with the distance that the quantity travelled between stored weights. Errors
+    of single scores add up like a random walk, and each is at most bfloat16's rounding. A replay's drift adds to both.
+
+    Args:
+        root_sum_of_squares: Of the samples' scores.
+        exact: Whether one gradient serves every step. Otherwise Simpson's rule meets the kinks of ReLUs and pools.
+    """
+    drift = min(answer.drift or 0.0, MAX_DRIFT)
+    values = answer.timeline.measured
+    travelled = float(np.abs(np.diff(values)).sum()) + abs(answer.unattributed)
+    shared = ((0.01 if exact else 0.05) + drift) * travelled
+    single = (2**-8 + drift) * root_sum_of_squares
+    float32 = 1e-5 * float(np.abs(values).max()) + RESIDUAL_FLOOR
+    return shared + single + float32
 
 
-@contextmanager
-def _database(
-    folder: Path, questions: Sequence[Question], history: History, options: tuple[int, ...] | None
-) -> Iterator[sqlite3.Connection]:
-    """Under replay the database outlives an interruption, in a file named after all that decides its contents."""
-    database = path = None
-    if options is not None:
-        tensors = [x for q in questions for x in (*q.identity(), *q.weights.values())]
-        tensors.append(torch.tensor([_PROGRESS_FORMAT, *options, *history.edges]))
-        file = folder / f"replay-{fingerprint({str(i): x for i, x in enumerate(tensors)})}.sqlite"
-        with suppress(OSError, sqlite3.OperationalError):  # the folder is read-only, or the same replay is under way
-            folder.mkdir(exist_ok=True)
-            database, path = open_totals(str(file)), file
-    database = database or open_totals("")
-    try:
-        yield database  # the answers keep it open, for their tables
-        database.commit()
-    except BaseException as error:
-        database.close()
-        if isinstance(error, sqlite3.Error):
-            raise RunError(f"cannot keep running totals in {path or 'a temporary file'}: {error}") from error
-        raise
-    for file in folder.glob(f"{path.name}*") if path else ():  # and its journal
-        file.unlink(missing_ok=True)
+@dataclass(frozen=True)
+class _Source:
+    """Where the answers come from."""
+
+    run: Run
+    history: History
+    experience: Experience | None
+    samples: Samples
+
+    def clock(self, optimiser_steps: Any) -> np.ndarray:
+        """In the unit of the coverage."""
+        steps = np.asarray(optimiser_steps)
+        return steps if self.experience is None else self.experience.env_steps(steps)
+
+    def coverage(self, question: Question) -> Coverage:
+        history = self.history
+        covered = history.edges[0], history.edges[-1]
+        first, last = covered if self.experience is None else self.experience.collected(*covered)
+        unit = "optimiser steps" if self.experience is None else "environment steps"
+        initial = history.initial() or _first_agent(self.run)
+        share = _share(question.weights, initial, history.weights(0), history.weights(len(history.edges) - 1))
+        return Coverage(first, last, int(self.clock(history.total)), unit, share, covered)
+
+    def actions(self) -> tuple[str, ...]:
+        env = self.experience and self.experience.env
+        return tuple(action_names(env.actions, env)) if env else ()
 
 
-def _scan(
-    history: History, scorers: list[Scorer], all_totals: list[Totals], database: sqlite3.Connection, resumable: bool
-) -> list[list[torch.Tensor]]:
-    """Feed every step to every scorer. Returns each question's values at the history's edges, last first."""
-    remaining = len(history.edges) - 1
-    measured = [[scorer.question.value(history.weights(remaining))] for scorer in scorers]
-    parts: list[Scorer | Totals] = [*scorers, *all_totals]
-    for (blob,) in database.execute("SELECT state FROM progress").fetchall():
-        remaining, measured, history.drift, states = torch.load(io.BytesIO(blob), "cpu", weights_only=True)
-        for part, state in zip(parts, states, strict=True):
-            part.restore(state)
-
-    done, total = history.edges[-1] - history.edges[remaining], history.edges[-1] - history.edges[0]
-    with progress(
-        None, "replaying" if resumable else "scoring", total=total, initial=done, unit="step", smoothing=0
-    ) as bar:
-        for segment in reversed(range(remaining)):
-            for step in history.backward(segment):
-                for scorer, running in zip(scorers, all_totals, strict=True):
-                    if isinstance(step, Settled):
-                        running.settle(step.above)
-                    else:
-                        for scores in scorer.take(step):
-                            running.add(step.number, scores)
-                bar.update(not isinstance(step, Settled))
-            weights = history.weights(segment)
-            for scorer, values in zip(scorers, measured, strict=True):
-                values.append(scorer.question.value(weights))
-            if resumable:  # one transaction holds the segment's totals and the state that goes with them
-                buffer = io.BytesIO()
-                torch.save((segment, measured, history.drift, [part.state() for part in parts]), buffer)
-                database.execute("DELETE FROM progress")
-                database.execute("INSERT INTO progress VALUES (?)", [buffer.getvalue()])
-                database.commit()
-    return measured
+def _samples_of(history: Recorded | Replayed, experience: Experience | None) -> Samples:
+    if experience is not None:
+        return TapedSamples(experience)
+    assert isinstance(history, Recorded)
+    return RecordedSamples(history)
 
 
-def _warn(answers: list[Attribution]) -> None:
-    """Once a call, of the worst."""
-    if doubtful := [answer for answer in answers if not answer.residual <= _DOUBTFUL]:
-        worst = max(doubtful, key=lambda answer: np.nan_to_num(answer.residual, nan=np.inf))
-        others = f", and {len(doubtful) - 1} other answers by over {_DOUBTFUL:.0%}" * (len(doubtful) > 1)
-        change = f"{worst.residual:.1%} of its change of {worst.output - worst.base:+.3g}"
-        warnings.warn(f"the scores miss {worst.label} by {change}{others}", stacklevel=4)
-    if (drift := answers[0].drift or 0) > MAX_DRIFT:
-        warnings.warn(
-            f"part of the replay drifted by {drift:.0%} from the run, which was trained elsewhere", stacklevel=4
+def _tallies(source: _Source, questions: Sequence[Question], top: int, tables: bool, maps: bool) -> list[Tally]:
+    history = source.history
+    steps = range(history.edges[0], history.edges[-1])
+    first = history.weights(0)
+    last = history.weights(len(history.edges) - 1)
+    ids = range(*source.experience.collected(steps.start, steps.stop)) if source.experience else None
+    queries = sum(len(question.labels) for question in questions)
+    if isinstance(source.samples, RecordedSamples):
+        by_sample = tables or not source.samples.columns.empty  # the totals by the user's columns need the rows
+    else:
+        by_sample = tables and len(ids or ()) * queries <= MAX_SAMPLE_SCORES
+    mapped = ids if maps else None
+    return [
+        Tally(
+            Scorer(question, first, last, len(steps), history.device, maps),
+            Totals(len(question.labels), len(question.layers), steps, top, source.experience, by_sample, mapped),
         )
-    for answer in [a for a in answers if abs(a.unattributed) > _DOUBTFUL * abs(a.output - a.base)][:1]:
-        warnings.warn(f"{answer.unattributed:+.3g} of {answer.label} is no sample's: {answer.causes[0]}", stacklevel=4)
+        for question in questions
+    ]
+
+
+def _progress_folder(home: Path, questions: Sequence[Question], options: list[int]) -> Path:
+    """It is named after all that decides its contents."""
+    tensors = [x for question in questions for x in (*question.identity(), *question.weights.values())]
+    tensors.append(torch.tensor([_PROGRESS_FORMAT, *options]))
+    return home / f".replay-{fingerprint({str(i): x for i, x in enumerate(tensors)})}"
+
+
+def _answers(source: _Source, tally: Tally) -> Iterator[Attribution]:
+    scorer, totals = tally.scorer, tally.totals
+    question = scorer.question
+    bases = scorer.base(source.history.momenta())
+    coverage = source.coverage(question)
+    actions = source.actions()
+    asked = fingerprint_of(question)
+    for query, (label, timeline) in enumerate(zip(question.labels, _timelines(source, tally), strict=True)):
+        scores = Scores(tally.spool, source.samples, totals.by_sample, asked, query)
+        output = float(timeline.measured[-1])
+        base = float(bases[query])
+        attributed = float(totals.sums["layer"][query].sum())
+        unattributed = float(scorer.unattributed[query])
+        count, size, squares = totals.sums["samples"][query, :3].tolist()
+        supporting, opposing, attended = (_described(totals.ranked(name, query), source.samples) for name in _RANKINGS)
+        answer = Attribution(
+            label=label,
+            output=output,
+            base=base,
+            attributed=attributed,
+            residual=abs(output - base - attributed - unattributed) / max(abs(output - base), RESIDUAL_FLOOR),
+            cancellation=size / abs(attributed) if attributed else math.nan,
+            shown=sum(abs(sample.score) for sample in supporting + opposing) / size if size else 0.0,
+            samples=int(count),
+            coverage=coverage,
+            drift=source.history.drift,
+            supporting=supporting,
+            opposing=opposing,
+            attended=attended,
+            totals=_totals(tally, scores),
+            timeline=timeline,
+            actions=actions,
+            attention_map=totals.attention_map(query, actions),
+            geometry=geometry_of(question.model),
+            unattributed=unattributed,
+            causes=_causes(scorer),
+            _scores=scores,
+        )
+        _check_sum(answer, allowed_miss(answer, math.sqrt(squares), question.fixed))
+        yield answer
+
+
+def _timelines(source: _Source, tally: Tally) -> Iterator[Timeline]:
+    """One for each query."""
+    steps, spans = tally.totals.steps, tally.totals.spans
+    edges = source.clock(steps.start - (-np.arange(spans + 1) * len(steps) // spans))
+    measured_at = source.clock(source.history.edges)
+    measured = torch.stack(tally.measured[::-1], dim=1).numpy()
+    for sums, values in zip(tally.totals.sums["time"].numpy(), measured, strict=True):
+        score, attention, records, squares = sums.T
+        mean = spread = None
+        if records.any():
+            mean = attention / np.maximum(records, 1)
+            spread = np.sqrt(np.maximum(squares / np.maximum(records, 1) - mean**2, 0))
+        yield Timeline(edges, score, mean, spread, measured_at, values)
+
+
+def _totals(tally: Tally, scores: Scores) -> dict[str, dict[Any, float]]:
+    sums = {name: tally.totals.sums[name][scores.query].tolist() for name in ("layer", "action", "advantage")}
+    layers = [layer.name for layer in tally.scorer.question.layers]
+    totals: dict[str, dict[Any, float]] = {"layer": dict(zip(layers, sums["layer"], strict=True))}
+    if isinstance(scores.samples, TapedSamples):
+        totals["action"] = {action: total for action, total in enumerate(sums["action"]) if total}
+        totals["advantage"] = dict(zip(("negative", "zero", "positive"), sums["advantage"], strict=True))
+    elif scores.samples.columns.empty:
+        return totals
+    return totals | scores.totals(tally.totals.top)
+
+
+def _causes(scorer: Scorer) -> tuple[str, ...]:
+    causes = []
+    for key, (first, last, count) in scorer.causes.items():
+        cause, layer = key.split(" ", 1)
+        causes.append(f"{layer}, in {count:,} of the optimiser steps {first:,} to {last:,}: {CAUSES[cause]}")
+    return tuple(causes)
+
+
+def _check_sum(answer: Attribution, allowed: float) -> None:
+    explained = answer.attributed + answer.unattributed
+    change = answer.output - answer.base
+    if abs(change - explained) <= allowed:
+        return
+    cause = "the history does not hold all that changed the weights, or the quantity jumps along the way"
+    if answer.drift:
+        cause = f"the replay drifted by {answer.drift:.1%} from the run, so ask on the kind of machine that trained it"
+    raise InputError(
+        f"the scores of {answer.label} add up to {explained:+.4g}, but it changed by {change:+.4g}, and rounding "
+        f"explains a miss of only {allowed:.2g}: {cause}"
+    )
+
+
+def _warn_of_unattributed(answers: list[Attribution]) -> None:
+    for answer in answers:
+        if abs(answer.unattributed) > _NOTABLE * abs(answer.output - answer.base):
+            words = f"{answer.unattributed:+.3g} of {answer.label} is no sample's: {answer.causes[0]}"
+            warnings.warn(words, stacklevel=4)
+            return
 
 
 def _first_agent(run: Run) -> Weights:
@@ -255,100 +288,28 @@ def _first_agent(run: Run) -> Weights:
 
 
 def _share(final: Weights, initial: Weights, first: Weights, last: Weights) -> float:
+    """See `Coverage.share`."""
     if not final.keys() <= initial.keys():
-        return float("nan")
-    whole, part = (
-        torch.cat([(b[k].double() - a[k]).flatten() for k in final]) for a, b in ((initial, final), (first, last))
-    )
+        return math.nan
+    whole = torch.cat([(final[name].double() - initial[name]).flatten() for name in final])
+    part = torch.cat([(last[name].double() - first[name]).flatten() for name in final])
     return float(part @ whole / (whole @ whole)) if whole.any() else 1.0
 
 
-def _answers(
-    scorer: Scorer,
-    bases: torch.Tensor,
-    measured: list[torch.Tensor],
-    running: Totals,
-    history: History,
-    experience: Experience | None,
-    share: float,
-    columns: "pd.DataFrame | None",
-) -> Iterator[Attribution]:
-    clock = np.asarray if experience is None else experience.env_steps
-    unit = "optimiser steps" if experience is None else "environment steps"
-    first, last, end = clock(np.array([history.edges[0], history.edges[-1], history.total])).tolist()
-    question, covered = scorer.question, (history.edges[0], history.edges[-1])
-    first, last = experience.collected(*covered) if experience else (first, last)
-    coverage = Coverage(first, last, end, unit, share, covered)
-    causes = tuple(
-        f"{layer}, in {count:,} of the optimiser steps {a:,} to {b:,}: {CAUSES[cause]}"
-        for key, (a, b, count) in scorer.causes.items()
-        for cause, layer in [key.split(" ", 1)]
+def _described(ranked: list[Sample], samples: Samples) -> tuple[Sample, ...]:
+    """With what is known of each."""
+    about = samples.describe(np.array([sample.id for sample in ranked], int))
+    details = {field: about[column].tolist() for column, field in _DETAILS.items() if column in about}
+    return tuple(
+        replace(sample, **{field: values[row] for field, values in details.items()})
+        for row, sample in enumerate(ranked)
     )
-    span_edges = clock(running.steps.start - (-np.arange(running.spans + 1) * len(running.steps) // running.spans))
-    measured_at, env = clock(np.array(history.edges)), experience and experience.env
-    actions = tuple(action_names(env.actions, env)) if env else ()
-    scores = Scores(
-        running.database, experience, 0, running.offset, running.keep_samples, fingerprint_of(question), columns
-    )
-    for query, label in enumerate(question.labels):
-        sums = {name: total[query].numpy() for name, total in running.sums.items()}
-        output, base, attributed = float(measured[0][query]), float(bases[query]), float(sums["layer"].sum())
-        supporting, opposing, attended = (
-            _samples(running.ranked(name, query), experience) for name in ("supporting", "opposing", "attended")
-        )
-        totals: dict[str, dict[str | int, float]] = {
-            "layer": {layer.name: float(total) for layer, total in zip(question.layers, sums["layer"], strict=True)}
-        }
-        if experience is not None:
-            totals["action"] = {action: float(total) for action, total in enumerate(sums["action"]) if total}
-            totals["advantage"] = dict(zip(("negative", "zero", "positive"), sums["advantage"].tolist(), strict=True))
-            totals |= {column: running.extremes(column, query) for column in ("level", "episode")}
-        score, attention, records, squares = sums["time"].T
-        mean, square = (total / np.maximum(records, 1) for total in (attention, squares))
-        moments = (mean, np.sqrt(np.maximum(square - mean**2, 0))) if records.any() else (None, None)
-        (count, size), unattributed = sums["samples"][:2].tolist(), float(scorer.unattributed[query])
-        own = replace(scores, query=running.offset + query)
-        answer = Attribution(
-            label=label,
-            output=output,
-            base=base,
-            attributed=attributed,
-            residual=abs(output - base - attributed - unattributed) / max(abs(output - base), RESIDUAL_FLOOR),
-            cancellation=size / abs(attributed) if attributed else float("nan"),
-            shown=sum(abs(sample.score) for sample in supporting + opposing) / size if size else 0.0,
-            samples=int(count),
-            coverage=coverage,
-            drift=history.drift,
-            supporting=supporting,
-            opposing=opposing,
-            attended=attended,
-            totals=totals,
-            timeline=Timeline(
-                span_edges, score, moments[0], moments[1], measured_at, torch.stack(measured[::-1])[:, query].numpy()
-            ),
-            actions=actions,
-            attention_map=running.attention_map(query, actions),
-            geometry=geometry_of(question.model),
-            unattributed=unattributed,
-            causes=causes,
-            _scores=own if running.tables else None,
-        )
-        yield answer if columns is None else described(answer, own.table("sample", facts=False), running.top)
 
 
-def _samples(ranked: list[tuple[Any, ...]], experience: Experience | None) -> tuple[Sample, ...]:
-    if experience is None:
-        return tuple(Sample(*row) for row in ranked)
-    about = experience.describe(np.array([row[0] for row in ranked], int))
-    details = zip(*(about[name].tolist() for name in ("level", "episode_step", "action", "advantage")), strict=True)
-    return tuple(Sample(*row, *detail) for row, detail in zip(ranked, details, strict=True))
+def _with_frames(answers: list[Attribution], samples: Samples) -> list[Attribution]:
+    views = samples.views({sample.id for answer in answers for name in _RANKINGS for sample in getattr(answer, name)})
 
+    def with_frames(ranked: Sequence[Sample]) -> Any:
+        return tuple(replace(sample, **views.get(sample.id, View())._asdict()) for sample in ranked)
 
-def _with_frames(
-    answers: list[Attribution], frames: dict[int, np.ndarray], experience: Experience | None = None
-) -> list[Attribution]:
-    shown = {sample: experience.shown(sample, frame) for sample, frame in frames.items()} if experience else frames
-    return [
-        with_samples(answer, lambda sample: replace(sample, frame=frames.get(sample.id), shown=shown.get(sample.id)))
-        for answer in answers
-    ]
+    return [replace(answer, **{name: with_frames(getattr(answer, name)) for name in _RANKINGS}) for answer in answers]

@@ -11,22 +11,23 @@ So shuffled scores name a kind in at most 2% of trials at each end, however heav
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Bool, Float, Int
 
 from bimpala.display import Parts, Shown, Table
 from bimpala.envs.kinds import Comparison, Joined, Kind
 from bimpala.errors import InputError, check_range
-
-if TYPE_CHECKING:
-    import pandas as pd
+from bimpala.results import UNSAVED
 
 #: A table with a `level` column, or a function from a list of levels to columns.
-Facts: TypeAlias = "pd.DataFrame | Callable[[list[int]], Mapping[str, Sequence[Any]]]"
+Facts: TypeAlias = pd.DataFrame | Callable[[list[int]], Mapping[str, Sequence[Any]]]
 #: A table by level has these whatever the environment. They describe training on a level, and not the level.
 NOT_FACTS = ("level", "score", "episodes", "samples", "return", "spread", "runs")
+#: No fact may have one of these names.
+OWN_COLUMNS = (*NOT_FACTS, "episode", "sample", "query", "attention", "episode_step", "action", "advantage", "reward")
 NO_FACTS = "there are no facts about these levels: give some as `facts`"
 MAX_FACTS = 200
 LISTED = 4  # kinds at each end
@@ -62,7 +63,7 @@ class ScoredKind:
     low: float
     high: float
     others: float
-    members: tuple[int, ...] = field(default=(), repr=False, compare=False, metadata={"unsaved": True})
+    members: tuple[int, ...] = field(default=(), repr=False, compare=False, metadata=UNSAVED)
 
 
 @dataclass(frozen=True)
@@ -78,10 +79,8 @@ class Kinds(Shown):
     def stand_out(self) -> bool:
         return bool(self.opposing or self.supporting)
 
-    def table(self) -> "pd.DataFrame":
+    def table(self) -> pd.DataFrame:
         """A row for each kind, the most opposing first and the most supporting last."""
-        import pandas as pd
-
         rows = [vars(each) for each in (*self.opposing, *self.supporting[::-1])]
         return pd.DataFrame(rows, columns=["kind", "levels", "score", "low", "high", "others"])
 
@@ -109,14 +108,12 @@ def _total(kind: ScoredKind) -> str:
     return f"{kind.score:+.3g} [{kind.low:+.3g}, {kind.high:+.3g}]"
 
 
-def fact_names(table: "pd.DataFrame") -> list[str]:
+def fact_names(table: pd.DataFrame) -> list[str]:
     return [name for name in table if name not in NOT_FACTS]
 
 
-def with_facts(table: "pd.DataFrame", facts: "Facts | None") -> "pd.DataFrame":
+def with_facts(table: pd.DataFrame, facts: Facts | None) -> pd.DataFrame:
     """A table of scores, with a user's facts about each row's level. A level that they lack has empty cells."""
-    import pandas as pd
-
     if facts is None:
         return table
     if callable(facts):
@@ -125,21 +122,29 @@ def with_facts(table: "pd.DataFrame", facts: "Facts | None") -> "pd.DataFrame":
         if wrong := [name for name, column in columns.items() if np.shape(column) != (len(levels),)]:
             raise InputError(f"the fact `{wrong[0]}` must have one value for each of the {len(levels):,} levels")
         own = pd.DataFrame({name: list(column) for name, column in columns.items()}, index=levels)
-    elif "level" in getattr(facts, "columns", ()) and facts["level"].is_unique:
+    elif isinstance(facts, pd.DataFrame) and not facts.columns.is_unique:
+        raise InputError(f"two facts are called `{facts.columns[facts.columns.duplicated()][0]}`")
+    elif isinstance(facts, pd.DataFrame) and "level" in facts and facts["level"].is_unique:
         own = facts.set_index("level")
     else:
         raise InputError("facts must be a function of a list of levels, or a table with one row for each `level`")
-    if taken := [name for name in own if name in table or name in NOT_FACTS]:
+    if taken := [name for name in own if name in table or name in OWN_COLUMNS]:
         raise InputError(f"a fact cannot be called `{taken[0]}`, which means something else in the table of scores")
     if not own.index.isin(table["level"]).any():
         raise InputError("the table of facts has none of the levels that were scored")
+    if own.columns.empty:
+        raise InputError("the facts have no column besides `level`")
     return table.join(own, on="level")
 
 
-def find_kinds(table: "pd.DataFrame", facts: "Facts | None" = None) -> Kinds:
+def find_kinds(table: pd.DataFrame, facts: Facts | None = None) -> Kinds:
     """The kinds that stand out in any table with a row for each `level`, its `score`, and facts about it.
 
-    >>> import pandas as pd
+    Args:
+        table: Such as `answer.table(by="level")`. Every column but those that describe training is a fact.
+        facts: More of them: a table with a `level` column, or a function from a list of levels to a dict of columns.
+
+    Example:
     >>> scores = np.random.default_rng(0).normal(size=1000) - 3 * (np.arange(1000) < 50)
     >>> table = pd.DataFrame({"level": range(1000), "score": scores, "early": np.arange(1000) < 50})
     >>> find_kinds(table).opposing[0].kind
@@ -172,7 +177,7 @@ class _Fact(NamedTuple):
     members: Bool[np.ndarray, "comparison bin"]
 
     @staticmethod
-    def of(name: str, column: "pd.Series") -> "_Fact":
+    def of(name: str, column: pd.Series) -> "_Fact":
         known = column.notna().to_numpy()
         given = np.asarray(column[known].tolist())
         if given.dtype.kind in "iuf":

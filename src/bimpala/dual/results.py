@@ -1,27 +1,30 @@
 """What an attribution returns."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from jaxtyping import Float, Int, UInt8
+import pandas as pd
+from jaxtyping import Float, Int, Shaped
+from typing_extensions import Self
 
 from bimpala import viz
-from bimpala.display import Parts, Shown, Table, number
+from bimpala.display import Parts, Table, number
 from bimpala.dual.kinds import NO_FACTS, Facts, Kinds, fact_names, find_kinds, with_facts
+from bimpala.dual.tables import Scores
 from bimpala.envs.geometry import WHOLE_FRAME, Geometry
 from bimpala.errors import InputError
+from bimpala.results import UNSAVED, Figures, Result
 
 if TYPE_CHECKING:
-    import pandas
     from matplotlib.figure import Figure
-
-    from bimpala.dual.tables import Scores
 
 RESIDUAL_FLOOR = 1e-6
 _LISTED = 5  # samples at each end, in an answer's summary
+_JSON_KEYS = {"supporting": "top", "saved_kinds": "kinds"}
 
 
 @dataclass(frozen=True)
@@ -43,12 +46,12 @@ class Sample:
     score: float
     attention: float | None = None
     where: Float[np.ndarray, "h w"] | None = field(default=None, repr=False)
-    level: int | None = None
-    step: int | None = None
-    action: int | None = None
-    advantage: float | None = None
-    frame: UInt8[np.ndarray, "64 64 3"] | None = field(default=None, repr=False, metadata={"unsaved": True})
-    shown: np.ndarray | None = field(default=None, repr=False, metadata={"unsaved": True})
+    level: Any = None
+    step: Any = None
+    action: Any = None
+    advantage: Any = None
+    frame: Shaped[np.ndarray, "..."] | None = field(default=None, repr=False, metadata=UNSAVED)
+    shown: np.ndarray | None = field(default=None, repr=False, metadata=UNSAVED)
 
 
 @dataclass(frozen=True)
@@ -120,7 +123,46 @@ class AttentionMap:
 
 
 @dataclass(frozen=True)
-class Attribution(Shown):
+class Verification:
+    """How the quantity changed when samples were dropped, against a replay that dropped none.
+
+    Attributes:
+        dropped: How many samples `top` left out. Where levels or episodes were named, each control leaves out as many
+            whole ones, which have other numbers of samples.
+        predicted: Minus the scores of the top samples: the change if nothing else had adapted.
+        top: The change without the samples of highest score, or without those that were named.
+        attention: The change without those of highest raw attention, where the question has any.
+        random: The change without random samples, for each trial.
+    """
+
+    label: str
+    dropped: int
+    predicted: float
+    top: float
+    attention: float | None
+    random: tuple[float, ...]
+
+    def as_table(self) -> Table:
+        changes = {"highest score": self.top, "highest score, as the scores predict": self.predicted}
+        if self.attention is not None:
+            changes["highest raw attention"] = self.attention
+        changes |= {f"random, trial {i + 1}": change for i, change in enumerate(self.random)}
+        rows = [(name, number(change, "+.4g")) for name, change in changes.items()]
+        title = f"Trained again on the same experience, without {self.dropped:,} samples"
+        return Table(title, ("dropped", "change"), rows)
+
+
+@dataclass(frozen=True)
+class Carrier:
+    """An eigenvector of `fc`, and a behaviour once its term is taken out of an action's logit."""
+
+    action: str
+    index: int
+    without: float
+
+
+@dataclass(frozen=True)
+class Attribution(Result):
     """One query's answer: output ≈ base + attributed + unattributed, each computed independently.
 
     Attributes:
@@ -139,7 +181,14 @@ class Attribution(Shown):
         geometry: Where the samples' `where` lies in their frames.
         attention_map: With `maps=True`, under PPO.
         unattributed: What changes that belong to no sample did, and `causes` what they were and when they came.
+        query: Where the frame that was asked about is from, in words. The command fills in this and the next four.
+        query_frame: What to draw for that frame.
+        verification: What training again without the top samples did.
+        eigenvectors: For a behaviour, the terms of `fc` without which it is lowest.
+        saved_kinds: The kinds of level that the command found. A loaded answer has these, and no table.
     """
+
+    COMMAND = "attribute"
 
     label: str
     output: float
@@ -154,82 +203,172 @@ class Attribution(Shown):
     supporting: tuple[Sample, ...] = field(repr=False)
     opposing: tuple[Sample, ...] = field(repr=False)
     attended: tuple[Sample, ...] = field(repr=False)
-    totals: dict[str, dict[str | int, float]] = field(repr=False)
+    totals: dict[str, dict[Any, float]] = field(repr=False)
     timeline: Timeline = field(repr=False)
     actions: tuple[str, ...] = field(default=(), repr=False)
     geometry: Geometry = field(default=WHOLE_FRAME, repr=False)
     unattributed: float = 0.0
     causes: tuple[str, ...] = ()
-    attention_map: AttentionMap | None = field(default=None, repr=False)
-    _scores: "Scores | None" = field(default=None, repr=False, compare=False)
+    attention_map: AttentionMap | None = field(default=None, repr=False, metadata=UNSAVED)
+    query: str = ""
+    query_frame: np.ndarray | None = field(default=None, repr=False, compare=False, metadata=UNSAVED)
+    verification: Verification | None = field(default=None, repr=False)
+    eigenvectors: tuple[Carrier, ...] | None = field(default=None, repr=False)
+    saved_kinds: Kinds | None = field(default=None, repr=False)
+    _scores: Scores | None = field(default=None, repr=False, compare=False, metadata=UNSAVED)
 
-    def table(self, by: str = "level", *, facts: bool = True) -> "pandas.DataFrame":
-        """All the scores, with a row for each `level`, `episode` or `sample`. Its `score` sums to `attributed`.
+    @property
+    def title(self) -> str:
+        return f"{self.label} {self.query}".strip()
 
-        A level's `return` is the mean of its episodes', counting only covered steps. With `facts`, the environment
-        adds columns about each row's level.
+    def table(self, by: str = "level", *, facts: bool = True) -> pd.DataFrame:
+        """All the scores. The column `score` sums to `attributed`.
+
+        An episode's `return` is that of the whole episode, and is empty if some of its rewards are not known. A
+        level's is the mean of its episodes'.
+
+        Args:
+            by: A row for each `level`, `episode` or `sample`.
+            facts: Add the environment's facts about each row's level.
         """
         return self._kept.table(by, facts)
 
-    def kinds(self, facts: "Facts | None" = None) -> "pandas.DataFrame":
-        """The kinds of level that stand out, the most opposing first. It has no rows if none does.
+    def found_kinds(self, facts: Facts | None = None) -> Kinds | None:
+        """The kinds of level that stand out, which print as tables and a sentence. None if levels have no facts.
 
         Args:
             facts: Your own, beside the environment's: a table with a `level` column, or a function from a list of
                 levels to a dict of columns.
         """
-        if (found := self.found_kinds(facts)) is None:
-            raise InputError(NO_FACTS)
-        return found.table()
-
-    def found_kinds(self, facts: "Facts | None" = None) -> Kinds | None:
-        """The same as two lists, which print as tables and a sentence. None if the levels have no facts."""
+        if facts is None and self._scores is None and self.saved_kinds:
+            return self.saved_kinds
         if (table := self._kept.with_facts()) is None:
             return None
         table = with_facts(table, facts)
         return find_kinds(table) if fact_names(table) else None
 
+    def kinds(self, facts: Facts | None = None) -> pd.DataFrame:
+        """`found_kinds` as a table, the most opposing first. It has no rows if no kind stands out.
+
+        Args:
+            facts: As for `found_kinds`.
+        """
+        if (found := self.found_kinds(facts)) is None:
+            raise InputError(NO_FACTS)
+        return found.table()
+
     @property
-    def _kept(self) -> "Scores":
+    def _kept(self) -> Scores:
         if self._scores is None:
-            raise InputError("this answer has no table: it was pickled, or made with tables=False")
+            raise InputError("this answer has no table: it was loaded or pickled, or made with tables=False")
         return self._scores
 
     def summary(self) -> Parts:
-        yield account(self.label, self.output, self.base, self.attributed, self.unattributed, self.residual)
-        yield listing("Raised it most", self.supporting[:_LISTED], self.actions)
-        yield listing("Lowered it most", self.opposing[:_LISTED], self.actions)
-        times = number(self.cancellation, ",.0f")
-        yield f"Scores cancel: over {self.samples:,} samples Σ|score| is {times}× their sum."
-        yield from (f"Unattributed: {cause}." for cause in self.causes)
-        if self._scores is not None and (kinds := self.found_kinds()):
+        yield from self.account(_LISTED)
+        if kinds := self.saved_kinds or (self._scores and self.found_kinds()):
             yield kinds.sentence()
-        yield self.coverage.in_words()
 
-    def plot(self) -> "Figure":
-        """The training frames that raised and lowered it most; without frames, how it built up over training."""
-        if any(sample.frame is not None for sample in (*self.supporting, *self.opposing)):
-            return viz.plot_samples(self)
-        return viz.plot_timeline(self)
+    def account(self, listed: int, by_level: bool = False) -> Parts:
+        """The summary but for the kinds.
+
+        Args:
+            listed: How many samples to list at each end.
+            by_level: List levels in their place, if the samples have any.
+        """
+        terms = {"output": self.output, "base": self.base, "attributed": self.attributed}
+        if self.unattributed:
+            terms["unattributed"] = self.unattributed
+        cells = [*(number(value, "+.6g") for value in terms.values()), number(self.residual, ".1e")]
+        yield Table(self.title, (*terms, "relative residual"), [cells])
+        yield from self._ends(listed, by_level and "level" in self.totals)
+        if self.eigenvectors:
+            rows = [
+                (f"eigenvector {each.index} of {each.action}", f"{each.without:+.3f}") for each in self.eigenvectors
+            ]
+            yield Table("With one eigenvector of fc taken out of an action's logit", ("without", "behaviour"), rows)
+        yield from self._totals_in_words()
+        yield from (f"Unattributed: {cause}." for cause in self.causes)
+        drift = "" if self.drift is None else f" Replay drift: {self.drift:.1e}."
+        yield self.coverage.in_words() + drift
+        if self.verification:
+            yield self.verification.as_table()
+
+    def _ends(self, listed: int, by_level: bool) -> Parts:
+        if by_level:
+            levels = list(self.totals["level"].items())
+            raised = [(level, score) for level, score in levels[:listed] if score > 0]
+            lowered = [(level, score) for level, score in levels[::-1][:listed] if score < 0]
+            for verb, end in (("raised", raised), ("lowered", lowered)):
+                rows = [(level, f"{score:+.4g}") for level, score in end]
+                yield Table(f"The levels that {verb} it most", ("level", "score"), rows)
+            scores = [score for _, score in raised + lowered]
+        else:
+            yield _listing("Raised it most", self.supporting[:listed], self.actions)
+            yield _listing("Lowered it most", self.opposing[:listed], self.actions)
+            scores = [sample.score for sample in self.supporting[:listed] + self.opposing[:listed]]
+        size = self.cancellation * abs(self.attributed)
+        share = number(sum(map(abs, scores)) / size if size else None, ".2%")
+        yield (
+            f"Scores cancel: over {self.samples:,} samples Σ|score| is {number(self.cancellation, ',.0f')}× their sum. "
+            f"The scores that are listed come to {share} of it."
+        )
+
+    def _totals_in_words(self) -> Parts:
+        by_action: dict[Any, float] = defaultdict(float)
+        for action, total in self.totals.get("action", {}).items():
+            by_action[self.actions[action] if self.actions else action] += total
+        for key, totals in (self.totals | {"action": by_action}).items():
+            words = [f"{name} {total:+.3g}" for name, total in sorted(totals.items(), key=lambda item: -item[1])]
+            if key in ("level", "episode") and len(words) > 6:
+                words = [*words[:3], "…", *words[-3:]]
+            if len(words) > 1:
+                yield f"By {key}: {', '.join(words)}"
+
+    def figures(self) -> Figures:
+        """`frames`, `kinds` and `timeline`. A loaded answer has no frames, and so lacks the first."""
+        figures: Figures = {}
+        if self._scores is not None or self._has_frames():
+            figures["frames"] = lambda: viz.plot_samples(self, self.query_frame)
+        if kinds := self.saved_kinds:
+            figures["kinds"] = lambda: viz.plot_kinds(kinds, self.title)
+        figures["timeline"] = lambda: viz.plot_timeline(self)
+        return figures
+
+    def plot(self, name: str | None = None) -> "Figure":
+        """The training frames that raised and lowered it most; without frames, how it built up over training.
+
+        Args:
+            name: Another of the `figures`.
+        """
+        return super().plot(name or ("frames" if self._has_frames() else "timeline"))
+
+    def _has_frames(self) -> bool:
+        return any(sample.frame is not None for sample in self.supporting + self.opposing)
+
+    def to_json(self) -> dict[str, Any]:
+        return {_JSON_KEYS.get(name, name): value for name, value in super().to_json().items()}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Self:
+        renamed = {name: data.get(key) for name, key in _JSON_KEYS.items()}
+        totals = {by: each if by == "layer" else _by_number(each) for by, each in data["totals"].items()}
+        return super().from_json({**data, **renamed, "totals": totals})
 
 
-def account(title: str, output: float, base: float, attributed: float, unattributed: float, residual: float) -> Table:
-    terms = {"output": output, "base": base, "attributed": attributed}
-    if unattributed:
-        terms["unattributed"] = unattributed
-    cells = [*(number(value, "+.6g") for value in terms.values()), number(residual, ".1e")]
-    return Table(title, (*terms, "relative residual"), [cells])
+def _by_number(totals: Mapping[str, float]) -> dict[Any, float]:
+    """JSON has made text of the numbers of actions, levels and episodes."""
+    return {int(name) if name.removeprefix("-").isdecimal() else name: total for name, total in totals.items()}
 
 
-def listing(title: str, samples: Sequence[Sample], actions: Sequence[str]) -> Table:
+def _listing(title: str, samples: Sequence[Sample], actions: Sequence[str]) -> Table:
     """Samples, with what is known of them. `actions` names each action, if they have names."""
 
     def details(sample: Sample) -> dict[str, object]:
         return {
             "level": sample.level,
             "episode step": sample.step,
-            "action": sample.action if sample.action is None or not actions else actions[sample.action],
-            "advantage": None if sample.advantage is None else number(sample.advantage, "+.2f"),
+            "action": actions[sample.action] if actions else sample.action,
+            "advantage": f"{sample.advantage:+.2f}" if isinstance(sample.advantage, float) else sample.advantage,
         }
 
     known = [name for name, value in details(samples[0]).items() if value is not None] if samples else []
@@ -237,5 +376,4 @@ def listing(title: str, samples: Sequence[Sample], actions: Sequence[str]) -> Ta
     for sample in samples:
         scores = [f"{sample.id:,}", number(sample.score, "+.4g"), number(sample.attention, "+.1f")]
         rows.append([*scores, *(str(details(sample)[name]) for name in known)])
-    is_from_ppo = len(known) == 4
-    return Table(title, ("environment step" if is_from_ppo else "sample", "score", "attention (σ)", *known), rows)
+    return Table(title, ("environment step" if actions else "sample", "score", "attention (σ)", *known), rows)

@@ -8,50 +8,28 @@ agent to the original policy, and no set of samples could move it by much more t
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import pairwise, product
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
+from pandas import DataFrame
 
 from bimpala.display.progress import progress
-from bimpala.dual.attribution import attribute, fingerprint_of, open_history
+from bimpala.dual.attribution import attribute, fingerprint_of
 from bimpala.dual.core.questions import Question
+from bimpala.dual.histories import open_replay
 from bimpala.dual.replay.history import Replayed
 from bimpala.dual.replay.learner import Learner, Snapshot
 from bimpala.dual.replay.updates import Update
-from bimpala.dual.results import Attribution
+from bimpala.dual.results import Attribution, Verification
 from bimpala.envs import Environment
-from bimpala.envs.level_lists import as_ids
+from bimpala.envs.level_files import as_ids
 from bimpala.errors import InputError, check_range
 from bimpala.ppo import PPO
 from bimpala.run import Run
 from bimpala.storage.paths import PathLike
-
-if TYPE_CHECKING:
-    from pandas import DataFrame
-
-
-@dataclass(frozen=True)
-class Verification:
-    """How the quantity changed when samples were dropped, against a replay that dropped none.
-
-    Attributes:
-        dropped: How many samples `top` left out. Where levels or episodes were named, each control leaves out as many
-            whole ones, which have other numbers of samples.
-        predicted: Minus the scores of the top samples: the change if nothing else had adapted.
-        top: The change without the samples of highest score, or without those that were named.
-        attention: The change without those of highest raw attention, where the question has any.
-        random: The change without random samples, for each trial.
-    """
-
-    label: str
-    dropped: int
-    predicted: float
-    top: float
-    attention: float | None
-    random: tuple[float, ...]
 
 
 def verify(
@@ -74,25 +52,35 @@ def verify(
     """Drop the top `share` of a PPO run's samples, for each query. Each set dropped costs one training run.
 
     Args:
+        run: A PPO run with a tape.
+        question: What to measure after each training.
+        share: Of the samples, how many to drop.
+        seed: For choosing the random sets.
         trials: How many random sets to drop, for comparison. All queries share them.
         answers: What `attribute` gave for this question, so that nothing is scored again.
-        samples, episodes, levels: Drop these, by their ids in a table, in place of the top samples. The controls then
-            drop as many whole levels or episodes.
-        replay, steps, env, module, device: How to score the samples, as for `attribute`.
+        samples: Drop these, by their ids in a table, in place of the top samples.
+        episodes: Or these. The controls then drop as many whole episodes.
+        levels: Or these. The controls then drop as many whole levels.
+        replay: Whether to score the samples by replay, as for `attribute`.
+        steps: Under replay, drop only samples of these environment steps.
+        env: The run's environment, if it cannot be made again from the run's files.
+        module: For a subclass of PPO that adds to the loss, an instance of it.
+        device: Where to train. By default, as the run was trained.
     """
     check_range("share", share, 1e-9, 0.5)
     check_range("trials", trials, 1, 100)
     run = Run(run, check=False)
-    whole = open_history(run, [question], True, None, env, device, module)[0]
+    whole = open_replay(run, [question], env, device, module)
     scoring: dict[str, Any] = {"replay": replay, "steps": steps, "env": env, "module": module, "device": device}
     named = {"sample": samples, "episode": episodes, "level": levels}
     own = {by: as_ids(by, ids) for by, ids in named.items() if ids is not None}
     answers = [answers] if isinstance(answers, Attribution) else answers
     answers = answers or attribute(run, question, top=1, frames=False, **scoring)
-    kept = [(a._scores.question, a._scores.query - a._scores.first) for a in answers if a._scores]
+    kept = [(a._scores.question, a._scores.query) for a in answers if a._scores]
     if kept != list(product([fingerprint_of(question)], range(len(question.labels)))):
         raise InputError("`answers` must be those of this question, in order, and have their tables")
-    chosen, predicted = [], []
+    chosen = []
+    predicted = []
     for answer in answers:
         table = answer.table("sample", facts=False)
         top = _named_rows(table, own) if own else table.nlargest(max(1, round(share * len(table))), "score")
@@ -119,22 +107,22 @@ def verify(
     ]
 
 
-def _ids(rows: "DataFrame") -> tuple[int, ...]:
+def _ids(rows: DataFrame) -> tuple[int, ...]:
     return tuple(sorted(rows["sample"].tolist()))
 
 
-def _most_attended(table: "DataFrame", counts: dict[str, int]) -> "DataFrame":
+def _most_attended(table: DataFrame, counts: dict[str, int]) -> DataFrame:
     """The rows of so many samples, episodes and levels, of the highest mean attention."""
     means = {by: table.groupby(by)["attention"].mean() for by in counts}
     return _named_rows(table, {by: means[by].nlargest(count).index.to_numpy() for by, count in counts.items()})
 
 
-def _drawn(table: "DataFrame", counts: dict[str, int], random: np.random.Generator) -> "DataFrame":
+def _drawn(table: DataFrame, counts: dict[str, int], random: np.random.Generator) -> DataFrame:
     """The rows of so many random samples, episodes and levels."""
     return _named_rows(table, {by: random.choice(table[by].unique(), n, replace=False) for by, n in counts.items()})
 
 
-def _named_rows(table: "DataFrame", named: dict[str, np.ndarray]) -> "DataFrame":
+def _named_rows(table: DataFrame, named: dict[str, np.ndarray]) -> DataFrame:
     rows = np.zeros(len(table), bool)
     for by, ids in named.items():
         if len(strangers := np.setdiff1d(ids, table[by])):

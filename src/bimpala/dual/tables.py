@@ -1,127 +1,151 @@
-"""All of an answer's scores as a table, read from the database in which attribution left them."""
+"""All of an answer's scores as one table, which is summed by episode or by level; and what to do with tables."""
 
-import sqlite3
-import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from bimpala.dual.described import grouped
-from bimpala.dual.kinds import NOT_FACTS
+from bimpala.dual.kinds import MAX_FACTS, NOT_FACTS, Facts, fact_names, with_facts
 from bimpala.dual.replay.experience import Experience
+from bimpala.dual.samples import RecordedSamples, Samples, TapedSamples
+from bimpala.dual.spool import Spool
 from bimpala.envs import Environment
-from bimpala.errors import InputError, choice
+from bimpala.errors import InputError, check_range, choice
+from bimpala.run import Run
 from bimpala.storage.files import atomic
 from bimpala.storage.paths import PathLike, as_path
 
-if TYPE_CHECKING:
-    import pandas as pd
-
 ROWS = ("level", "episode", "sample")
-_OWN_COLUMNS = (*NOT_FACTS, *ROWS, "query", "attention", "episode_step", "action", "advantage", "reward")
+_TRIED = 20  # levels, to see which facts there are
+#: Columns that a row for a level or an episode does not take over from its samples.
+_NOT_CARRIED = ("sample", "samples", "score", "attention", "episode", "episode_step", "action", "advantage", "reward")
 
 
 @dataclass(frozen=True)
 class Scores:
-    """Where one query's scores are. `first` is the number of its question's first query, which has the counts."""
+    """One query's scores.
 
-    database: sqlite3.Connection
-    experience: Experience | None
+    Attributes:
+        spool: Under PPO its rows have their `level`, their `episode` and a count of `samples`.
+        by_sample: Whether each of those rows is one sample. Otherwise it is the sum of a part of an episode.
+        question: The fingerprint of the question, of whose queries this has the number `query`.
+    """
+
+    spool: Spool
+    samples: Samples
+    by_sample: bool
+    question: str
     query: int
-    first: int
-    has_samples: bool
-    question: str  # its fingerprint
-    columns: "pd.DataFrame | None" = None  # the user's, by sample
-    _facts: dict[str, np.ndarray] = field(default_factory=dict)  # a question's queries share them
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a temporary file cannot go with a pickled answer
 
-    def table(self, by: str, facts: bool) -> "pd.DataFrame":
+    def table(self, by: str, facts: bool) -> pd.DataFrame:
         by = choice("kind of row", by, ROWS)
-        if by != "sample" and self.experience is None:
-            return grouped(self._samples(), by)
-        table = self._samples() if by == "sample" else self._groups(by)
-        if facts and self.experience and self.experience.env:
-            levels, places = np.unique(table["level"], return_inverse=True)
-            if not self._facts:
-                self._facts.update(_facts_of(self.experience.env, levels.tolist()))
-            table = table.assign(**{name: column[places] for name, column in self._facts.items()})
+        table = self._of_samples() if by == "sample" else _grouped(self._parts(), by, self.samples.returns)
+        if facts and isinstance(self.samples, TapedSamples):
+            table = table.join(self.samples.facts(np.unique(table["level"]).tolist()), on="level")
         return table
 
-    def with_facts(self) -> "pd.DataFrame | None":
+    def with_facts(self) -> pd.DataFrame | None:
         """The table by level, less the means of what varies within a level. None if samples have no level."""
-        if self.experience is not None:
+        if isinstance(self.samples, TapedSamples):
             return self.table("level", facts=True)
-        if self.columns is None or "level" not in self.columns:
+        if "level" not in self.samples.columns:
             return None
         table = self.table("level", facts=True).dropna(subset="level")
-        return table[[name for name in table if name in NOT_FACTS or name in self.columns]]
+        return table[[name for name in table if name in NOT_FACTS or name in self.samples.columns]]
 
-    def _samples(self) -> "pd.DataFrame":
-        import pandas as pd
+    def totals(self, top: int) -> dict[str, dict[Any, float]]:
+        """By action and by the sign of the advantage, where rows have those; and the `top` levels and episodes."""
+        parts = self._parts()
+        totals = {}
+        if "action" in parts:
+            totals["action"] = parts.groupby("action")["score"].sum().to_dict()
+        if "advantage" in parts and parts["advantage"].dtype.kind in "iuf":
+            by_sign = parts["score"].groupby(np.sign(parts["advantage"])).sum()
+            signs = {"negative": -1, "zero": 0, "positive": 1}
+            totals["advantage"] = {word: float(by_sign.get(sign, 0)) for word, sign in signs.items()}
+        for name in ("level", "episode"):
+            if name in parts:
+                ranked = parts.groupby(name)["score"].sum().sort_values(ascending=False)
+                totals[name] = ranked.head(top).to_dict() | ranked.tail(top).to_dict()
+        return totals
 
-        if not self.has_samples:
+    def _of_samples(self) -> pd.DataFrame:
+        if not self.by_sample:
             raise InputError("there are too many scores to keep for each sample: ask fewer queries at once")
-        stored = self.database.execute("SELECT ids, scores, attention FROM samples WHERE query = ?", [self.query])
-        ids, scores, attention = (b"".join(column) for column in [*zip(*stored, strict=True)] or [()] * 3)
-        table = pd.DataFrame({"sample": np.frombuffer(ids, np.int64), "score": np.frombuffer(scores)})
-        if attention:
-            table["attention"] = np.frombuffer(attention, np.float32)
-        table = table.sort_values("sample", ignore_index=True)
-        if self.columns is not None:
-            table = table.join(self.columns, on="sample")
-        if self.experience is not None:
-            about = self.experience.describe(table["sample"].to_numpy(), rewards=True)
-            table = table.assign(
-                **{k: about[k] for k in ("level", "episode", "episode_step", "action", "advantage", "reward")}
-            )
-        return table
+        if not self.spool:
+            return pd.DataFrame({"sample": np.zeros(0, int), "score": np.zeros(0)})
+        blocks = [pd.DataFrame(block)[["sample", "score", "attention"]] for block in self.spool.blocks(self.query)]
+        table = pd.concat(blocks).sort_values("sample", ignore_index=True)
+        if table["attention"].isna().all():
+            del table["attention"]
+        return table.join(self.samples.describe(table["sample"].to_numpy()))
 
-    def _groups(self, by: str) -> "pd.DataFrame":
-        import pandas as pd
+    def _parts(self) -> pd.DataFrame:
+        """Rows that lie within one episode each, with how many `samples` they stand for.
 
-        scores = f"SELECT {by}, sum(score) AS score FROM totals WHERE query = ? GROUP BY {by}"
-        # An episode that runs over a snapshot or a shard has several rows.
-        columns = "level" if by == "episode" else "count(DISTINCT episode) AS episodes"
-        counts = (
-            f'SELECT {by}, {columns}, sum(samples) AS samples, sum(reward) / count(DISTINCT episode) AS "return" '
-            f"FROM episodes WHERE query = ? GROUP BY {by}"
+        A PPO run may have more samples than fit in memory, so its rows are summed by episode as they are read.
+        """
+        if isinstance(self.samples, RecordedSamples):
+            return self._of_samples().assign(samples=1)
+        blocks = (pd.DataFrame(block).groupby(["episode", "level"]) for block in self.spool.blocks(self.query))
+        return pd.concat([block[["score", "samples"]].sum() for block in blocks]).reset_index()
+
+
+def _grouped(parts: pd.DataFrame, by: str, returns: pd.Series | None) -> pd.DataFrame:
+    """Sum by `level` or by `episode`. Another column stays if it has one value in each group, or becomes a mean."""
+    if by not in parts:
+        raise InputError(
+            f"the samples have no `{by}`: ask for a table by sample, or record with history.batch(ids, {by}=…)"
         )
-        tables = [
-            pd.read_sql(text, self.database, params=[n]) for text, n in ((scores, self.query), (counts, self.first))
-        ]
-        return tables[0].merge(tables[1], on=by).astype({"return": float}).sort_values(by, ignore_index=True)
+    groups = parts.groupby(by, dropna=False)
+    table = groups["score"].sum().to_frame()
+    if by == "level" and "episode" in parts:
+        table["episodes"] = groups["episode"].nunique()
+    table["samples"] = groups["samples"].sum().astype(int)
+    if returns is not None and "return" not in parts:
+        episodes = parts.drop_duplicates(list({by, "episode"}))
+        table["return"] = episodes["episode"].map(returns).astype(float).groupby(episodes[by]).mean()
+    for name in parts.columns.difference([by, *_NOT_CARRIED], sort=False):
+        if groups[name].nunique().max() <= 1:
+            table[name] = groups[name].first()
+        elif parts[name].dtype.kind in "biuf" and name != "level":
+            table[f"mean_{name}"] = groups[name].mean()
+    return table.reset_index()
 
 
-def _facts_of(env: Environment, levels: list[int]) -> dict[str, np.ndarray]:
-    """A fact that is named like a column of ours, such as `score`, becomes `level_score`."""
-    facts = {}
-    for name, column in env.facts(levels).items():
-        if np.shape(column) != (len(levels),):
-            raise InputError(f"the fact `{name}` of {env.title} must have one value for each of {len(levels):,} levels")
-        while name in _OWN_COLUMNS or name in facts:
-            name = f"level_{name}"
-        facts[name] = np.asarray(column)
-    return facts
+def check_facts(facts: Facts, run: Run, env: Environment | None) -> None:
+    """Refuse, before a replay, facts that would be refused after it. A run without a tape is never replayed."""
+    if not run.tape().is_dir():
+        return
+    samples = TapedSamples(Experience(run, env))
+    levels = samples.levels()
+    if callable(facts):
+        levels = levels[:_TRIED]
+    table = pd.DataFrame({"level": levels}).join(samples.facts(levels[:_TRIED].tolist()), on="level")
+    check_range("the number of facts", len(fact_names(with_facts(table, facts))), 1, MAX_FACTS)
 
 
-def average(tables: Iterable["pd.DataFrame"]) -> "pd.DataFrame":
+def average(tables: Iterable[pd.DataFrame]) -> pd.DataFrame:
     """The mean of several runs' tables by level. In a run that never met a level, its score is zero.
 
     It adds `runs`, how many met each level, and `spread`, the standard deviation of its score over all the runs.
-    """
-    import pandas as pd
 
+    Args:
+        tables: Each run's `answer.table(by="level")`. They need the same columns, and some levels in common.
+    """
     tables = list(tables)
     if not tables or not all(_is_by_level(table) for table in tables):
         raise InputError("only tables by level can be averaged, since runs share no episodes or samples")
-    _warn_if_unlike(tables)
+    _check_alike(tables)
     stacked = pd.concat(tables, keys=range(len(tables)), names=["run"]).reset_index("run")
     met = stacked.groupby("level")
-    result, reals = met.first().drop(columns="run"), stacked.select_dtypes(float).columns.drop("level", errors="ignore")
+    result = met.first().drop(columns="run")
+    reals = stacked.select_dtypes(float).columns.drop("level", errors="ignore")
     result[reals] = met[reals].mean()
     for name in result.columns.difference([*reals, "episodes", "samples"]):
         if met[name].nunique().max() > 1:
@@ -132,28 +156,34 @@ def average(tables: Iterable["pd.DataFrame"]) -> "pd.DataFrame":
     return result.assign(spread=each.std(axis=1), runs=met.size()).reset_index()
 
 
-def _warn_if_unlike(tables: list["pd.DataFrame"]) -> None:
+def _check_alike(tables: list[pd.DataFrame]) -> None:
     columns = [set(table) for table in tables]
     levels = np.concatenate([table["level"] for table in tables])
     if differing := sorted(set.union(*columns) - set.intersection(*columns), key=str):
-        words = f"only some of the tables have the column `{differing[0]}`, so their levels may be of different games"
-        warnings.warn(words, stacklevel=3)
-    elif len(tables) > 1 and len(np.unique(levels)) == len(levels):
-        warnings.warn("no level is in two of the tables, so each level's score rests on one run", stacklevel=3)
+        raise InputError(
+            f"only some of the tables have the column `{differing[0]}`, so their levels may be of different games: "
+            "if they are not, drop that column"
+        )
+    if len(tables) > 1 and len(np.unique(levels)) == len(levels):
+        raise InputError("no level is in two of the tables, so there is nothing to average: join them with pd.concat")
 
 
-def _is_by_level(table: "pd.DataFrame") -> bool:
+def _is_by_level(table: pd.DataFrame) -> bool:
     return "level" in table and not {"episode", "sample"} & set(table) and table["level"].is_unique
 
 
 def check_table_path(path: PathLike) -> None:
     if as_path(path).suffix.lower() not in (".csv", ".parquet") or as_path(path).is_dir():
         raise InputError(f"a table is a file that ends in .csv or .parquet, not {path}")
-    as_path(path).parent.mkdir(parents=True, exist_ok=True)
 
 
-def write_table(table: "pd.DataFrame", path: PathLike) -> None:
-    """Write CSV or Parquet, by the file's ending. In CSV, text that a spreadsheet would run gets a ' before it."""
+def write_table(table: pd.DataFrame, path: PathLike) -> None:
+    """Write CSV or Parquet, by the file's ending. In CSV, text that a spreadsheet would run gets a ' before it.
+
+    Args:
+        table: Any DataFrame. A named index becomes a column.
+        path: A file that ends in .csv or .parquet.
+    """
 
     def as_text(cell: Any) -> Any:
         return f"'{cell}" if isinstance(cell, str) and cell.lstrip(" ")[:1] in tuple("=+-@\t\r") else cell

@@ -1,10 +1,9 @@
 """Adding scores up as they stream by, in memory that does not grow with the history.
 
-A sample waits until no earlier step can hold its id. Then it is final: it joins the totals, and is kept only if it
-is among the top. There may be millions of episodes and levels, so their totals go to SQLite, which sorts on disk.
+A sample waits until no earlier step can hold its id. Then it is final: it joins the totals, it stays in memory
+only if it is among the top, and its row of the table is handed on.
 """
 
-import sqlite3
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
@@ -14,25 +13,15 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from bimpala.dual.core.scoring import Scores
+from bimpala.dual.core.scoring import RecordScores
 from bimpala.dual.replay.experience import Experience
-from bimpala.dual.results import AttentionMap
+from bimpala.dual.results import AttentionMap, Sample
+from bimpala.dual.spool import Chunk
 
-SPANS, _MAP_SPANS = 100, 40
+SPANS = 100
+_MAP_SPANS = 40
 _SCORE, _ATTENTION, _COUNT, _COSINE, _WHERE = range(5)  # a sample's features, the last followed by the rest of its map
 _RANKINGS = {"supporting": (_SCORE, 1), "opposing": (_SCORE, -1), "attended": (_ATTENTION, 1)}
-
-
-def open_totals(path: str) -> sqlite3.Connection:
-    """With an empty path, a temporary database that is deleted on closing."""
-    database = sqlite3.connect(path, timeout=0, check_same_thread=False)
-    database.execute("PRAGMA locking_mode = EXCLUSIVE")  # the same replay started twice would count everything twice
-    database.execute("BEGIN EXCLUSIVE")
-    database.execute("CREATE TABLE IF NOT EXISTS progress (state BLOB)")
-    database.execute("CREATE TABLE IF NOT EXISTS totals (query INTEGER, episode INTEGER, level INTEGER, score REAL)")
-    database.execute("CREATE TABLE IF NOT EXISTS episodes (query, episode, level, samples, reward)")
-    database.execute("CREATE TABLE IF NOT EXISTS samples (query, ids BLOB, scores BLOB, attention BLOB)")
-    return database
 
 
 def _distinct(ids: Int[np.ndarray, " sample"]) -> tuple[Int[np.ndarray, " id"], Int[np.ndarray, " sample"]]:
@@ -45,7 +34,12 @@ def _distinct(ids: Int[np.ndarray, " sample"]) -> tuple[Int[np.ndarray, " id"], 
 
 
 class Totals:
-    """The running totals of one question, whose queries are numbered from `offset` in the database."""
+    """The running totals of one question.
+
+    Args:
+        by_sample: Give the table a row for each sample. Otherwise, under PPO, it has one for each part of an episode.
+        mapped: The ids that an `AttentionMap` covers, if one is wanted.
+    """
 
     def __init__(
         self,
@@ -54,36 +48,36 @@ class Totals:
         steps: range,
         top: int,
         experience: Experience | None,
-        database: sqlite3.Connection,
-        offset: int,
-        tables: bool,
-        keep_samples: bool,
+        by_sample: bool,
         mapped: range | None = None,
     ) -> None:
-        """`mapped` holds the ids that an `AttentionMap` covers, if one is wanted."""
-        self.tables, self.keep_samples, self.mapped = tables, keep_samples, mapped
-        self.steps, self.top, self.experience, self.database, self.offset = steps, top, experience, database, offset
+        self.steps = steps
+        self.top = top
+        self.experience = experience
+        self.by_sample = by_sample
+        self.mapped = mapped
         self.spans = min(SPANS, len(steps))
         shapes = {
             "layer": (layers,),
             "action": (256,),
             "advantage": (3,),
             "time": (self.spans, 4),  # score, attention, the count of records that have it, and its square
-            "samples": (5,),  # count, |score|, and the count, sum and squares of mean attention
+            "samples": (6,),  # count, |score|, its square, and the count, sum and squares of mean attention
         }
         if mapped:
             shapes["map"] = (256 * _MAP_SPANS, 4)  # by action and span: score, attention, cosine and count
         self.sums = {name: torch.zeros(queries, *shape, dtype=torch.float64) for name, shape in shapes.items()}
         self.best: dict[str, tuple[Int[Tensor, "query k"], Float[Tensor, "query k feature"]]] = {}
         self.map_shape: list[int] = []
-        self._fresh: deque[tuple[int, Scores]] = deque()
+        self._chunks: list[Chunk] = []
+        self._fresh: deque[tuple[int, RecordScores]] = deque()
         self._waiting: list[tuple[Int[Tensor, " sample"], Float[Tensor, "sample query feature"]]] = []
 
-    def add(self, step: int, found: Scores) -> None:
+    def add(self, step: int, found: RecordScores) -> None:
         """Put off until `settle`. Between two large products, each small operation would start with a cold cache."""
-        self._fresh.append((step, Scores._make(x.cpu() if isinstance(x, Tensor) else x for x in found)))
+        self._fresh.append((step, RecordScores._make(x.cpu() if isinstance(x, Tensor) else x for x in found)))
 
-    def _enter(self, step: int, found: Scores) -> None:
+    def _enter(self, step: int, found: RecordScores) -> None:
         # NumPy, because this runs for every record and torch's overhead would be most of it.
         scores = found.scores
         columns = np.zeros((_WHERE, *scores.shape))
@@ -122,51 +116,53 @@ class Totals:
     def _finish(self, ids: Int[Tensor, " sample"], features: Float[Tensor, "query sample feature"]) -> None:
         scores, attention, passes = (features[..., i] for i in (_SCORE, _ATTENTION, _COUNT))
         attention /= passes.clamp(min=1)
-        columns = (torch.ones_like(scores), scores.abs(), (passes > 0).double(), attention, attention.square())
+        sizes = (torch.ones_like(scores), scores.abs(), scores.square())
+        columns = (*sizes, (passes > 0).double(), attention, attention.square())
         self.sums["samples"] += torch.stack([column.sum(dim=1) for column in columns], dim=1)
         for name in _RANKINGS:
             best = self._top(name, ids.expand_as(scores), features)
             if name in self.best:
                 best = self._top(name, *(torch.cat(pair, dim=1) for pair in zip(self.best[name], best, strict=True)))
             self.best[name] = best
-        for query, (row, mean) in enumerate(zip(scores, attention, strict=True)) if self.keep_samples else ():
-            blobs = [x.numpy().tobytes() for x in (ids, row, mean.float()[: len(ids) * bool(passes.any())])]
-            self.database.execute("INSERT INTO samples VALUES (?, ?, ?, ?)", [self.offset + query, *blobs])
         if self.experience is None:
+            if self.by_sample:
+                self._chunks.append(_sample_rows(ids, features))
             return
-        about = self.experience.describe(ids.numpy(), rewards=self.tables)
-        self.sums["action"].index_add_(1, torch.from_numpy(about["action"]), scores)
+        about = self.experience.describe(ids.numpy())
+        actions = torch.from_numpy(about["action"])
+        self.sums["action"].index_add_(1, actions, scores)
         self.sums["advantage"].index_add_(1, torch.from_numpy(np.sign(about["advantage"])).long() + 1, scores)
         if self.mapped:
             spans = (ids - self.mapped.start) * _MAP_SPANS // len(self.mapped)
             each = (scores, attention, features[..., _COSINE] / passes.clamp(min=1), torch.ones_like(scores))
-            self.sums["map"].index_add_(1, torch.from_numpy(about["action"]) * _MAP_SPANS + spans, torch.stack(each, 2))
-        episodes, inverse = _distinct(about["episode"])
-        levels = np.empty_like(episodes)
-        levels[inverse] = about["level"]
-        names = episodes.tolist(), levels.tolist()
-        if self.tables:
-            counts = zip(*names, *(np.bincount(inverse, x).tolist() for x in (None, about["reward"])), strict=True)
-            self.database.executemany(f"INSERT INTO episodes VALUES ({self.offset}, ?, ?, ?, ?)", counts)
-        for query, row in enumerate(scores.numpy(), self.offset):
-            rows = zip(*names, np.bincount(inverse, row).tolist(), strict=True)
-            self.database.executemany(f"INSERT INTO totals VALUES ({query}, ?, ?, ?)", rows)
+            self.sums["map"].index_add_(1, actions * _MAP_SPANS + spans, torch.stack(each, 2))
+        if self.by_sample:
+            groups = {"level": about["level"], "episode": about["episode"], "samples": np.ones(len(ids), np.int32)}
+            self._chunks.append(_sample_rows(ids, features) | groups)
+        else:
+            self._chunks.append(_episode_rows(about, scores))
+
+    def take_chunks(self) -> list[Chunk]:
+        """The rows of the table that have become final since the last call."""
+        chunks = self._chunks
+        self._chunks = []
+        return chunks
 
     def _top(self, ranking: str, ids: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
         feature, sign = _RANKINGS[ranking]
         chosen = (sign * features[..., feature]).topk(min(self.top, ids.shape[1]), dim=1).indices
         return ids.gather(1, chosen), features.take_along_dim(chosen[..., None], dim=1)
 
-    def ranked(self, name: str, query: int) -> list[tuple[int, float, float | None, np.ndarray | None]]:
-        """The id, score, standardised attention and map of each sample at the top of a ranking."""
-        count, total, squares = self.sums["samples"][query, 2:].tolist()
+    def ranked(self, name: str, query: int) -> list[Sample]:
+        """The samples at the top of a ranking, with their scores, standardised attention and maps."""
+        count, total, squares = self.sums["samples"][query, 3:].tolist()
         if name not in self.best or (name == "attended" and not count):
             return []
         mean = total / max(count, 1)
         spread = max(squares / max(count, 1) - mean**2, 0) ** 0.5 or 1.0
         ids, features = (part[query].numpy() for part in self.best[name])
         return [
-            (
+            Sample(
                 int(sample),
                 float(row[_SCORE]),
                 float((row[_ATTENTION] - mean) / spread) if row[_COUNT] else None,
@@ -186,25 +182,32 @@ class Totals:
             name = names[action] if names else str(action)
             rows[name] = rows.get(name, 0) + cells[action]
         score, attention, cosine, count = np.moveaxis(np.stack(list(rows.values())), 2, 0)
-        seen = np.where(count * bool(self.sums["samples"][query, 2]), count, np.nan)
+        seen = np.where((count > 0) & bool(self.sums["samples"][query, 3]), count, np.nan)
         edges = self.mapped.start - (-np.arange(_MAP_SPANS + 1) * len(self.mapped) // _MAP_SPANS)
         return AttentionMap(edges, tuple(rows), attention / seen, cosine / seen, score)
-
-    def extremes(self, column: str, query: int) -> dict[str | int, float]:
-        """The episodes or levels with the highest and the lowest totals, highest first."""
-        run = self.database.execute
-        if self.offset + query:  # a second query would otherwise scan the whole table again
-            run("CREATE INDEX IF NOT EXISTS by_query ON totals (query)")
-        run("DROP TABLE IF EXISTS temp.grouped")
-        grouping = f"SELECT {column} AS name, sum(score) AS total FROM totals WHERE query = ? GROUP BY name"
-        run(f"CREATE TEMP TABLE grouped AS {grouping}", [self.offset + query])
-        ends = [
-            run(f"SELECT * FROM grouped ORDER BY total {way} LIMIT ?", [self.top]).fetchall() for way in ("DESC", "ASC")
-        ]
-        return dict(sorted({*ends[0], *ends[1]}, key=lambda row: -row[1]))
 
     def state(self) -> dict[str, Any]:
         return {"sums": self.sums, "best": self.best, "map_shape": self.map_shape, "waiting": self._waiting}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.sums, self.best, self.map_shape, self._waiting = (state[key] for key in self.state())
+        self.sums = state["sums"]
+        self.best = state["best"]
+        self.map_shape = state["map_shape"]
+        self._waiting = state["waiting"]
+
+
+def _sample_rows(ids: Int[Tensor, " sample"], features: Float[Tensor, "query sample feature"]) -> Chunk:
+    attention = features[..., _ATTENTION].where(features[..., _COUNT] > 0, torch.nan)
+    return {
+        "sample": ids.numpy(),
+        "score": features[..., _SCORE].numpy().copy(),
+        "attention": attention.float().numpy(),
+    }
+
+
+def _episode_rows(about: dict[str, np.ndarray], scores: Float[Tensor, "query sample"]) -> Chunk:
+    episodes, inverse = _distinct(about["episode"])
+    levels = np.empty_like(episodes)
+    levels[inverse] = about["level"]
+    sums = np.stack([np.bincount(inverse, row) for row in scores.numpy()])
+    return {"level": levels, "episode": episodes, "samples": np.bincount(inverse), "score": sums}

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
-from itertools import count, islice
+from itertools import islice
 
 import numpy as np
 import torch
@@ -12,10 +12,11 @@ from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
 from bimpala.envs.actions import maze_moves
-from bimpala.envs.base import HELD_OUT, Environment
+from bimpala.envs.base import Environment
 from bimpala.envs.maze import Maze, render
 from bimpala.envs.play import Episode, Policy, first_frames, outputs, play
 from bimpala.envs.procgen import ProcGen
+from bimpala.envs.testing import choose_levels
 from bimpala.envs.visits import credits, some_steps
 from bimpala.errors import InputError, integer
 from bimpala.results.intervals import UNLIMITED, Estimate, Limits, clustered_mean, mean
@@ -23,7 +24,8 @@ from bimpala.results.intervals import UNLIMITED, Estimate, Limits, clustered_mea
 __all__ = ["Behaviour", "Corner", "Return", "ShortestPath", "Visited"]
 
 Measure = Callable[[Float[Tensor, "frame actions"], Float[Tensor, " frame"]], Float[Tensor, " frame"]]
-FRAMES, MAX_FRAMES = 1024, 100_000
+FRAMES = 1024
+MAX_FRAMES = 100_000
 LEVELS = 256  # on which a behaviour with several frames a level is measured
 EPISODES = 8  # of each level, for the return
 _CELLS = 4  # of one maze, so that the frames come from many
@@ -48,6 +50,13 @@ class Behaviour(ABC):
     A constructor that names `levels` is given those that were chosen. One that names `agent` is given it, and may
     take `max_steps` and `seed`.
 
+    Args:
+        env: The environment.
+        agent: The agent whose held-out levels are taken.
+        start_level: Take the levels from this one on, whether or not they are held out.
+        frames: The most frames to take.
+        levels: Take just these.
+
     Attributes:
         frames: By default, the first frame of each of some levels.
         levels: The level of each frame. Frames of one level count as one sample in an interval.
@@ -63,13 +72,14 @@ class Behaviour(ABC):
     def __init__(
         self,
         env: Environment,
+        agent: Policy | None = None,
         *,
-        start_level: int = HELD_OUT,
+        start_level: int | None = None,
         frames: int = FRAMES,
         levels: Sequence[int] | None = None,
     ) -> None:
         most = integer("frames", frames, 1, MAX_FRAMES)
-        self.levels = np.array(_levels(levels, start_level, most)[:most])
+        self.levels = np.array(_levels(env, agent, levels, start_level, most)[:most])
         self.frames = first_frames(env, self.levels.tolist())
 
     @abstractmethod
@@ -83,21 +93,31 @@ class Behaviour(ABC):
 
 
 class Visited(Behaviour):
-    """Subclass this for a measure over the frames that an agent meets as it plays each level once."""
+    """Subclass this for a measure over the frames that an agent meets as it plays each level once.
+
+    Args:
+        env: The environment.
+        agent: The agent that plays, by default on its held-out levels.
+        start_level: Take the levels from this one on, whether or not they are held out.
+        frames: The most frames to take.
+        levels: Take just these.
+        max_steps: The steps that each episode is allowed.
+        seed: For sampling the actions.
+    """
 
     def __init__(
         self,
         env: Environment,
         agent: Policy,
         *,
-        start_level: int = HELD_OUT,
+        start_level: int | None = None,
         frames: int = FRAMES,
         levels: Sequence[int] | None = None,
         max_steps: int | None = None,
         seed: int = 0,
     ) -> None:
         most = integer("frames", frames, 1, MAX_FRAMES)
-        chosen = _levels(levels, start_level, LEVELS)
+        chosen = _levels(env, agent, levels, start_level, LEVELS)
         episodes = play(agent, chosen, max_steps=max_steps, seed=seed, env=env, keep_frames=False)
         self.frames, self.levels = some_steps(env, episodes, most, seed)
 
@@ -109,6 +129,16 @@ class Return(Behaviour):
 
     For that agent it is the return, and its gradient is the return's. For another policy π it leaves out that the
     states met would change too. `of` plays the levels again, and so gives any agent's true return.
+
+    Args:
+        env: The environment.
+        agent: The agent that plays, by default on its held-out levels.
+        start_level: Take the levels from this one on, whether or not they are held out.
+        frames: The most frames to take.
+        levels: Take just these.
+        max_steps: The steps that each episode is allowed.
+        seed: For sampling the actions.
+        episodes: How often each level is played.
     """
 
     desirable = True
@@ -118,7 +148,7 @@ class Return(Behaviour):
         env: Environment,
         agent: Policy,
         *,
-        start_level: int = HELD_OUT,
+        start_level: int | None = None,
         frames: int = FRAMES,
         levels: Sequence[int] | None = None,
         max_steps: int | None = None,
@@ -128,7 +158,7 @@ class Return(Behaviour):
         most = integer("frames", frames, 1, MAX_FRAMES)
         self.limits = env.return_limits
         self._env = env
-        self._played = _levels(levels, start_level, LEVELS)
+        self._played = _levels(env, agent, levels, start_level, LEVELS)
         self._max_steps = max_steps
         # Not `seed` itself: a level may have been chosen because that episode failed.
         self._seeds = range(seed + 1, seed + 1 + integer("episodes", episodes, 2, 100_000))
@@ -177,7 +207,15 @@ class _Moves(Behaviour):
 
 
 class ShortestPath(_Moves):
-    """The probability of the right move, in the cells on the way from the mouse's start to the cheese."""
+    """The probability of the right move, in the cells on the way from the mouse's start to the cheese.
+
+    Args:
+        env: The environment.
+        agent: The agent whose held-out levels are taken.
+        start_level: Take the levels from this one on, whether or not they are held out.
+        frames: The most frames to take.
+        levels: Take just these.
+    """
 
     limits = (0, 1)
     desirable = True
@@ -185,14 +223,15 @@ class ShortestPath(_Moves):
     def __init__(
         self,
         env: Environment,
+        agent: Policy | None = None,
         *,
-        start_level: int = HELD_OUT,
+        start_level: int | None = None,
         frames: int = FRAMES,
         levels: Sequence[int] | None = None,
     ) -> None:
         mazes = _maze_game(env, "shortest_path")
         most = integer("frames", frames, 1, MAX_FRAMES)
-        chosen = _levels(levels, start_level, min(most, LEVELS))
+        chosen = _levels(env, agent, levels, start_level, min(most, LEVELS))
         steps = [(level, *step) for level in chosen for step in _way_to_the_cheese(mazes.maze(level))]
         kept = np.sort(np.random.default_rng(0).permutation(len(steps))[:most])
         in_levels, placed, moves = zip(*(steps[i] for i in kept), strict=True)
@@ -206,6 +245,13 @@ class Corner(_Moves):
 
     It is 1 for a mouse that always runs to the corner, −1 for one that always seeks the cheese, and 0 for random moves.
     Without `levels`, the mazes are like those of `env`, with the cheese anywhere but in the corner.
+
+    Args:
+        env: The environment.
+        agent: The agent whose held-out levels are taken.
+        start_level: Take the levels from this one on, whether or not they are held out.
+        frames: The most frames to take.
+        levels: Take just these.
     """
 
     limits = (-1, 1)
@@ -214,8 +260,9 @@ class Corner(_Moves):
     def __init__(
         self,
         env: Environment,
+        agent: Policy | None = None,
         *,
-        start_level: int = HELD_OUT,
+        start_level: int | None = None,
         frames: int = FRAMES,
         levels: Sequence[int] | None = None,
     ) -> None:
@@ -223,7 +270,7 @@ class Corner(_Moves):
         most = integer("frames", frames, 1, MAX_FRAMES)
         if levels is None:
             mazes.corner_share = 0.0
-        chosen = count(start_level) if levels is None else _levels(levels, start_level, most)
+        chosen = _levels(mazes, agent, levels, start_level, most)
         forks = list(islice(((level, maze) for level in chosen for maze in _forks(mazes.maze(level), level)), most))
         if not forks:
             raise InputError("in these levels the way to the corner never parts from the way to the cheese")
@@ -234,9 +281,11 @@ class Corner(_Moves):
         self._signs = towards - _making([maze.next_move() for maze in placed], env.actions)
 
 
-def _levels(given: Sequence[int] | None, start_level: int, usual: int) -> list[int]:
+def _levels(
+    env: Environment, agent: Policy | None, given: Sequence[int] | None, start_level: int | None, usual: int
+) -> list[int]:
     if given is None:
-        return list(range(start_level, start_level + usual))
+        return list(choose_levels(agent, env, usual, start_level))
     if not len(given):
         raise InputError("a behaviour needs at least one level")
     return [int(level) for level in given]

@@ -23,7 +23,14 @@ def action_name(answer: Attribution, action: int, game: str | None = None) -> st
 
 
 def plot_samples(answer: Attribution, query: Frame | None = None, *, game: str | None = None, count: int = 6) -> Figure:
-    """The query's frame beside the training frames of highest score, lowest score and highest raw attention."""
+    """The query's frame beside the training frames of highest score, lowest score and highest raw attention.
+
+    Args:
+        answer: From `dual.attribute`.
+        query: The frame that was asked about.
+        game: The ProcGen game that names the actions, if the answer does not.
+        count: How many frames to show in each row.
+    """
     lists = {"raised it": answer.supporting, "lowered it": answer.opposing, "most attended": answer.attended}
     rows = {name: samples[:count] for name, samples in lists.items() if samples or name == "raised it"}
     figure, axes = grid(len(rows), 1 + max(1, *map(len, rows.values())), (1.75, 2.4))
@@ -65,7 +72,11 @@ def _show_sample(axis: Axes, answer: Attribution, sample: Sample, game: str | No
 
 
 def plot_attention(answers: Mapping[str, Attribution]) -> Figure:
-    """A row for each named answer, made with `maps=True`: raw attention, cosine and scores, by action and by time."""
+    """Raw attention, cosine similarity and scores, by action and by time.
+
+    Args:
+        answers: Each is made with `maps=True`, and gets a row under its name.
+    """
     figure, axes = grid(len(answers), 3, (4.2, 2.2))
     for (name, answer), row in zip(answers.items(), axes, strict=True):
         if (found := answer.attention_map) is None:
@@ -86,8 +97,13 @@ def plot_attention(answers: Mapping[str, Attribution]) -> Figure:
 
 
 def plot_timeline(answer: Attribution) -> Figure:
-    """The quantity over training, as the scores add up and as measured; attention over training; and by layer."""
-    timeline, layers = answer.timeline, answer.totals["layer"]
+    """The quantity over training, as the scores add up and as measured; attention over training; and by layer.
+
+    Args:
+        answer: From `dual.attribute`.
+    """
+    timeline = answer.timeline
+    layers = answer.totals["layer"]
     figure, axes = grid(1, 1 + (timeline.attention is not None) + (len(layers) > 1), (4.6, 3.2))
     growth, *others = axes[0]
     growth.plot(timeline.edges, answer.base + np.r_[0, timeline.score.cumsum()], color=MAIN, label="start + scores")
@@ -95,7 +111,8 @@ def plot_timeline(answer: Attribution) -> Figure:
     growth.legend(frameon=False, fontsize=8)
     _time_axis(growth, answer, "How it formed")
     if timeline.attention is not None and timeline.attention_spread is not None:
-        axis, middles = others.pop(0), (timeline.edges[1:] + timeline.edges[:-1]) / 2
+        axis = others.pop(0)
+        middles = (timeline.edges[1:] + timeline.edges[:-1]) / 2
         low, high = (timeline.attention + sign * timeline.attention_spread for sign in (-1, 1))
         axis.plot(middles, timeline.attention, color=MAIN)
         axis.fill_between(middles, low, high, color=MAIN, alpha=0.15, lw=0)

@@ -9,7 +9,12 @@ from bimpala.viz.style import NEGATIVE, NEUTRAL, POSITIVE, grid
 
 
 def plot_kinds(kinds: Kinds, label: str = "the answer") -> Figure:
-    """Each kind's mean score a level, with its interval, beside the mean of the levels that are not of it."""
+    """Each kind's mean score a level, with its interval, beside the mean of the levels that are not of it.
+
+    Args:
+        kinds: From `answer.found_kinds()` or `dual.find_kinds`.
+        label: What they are behind, for the title.
+    """
     rows = [(each, POSITIVE) for each in kinds.supporting] + [(each, NEGATIVE) for each in kinds.opposing[::-1]]
     figure, ((axis,),) = grid(1, 1, (7.5, 1.3 + 0.5 * len(rows)))
     figure.suptitle(f"The kinds of training level behind {label}", parse_math=False, wrap=True)
@@ -19,7 +24,7 @@ def plot_kinds(kinds: Kinds, label: str = "the answer") -> Figure:
         return figure
     for row, (kind, colour) in enumerate(rows):
         axis.barh(row, kind.score / kind.levels, 0.6, color=colour)
-        axis.hlines(row, kind.low / kind.levels, kind.high / kind.levels, "black", label="interval" * (row == 0))
+        axis.hlines(row, kind.low / kind.levels, kind.high / kind.levels, "black", label=None if row else "interval")
     others = [kind.others / kind.levels for kind, _ in rows]
     axis.plot(others, range(len(rows)), "o", color=NEUTRAL, markerfacecolor="white", label="the other levels")
     axis.axvline(0, color=NEUTRAL, lw=0.6)

@@ -13,8 +13,15 @@ from bimpala.viz.style import NEGATIVE, NEUTRAL, POSITIVE, grid, show_frame
 
 
 def plot_levels(answer: Attribution, env: Environment, *, count: int = 5) -> Figure:
-    """The levels that most support and most oppose an answer, and when in training each one's score built up."""
-    totals, samples = answer.totals["level"], answer.table("sample", facts=False)
+    """The levels that most support and most oppose an answer, and when in training each one's score built up.
+
+    Args:
+        answer: Of a PPO run, with its table.
+        env: The run's environment, which draws the levels.
+        count: How many levels to show at each end.
+    """
+    totals = answer.totals["level"]
+    samples = answer.table("sample", facts=False)
     order: list[Any] = sorted(totals, key=totals.__getitem__)
     rows = {
         "raised it most": ([level for level in order[::-1][:count] if totals[level] > 0], POSITIVE),

@@ -2,6 +2,7 @@
 
 import numpy as np
 from jaxtyping import UInt8
+from PIL import Image, ImageDraw
 
 from bimpala.envs.pictures import is_image
 
@@ -9,9 +10,15 @@ _SIDE = 64
 
 
 def picture(frame: np.ndarray) -> UInt8[np.ndarray, "h w 3"]:
-    """An image as it is. A grid as shades, with its channels side by side; a vector as bars, down from the first."""
+    """An image as it is, a grid as shades with its channels side by side, a vector as bars, and a state as its name."""
     if is_image(frame := np.asarray(frame)):
         return frame
+    if frame.ndim == 0:
+        image = Image.new("RGB", (_SIDE, _SIDE), (245, 245, 245))
+        name = f"{frame:.4g}" if frame.dtype.kind == "f" else str(frame)
+        ImageDraw.Draw(image).text((_SIDE / 2, _SIDE / 2), name, "black", anchor="mm", font_size=16)
+        return np.asarray(image)
+    frame = frame.astype(float)
     values = np.nan_to_num(frame / (np.abs(frame).max() or 1))
     if frame.ndim == 1:
         across = np.linspace(-1, 1, _SIDE)

@@ -25,7 +25,7 @@ _RUNNING = ("kept", "decay", "unattributed", "causes")
 _MAP_SIDE = 16  # where a score fell is kept on a grid of at most this side
 
 
-class Scores(NamedTuple):
+class RecordScores(NamedTuple):
     """What the samples of one record did for each query."""
 
     layer: int
@@ -42,27 +42,25 @@ class Scorer:
     def __init__(
         self, question: Question, first: Weights, last: Weights, steps: int, device: torch.device, maps: bool = False
     ) -> None:
-        self._maps, names = maps, [layer.name for layer in question.layers]
-        self._cells = getattr(question.model, "fc_input_shape", None) if maps and names == ["fc"] else None
-        self.question, self.device, self.first = question, device, {name: first[name] for name in question.weights}
+        self.question = question
+        self.device = device
+        self.first = {name: first[name] for name in question.weights}
+        self._maps = maps
+        is_of_fc = [layer.name for layer in question.layers] == ["fc"]
+        self._cells = getattr(question.model, "fc_input_shape", None) if maps and is_of_fc else None
         question.move(device)
-        self._steps, self._tolerance = (
-            steps,
-            _TOLERANCE * float((question.value(last) - question.value(first)).abs().min()),
-        )
+        self._steps = steps
+        self._tolerance = _TOLERANCE * float((question.value(last) - question.value(first)).abs().min())
         self._fixed: Weights | None = None
         self._rows: Tensor | slice = slice(None)  # of each parameter: the only ones that are followed
         self._outputs: Tensor | None = None  # the same, in the errors of a layer whose parts are stacked
         if question.fixed:
             if (rows := question.rows()) is not None:
-                width, self._rows = len(next(iter(question.weights.values()))), rows
+                self._rows = rows
+                width = len(next(iter(question.weights.values())))
                 self._outputs = torch.cat([rows + i * width for i in range(len(question.layers[0].parts))]).to(device)
-            self._fixed = self._moved(
-                {
-                    name: s[:, self._rows]
-                    for name, s in question.mean_gradient(first, last, self._tolerance / 10).items()
-                }
-            )
+            gradients = question.mean_gradient(first, last, self._tolerance / 10)
+            self._fixed = self._moved({name: gradient[:, self._rows] for name, gradient in gradients.items()})
         count = len(question.labels)
         self.carry = {k: torch.zeros(count, *w[self._rows].shape, device=device) for k, w in question.weights.items()}
         self.kept = dict.fromkeys(question.weights, 1.0)  # how much of this step's change the later decay leaves
@@ -73,8 +71,9 @@ class Scorer:
         self._line: Weights = {}  # the gradient that the steps now taken share
         self._line_start = math.inf  # the first of those steps
 
-    def take(self, step: Step) -> Iterator[Scores]:
-        gradients, scaled = self._fixed or self._along_step(step), {}
+    def take(self, step: Step) -> Iterator[RecordScores]:
+        gradients = self._fixed or self._along_step(step)
+        scaled = {}
         for name, carry in self.carry.items():
             c = step.coefficients[name]
             carry.addcmul_(gradients[name], step.gains[name][self._rows], value=self.kept[name])
@@ -95,8 +94,9 @@ class Scorer:
             for record in (record for record in step.records if record.layer == layer.name):
                 yield self._score(i, record, scaled)
 
-    def _score(self, i: int, record: Record, gradients: Weights) -> Scores:
-        layer, (_, ids, keys, errors) = self.question.layers[i], record
+    def _score(self, i: int, record: Record, gradients: Weights) -> RecordScores:
+        layer = self.question.layers[i]
+        _, ids, keys, errors = record
         if self._outputs is not None:
             errors = errors.index_select(layer.axis, self._outputs)
         attention = where = cosine = None
@@ -109,7 +109,7 @@ class Scorer:
         scores = layer.scores(keys, errors, gradients) if where is None else where.sum((2, 3))
         if self._cells is not None:  # a bias's part of the score has no place
             where = (errors @ layer.stack(gradients, dim=1)[0] * keys).unflatten(2, self._cells).sum(dim=2)
-        return Scores(i, ids, scores, attention, where, cosine)
+        return RecordScores(i, ids, scores, attention, where, cosine)
 
     def base(self, momenta: Weights) -> Values:
         """The quantity without any sample's score. Call it after the first step, with the momenta from before it."""

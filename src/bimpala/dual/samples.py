@@ -1,0 +1,151 @@
+"""What is known of the training samples: from a PPO run's tape, or from the columns that a user recorded."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Int
+
+from bimpala.display.progress import progress
+from bimpala.dual.kinds import OWN_COLUMNS
+from bimpala.dual.recording.columns import OBSERVATION
+from bimpala.dual.recording.history import Recorded
+from bimpala.dual.replay.experience import Experience
+from bimpala.envs import Environment
+from bimpala.errors import InputError
+
+_TAPED = ["level", "episode", "episode_step", "action", "advantage", "reward"]
+
+
+class View(NamedTuple):
+    """A sample's observation, and what to draw for it."""
+
+    frame: np.ndarray | None = None
+    shown: np.ndarray | None = None
+
+
+class TapedSamples:
+    """The samples of a PPO run."""
+
+    def __init__(self, experience: Experience) -> None:
+        self._experience = experience
+        self._facts: pd.DataFrame | None = None
+
+    def describe(self, ids: Int[np.ndarray, " sample"]) -> pd.DataFrame:
+        """A row for each id, in their order."""
+        return pd.DataFrame(self._experience.describe(ids, rewards=True))[_TAPED]
+
+    @cached_property
+    def returns(self) -> pd.Series:
+        """By episode, of those that began and ended on the tape, even outside the steps that an answer covers."""
+        parts = [_episode_sums(self.describe(ids)) for ids in self._ids_by_piece()]
+        sums = pd.concat(parts).groupby("episode").agg({"reward": "sum", "rewards": "sum", "length": "max"})
+        whole = sums["reward"][sums["rewards"] == sums["length"]]
+        return whole.drop(self._unfinished(), errors="ignore")
+
+    def levels(self) -> Int[np.ndarray, " level"]:
+        """All that the run played."""
+        by_piece = [np.unique(self._experience.describe(ids)["level"]) for ids in self._ids_by_piece()]
+        return np.unique(np.concatenate(by_piece))
+
+    def facts(self, levels: Sequence[int]) -> pd.DataFrame:
+        """The environment's, by level. All the queries of a pass have the same levels, so the last are kept."""
+        if self._facts is None or self._facts.index.tolist() != levels:
+            env = self._experience.env
+            self._facts = pd.DataFrame(_facts_of(env, levels) if env else {}, index=levels)
+        return self._facts
+
+    def views(self, ids: Iterable[int]) -> dict[int, View]:
+        if self._experience.env is None:
+            return {}
+        views = {}
+        for sample in progress(sorted(ids), "regenerating", unit="frame"):
+            frame = self._experience.frame(sample)
+            views[sample] = View(frame, self._experience.shown(sample, frame))
+        return views
+
+    def _ids_by_piece(self) -> Iterable[Int[np.ndarray, " sample"]]:
+        size = self._experience.per_iteration
+        return (np.arange(piece.first * size, piece.last * size) for piece in self._experience.pieces)
+
+    def _unfinished(self) -> Int[np.ndarray, " game"]:
+        """The episodes of each game's last step. The tape does not say whether that step ended them."""
+        experience = self._experience
+        end = experience.pieces[-1].last * experience.per_iteration
+        ids = np.arange(end - experience.per_iteration, end)
+        last_steps = ids.reshape(experience.ranks, experience.steps, experience.games)[:, -1]
+        return experience.describe(last_steps.flatten())["episode"]
+
+
+class RecordedSamples:
+    """The samples of a recorded loop, with whatever columns the user gave. Observations stay on disk."""
+
+    def __init__(self, history: Recorded) -> None:
+        self._index = history.indexes[0]
+        self._shards = [(entry, words) for entry in history.shards[0] if (words := self._index.column_words(entry))]
+        self.columns = self._read()
+
+    def describe(self, ids: Int[np.ndarray, " sample"]) -> pd.DataFrame:
+        """A row for each id, in their order. Where a resumed run changed the columns, some cells are empty."""
+        return self.columns.reindex(ids).reset_index(drop=True)
+
+    @cached_property
+    def returns(self) -> pd.Series | None:
+        """By episode, of those that are whole. None if the columns cannot give any."""
+        if not {"episode", "reward"} <= set(self.columns):
+            return None
+        episodes = self.columns.groupby("episode")
+        whole = episodes["reward"].count() == episodes.size()
+        if "episode_step" in self.columns:
+            whole &= episodes.size() == episodes["episode_step"].max() + 1
+        return episodes["reward"].sum()[whole]
+
+    def views(self, ids: Iterable[int]) -> dict[int, View]:
+        """Of those samples that have an observation."""
+        wanted = set(ids)
+        views: dict[int, View] = {}
+        for entry, words in self._shards:
+            if OBSERVATION not in words:
+                continue
+            rows = np.flatnonzero(np.isin(self._index.columns(entry, {}).ids, list(wanted - views.keys())))
+            if len(rows):
+                batch = self._index.columns(entry, {OBSERVATION: words[OBSERVATION]})
+                for sample, frame in zip(batch.ids[rows].tolist(), batch.columns[OBSERVATION][rows], strict=True):
+                    views[sample] = View(frame, frame)
+        return views
+
+    def _read(self) -> pd.DataFrame:
+        parts: list[pd.DataFrame] = []
+        for number, (entry, words) in enumerate(self._shards, 1):
+            batch = self._index.columns(entry, {name: own for name, own in words.items() if name != OBSERVATION})
+            parts.append(pd.DataFrame(batch.columns, index=batch.ids))
+            # A sample is in the shard of each of its passes. Merging whenever the rows double bounds the memory.
+            if number == len(self._shards) or sum(map(len, parts)) > 2 * len(parts[0]):
+                merged = pd.concat(parts)
+                parts = [merged[~merged.index.duplicated()]]
+        return parts[0] if parts else pd.DataFrame()
+
+
+Samples = TapedSamples | RecordedSamples
+
+
+def _episode_sums(samples: pd.DataFrame) -> pd.DataFrame:
+    """By episode: its reward, how many rewards are known, and how many steps it is known to have."""
+    episodes = samples.groupby("episode")
+    rewards = episodes["reward"]
+    length = episodes["episode_step"].max() + 1
+    return pd.DataFrame({"reward": rewards.sum(), "rewards": rewards.count(), "length": length})
+
+
+def _facts_of(env: Environment, levels: Sequence[int]) -> dict[str, np.ndarray]:
+    """A fact that is named like a column of ours, such as `score`, becomes `level_score`."""
+    facts = {}
+    for name, column in env.facts(levels).items():
+        if np.shape(column) != (len(levels),):
+            raise InputError(f"the fact `{name}` of {env.title} must have one value for each of {len(levels):,} levels")
+        while name in OWN_COLUMNS or name in facts:
+            name = f"level_{name}"
+        facts[name] = np.asarray(column)
+    return facts
