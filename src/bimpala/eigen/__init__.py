@@ -8,12 +8,14 @@ from bimpala.eigen.connections import Split, split, trace
 from bimpala.eigen.directions import action_weights, as_direction
 from bimpala.eigen.edits import keep, remove, truncate
 from bimpala.eigen.forms import interaction_tensor, quadratic_form
+from bimpala.eigen.layer_spectrum import LayerSpectrum
 from bimpala.eigen.layers import bilinear_sites
 from bimpala.eigen.spectrum import Spectrum, decompose, overlap
 
 __all__ = [
     "Ablation",
     "Circuit",
+    "LayerSpectrum",
     "Spectrum",
     "Split",
     "TopFrames",

@@ -39,7 +39,13 @@ class TopFrames:
 
 
 def layer_input(model: nn.Module, site: str, frames: Any) -> Float[Tensor, "batch ..."]:
-    """What a bilinear layer receives when the model runs on `frames`. Eigenfilters read this."""
+    """What a bilinear layer receives when the model runs on `frames`. Eigenfilters read this.
+
+    Args:
+        model: An agent, or any module that holds a bilinear layer.
+        site: The layer's name in the model, or "" if the model is the layer.
+        frames: A batch of the model's inputs.
+    """
     site, gate = find_gate(model, site)
     seen: list[Tensor] = []
     keeping = gate.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].clone()))
@@ -54,8 +60,15 @@ def residual(model: nn.Module, site: str, direction: Direction, frames: Any) -> 
     """‖Σ contributions − u·layer‖ / ‖u·layer‖ over all frames and positions, against the layer's own forward pass.
 
     The divisor is at least 1e-30.
+
+    Args:
+        model: An agent, or any module that holds a bilinear layer.
+        site: The layer's name in the model, or "" if the model is the layer.
+        direction: One direction or a batch, as for `as_direction`.
+        frames: A batch of the model's inputs.
     """
-    gate, directions = find_gate(model, site)[1], torch.atleast_2d(as_direction(model, site, direction))
+    gate = find_gate(model, site)[1]
+    directions = torch.atleast_2d(as_direction(model, site, direction))
     spectra = decompose(model, site, directions)
     missed = total = 0.0
     for x in _inputs(model, site, frames):
@@ -69,7 +82,16 @@ def residual(model: nn.Module, site: str, direction: Direction, frames: Any) -> 
 def top_frames(
     model: nn.Module, site: str, spectrum: Spectrum, frames: Any, *, count: int = 6, sign: int = 0
 ) -> TopFrames:
-    """The `count` frames that activate each eigenfilter of one direction most: in size, or with a `sign` of ±1."""
+    """The frames that activate each eigenfilter most.
+
+    Args:
+        model: An agent, or any module that holds a bilinear layer.
+        site: The layer's name in the model, or "" if the model is the layer.
+        spectrum: Of one direction at that layer.
+        frames: Those to search.
+        count: How many to find for each eigenfilter.
+        sign: 1 for the most positive activations, -1 for the most negative, and 0 for the largest in size.
+    """
 
     def size(activations: Tensor) -> Tensor:
         return activations * sign if sign else activations.abs()

@@ -9,6 +9,7 @@ that span G, with maps gⱼ = uⱼᵀG, it is exactly
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -67,6 +68,15 @@ class Split:
         order = self.terms.abs().flatten().argsort(descending=True, stable=True)[:count]
         return [divmod(flat, self.terms.shape[1]) for flat in order.tolist()]
 
+    def record(self, count: int) -> dict[str, Any]:
+        """Its sums and its `count` strongest terms, as `result.json` has them."""
+        strongest = [
+            {"direction": j, "eigenfilter": i, "term": float(self.terms[j, i]), "peak": self.peaks[j, i].tolist()}
+            for j, i in self.strongest(count)
+        ]
+        sums = {"total": self.total, "offset": self.offset, "skip": self.skip, "gate": float(self.terms.sum())}
+        return {"site": self.site, **sums, "residual": self.residual, "strongest": strongest}
+
 
 def split(
     agent: Agent,
@@ -81,13 +91,17 @@ def split(
     """Split the pre-activation of eigenfilter `index` of `site` into the skip path and the previous gate's terms.
 
     Args:
+        agent: A bilinear `Agent`.
+        site: Any of its gates but the first.
         spectrum: Of one direction at `site`.
+        index: The eigenfilter's place in that spectrum.
         frame: One frame, uint8 [64, 64, 3].
         position: (row, column) in the map of `site`. By default, where the pre-activation is largest in size.
         basis: The earlier gate's directions: singular (those of G, as for a probe) or channels. Only channels name
             the same eigenfilters on every frame.
     """
-    sites, site = _sites(agent), find_gate(agent, site)[0]
+    sites = _sites(agent)
+    site = find_gate(agent, site)[0]
     basis = choice("basis", basis, ("singular", "channels"))
     if site == sites[0]:
         raise InputError(f"{site} is the first gate, so no eigenfilters come before it")
@@ -100,22 +114,12 @@ def split(
     row, column = _position(activations, position)
 
     x = layer_input(agent, earlier, frame[None])
-    with torch.no_grad():
-        stream = as_float64(agent.get_submodule(earlier.removesuffix(".gate"))(x))
-    with torch.enable_grad():  # the way from here on is linear for this frame, so its gradient is the whole map
-        read = stream.requires_grad_()
-        if site.endswith("block0.gate"):
-            read = _linear_here(agent.get_submodule(site.replace("block0.gate", "pool")), read)
-        if site == "fc":
-            read = _linear_here(agent.flatten, read)[0] @ one.filters[0]
-        else:
-            read = F.conv2d(read, one.filters, padding=one.filters.shape[2] // 2)[0, 0, row, column]
-        reader = torch.autograd.grad(read, stream)[0][0]
-
+    reader = _reader(agent, earlier, x, site, one, (row, column))
     directions = _singular_directions(reader) if basis == "singular" else torch.eye(len(reader), dtype=torch.float64)
     spectra = decompose(agent, earlier, directions)
     maps = spectra.contributions(x)[0] * torch.einsum("dc,chw->dhw", directions, reader)[:, None]
-    total, skip = float(activations[row, column]), float((reader * as_float64(x)[0]).sum())
+    total = float(activations[row, column])
+    skip = float((reader * as_float64(x)[0]).sum())
     return _summed(agent, earlier, total, float(one.offsets[0]), skip, directions, spectra, maps)
 
 
@@ -126,12 +130,21 @@ def trace(
 
     The first split is of that output, at the position where it is largest in size. Each later one is of the
     pre-activation of the strongest term in the split before, at that term's peak.
+
+    Args:
+        agent: A bilinear `Agent`.
+        site: The gate to start from.
+        direction: One direction in its output, as for `as_direction`.
+        frame: One frame, uint8 [64, 64, 3].
+        basis: The earlier gates' directions, as for `split`.
     """
-    sites, (site, gate) = _sites(agent), find_gate(agent, site)
+    sites = _sites(agent)
+    site, gate = find_gate(agent, site)
     directions = as_direction(agent, site, direction)[None]
     if directions.ndim != 2:
         raise InputError("trace takes one direction, not a batch")
-    spectra, x = decompose(agent, site, directions), layer_input(agent, site, frame[None])
+    spectra = decompose(agent, site, directions)
+    x = layer_input(agent, site, frame[None])
     with torch.no_grad():
         output = _as_maps(torch.tensordot(directions[0], as_float64(gate(x))[0], dims=1), 0)
     row, column = _position(output, None)
@@ -144,6 +157,23 @@ def trace(
         row, column = last.peaks[j, i].tolist()
         splits.append(split(agent, last.site, last.spectrum[j], i, frame, position=(row, column), basis=basis))
     return splits
+
+
+def _reader(
+    agent: Agent, earlier: str, x: Tensor, site: str, one: Spectrum, position: Position
+) -> Float[Tensor, "channel h w"]:
+    """G: the weights with which one eigenfilter of `site` reads the output of the earlier gate's block."""
+    with torch.no_grad():
+        stream = as_float64(agent.get_submodule(earlier.removesuffix(".gate"))(x))
+    with torch.enable_grad():  # the way from here on is linear for this frame, so its gradient is the whole map
+        read = stream.requires_grad_()
+        if site.endswith("block0.gate"):
+            read = _linear_here(agent.get_submodule(site.replace("block0.gate", "pool")), read)
+        if site == "fc":
+            read = _linear_here(agent.flatten, read)[0] @ one.filters[0]
+        else:
+            read = F.conv2d(read, one.filters, padding=one.filters.shape[2] // 2)[0, 0][position]
+        return torch.autograd.grad(read, stream)[0][0]
 
 
 def _linear_here(between: nn.Module, x: Tensor) -> Tensor:

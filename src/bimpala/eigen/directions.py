@@ -12,40 +12,71 @@ from torch import Tensor, nn
 
 from bimpala.eigen.layers import as_float64, find_gate, last_gate
 from bimpala.envs.actions import find_actions
-from bimpala.errors import InputError, check_range, first_line
+from bimpala.errors import InputError, check_range, first_line, integer
 from bimpala.nn.sites import lacks, part
-from bimpala.storage.paths import as_path
+from bimpala.storage.paths import PathLike, as_path
 from bimpala.storage.torch_files import read_torch
 
 Direction = int | str | Path | Tensor | np.ndarray | Sequence[str] | Sequence[float] | Sequence[Sequence[float]]
 MAX_FILE_BYTES = 16 * 2**20
-_NAME = re.compile(r"$|(?!(nan|inf|infinity)$)[^\W\d]", re.IGNORECASE)  # how a header begins
+_HEADER = re.compile(r'"?[^\W\d]')  # a first line that begins with a letter
 
 
 def as_direction(
-    model: nn.Module, site: str, direction: Direction, *, centred: bool = False
+    model: nn.Module,
+    site: str,
+    direction: Direction | None = None,
+    *,
+    action: str | int | None = None,
+    channel: int | None = None,
+    centred: bool = False,
 ) -> Float[Tensor, "*direction out"]:
     """A direction in a layer's output, or a batch of them, as float64. Vectors keep their length.
 
+    Give one of `direction`, `action` and `channel`.
+
     Args:
-        direction: An int is a channel. A str is "value" or an action (see `action_weights`), and a list of them is
-            a batch. A Path is a text or .npy file with one number for each output. Anything else is a vector,
-            or a matrix with a vector in each row.
+        model: An agent, or any module that holds a `GatedConv2d` or `GatedLinear`.
+        site: The layer's name in the model, or "" if the model is the layer.
+        direction: An action's name, "value", or a list of such names; a Path to a file (see `read_direction`); a
+            vector; or a matrix with a vector in each row. A bare number is refused where it could be either an
+            action or a channel, which is at `fc`.
+        action: An action's name or number, or "value".
+        channel: The number of one of the layer's outputs.
         centred: For actions, subtract the mean of all the policy head's rows, on which no policy depends.
     """
+    if sum(given is not None for given in (direction, action, channel)) != 1:
+        raise InputError("give one of `direction`, `action` and `channel`")
     site, gate = find_gate(model, site)
-    outputs, layer = len(gate.left.weight), site or "the layer"
-    if isinstance(direction, str):
-        return _head_direction(model, site, direction, centred)
+    outputs = len(gate.left.weight)
+    layer = site or "the layer"
     if isinstance(direction, list | tuple) and direction and all(isinstance(name, str) for name in direction):
-        return torch.stack([_head_direction(model, site, name, centred) for name in direction])
+        return torch.stack([as_direction(model, site, name, centred=centred) for name in direction])
+    if isinstance(direction, Integral | str):
+        action, channel = _action_or_channel(model, site, str(direction).strip(), centred)
+    if action is not None:
+        return _head_direction(model, site, str(action), centred)
     if centred:
         raise InputError("only an action's direction can be centred")
-    if isinstance(direction, Integral):
-        check_range(f"a channel of {layer}", int(direction), 0, outputs - 1)
-        return (torch.arange(outputs) == int(direction)).double()
-    source = str(direction) if isinstance(direction, Path) else "the direction"
-    numbers = read_direction(direction) if isinstance(direction, Path) else direction
+    if channel is not None:
+        return (torch.arange(outputs) == integer(f"a channel of {layer}", channel, 0, outputs - 1)).double()
+    return _vectors(direction, layer, outputs)
+
+
+def _action_or_channel(model: nn.Module, site: str, word: str, centred: bool) -> tuple[str | None, int | None]:
+    if centred or not word.removeprefix("-").isdecimal():  # only an action can be centred
+        return word, None
+    if site == last_gate(model) and not lacks(model, "logits"):
+        raise InputError(
+            f"at {site}, {word} could be an action or a channel: give `action={word}` or `channel={word}`, "
+            "to `decompose` or to `as_direction`, whose vector any function takes"
+        )
+    return None, int(word)
+
+
+def _vectors(given: object, layer: str, outputs: int) -> Float[Tensor, "*direction out"]:
+    source = str(given) if isinstance(given, Path) else "the direction"
+    numbers = read_direction(given) if isinstance(given, Path) else given
     try:
         vector = as_float64(numbers) if isinstance(numbers, Tensor) else torch.tensor(np.array(numbers, float))
     except (TypeError, ValueError) as error:
@@ -60,8 +91,11 @@ def as_direction(
 def action_weights(agent: nn.Module, action: str | int, *, centred: bool = False) -> Float[Tensor, " actions"]:
     """The weights w on the policy head's rows for which `w @ logits` is what `action` stands for, as float64.
 
-    An action is a row's number or its name. In a maze with 15 actions, left is the mean of rows 0-2, right of 6-8,
-    and stay of the seven that do nothing. `centred` subtracts the mean of all rows.
+    Args:
+        agent: A network with a linear policy head.
+        action: A row's number, or its name. In a maze with 15 actions, left is the mean of rows 0-2, right of 6-8,
+            and stay of the seven that do nothing.
+        centred: Subtract the mean of all rows.
     """
     count = len(_head(agent, "logits"))
     rows = find_actions(action, count, getattr(agent, "origin", None))
@@ -98,25 +132,32 @@ def check_length(what: str, direction: Tensor | np.ndarray) -> None:
         raise InputError(f"{what} has a largest number of {largest:g}: scale it to between 1e-15 and 1e15")
 
 
-def read_direction(path: Path) -> Float[np.ndarray, "..."]:
+def read_direction(path: PathLike) -> Float[np.ndarray, "..."]:
+    """The numbers in a `.npy` file, in a `.pt` file of one tensor, or in one row or one column of text.
+
+    Commas separate the numbers in a `.csv` file, and spaces or tabs in other text. A first line may be a header.
+    """
     path = as_path(path)
     if not path.is_file():
         raise InputError(f"the direction file {path} is missing")
     check_range(f"the size of {path} in bytes", path.stat().st_size, 1, MAX_FILE_BYTES)
+    read = {".npy": _read_array, ".pt": _read_tensor, ".pth": _read_tensor}.get(path.suffix.lower(), _read_text)
     try:
-        if path.suffix.lower() == ".npy":  # mapped, so that nothing is allocated on the header's word
-            numbers = np.lib.format.open_memmap(path, mode="r").astype(float, casting="same_kind").squeeze()
-        else:
-            numbers = _tensor(path) if path.suffix.lower() in (".pt", ".pth") else _parse(path.read_text("utf-8-sig"))
+        numbers = read(path)
         check_length("it", numbers)
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is neither UTF-8 text nor a .npy or .pt file") from error
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, EOFError) as error:
         raise InputError(f"cannot read a direction from {path}: {first_line(error)}") from error
     return numbers
 
 
-def _tensor(path: Path) -> Float[np.ndarray, "..."]:
+def _read_array(path: Path) -> Float[np.ndarray, "..."]:
+    # Mapped, so that nothing is allocated on the header's word. A pickle is never opened.
+    return np.lib.format.open_memmap(path, mode="r").astype(float, casting="same_kind").squeeze()
+
+
+def _read_tensor(path: Path) -> Float[np.ndarray, "..."]:
     saved = read_torch(path)
     found = list(saved.values()) if isinstance(saved, dict) else [saved]
     if len(found) != 1 or not isinstance(found[0], Tensor) or found[0].is_complex():
@@ -125,21 +166,18 @@ def _tensor(path: Path) -> Float[np.ndarray, "..."]:
     return as_float64(found[0].to_dense()).squeeze().numpy()
 
 
-def _parse(text: str) -> Float[np.ndarray, " out"]:
-    """One row or one column of numbers, with or without a header and row numbers; or a list in brackets."""
-    text = re.sub("(?m)^# .*", "", text).replace("−", "-").strip()
-    lines = [text.strip("[]")] if text.startswith("[") else text.splitlines()
-    separator = next((mark for mark in ";," if mark in text), None)  # only one, or 1,5 2,5 would be four numbers
-    rows = [cells.split(separator) for line in lines if (cells := line.replace('"', "").strip().rstrip(";,"))]
-
-    def counts(cells: list[str]) -> bool:
-        return len(cells) > 1 and [cell.strip() for cell in cells] == [str(i) for i in range(len(cells))]
-
-    if len(rows) > 1 and (_NAME.match(rows[0][0].strip()) or (len(rows) == 2 and counts(rows[0]))):
-        header, *rows = rows
-        unnamed = len(header) == len(rows[0]) > 1 and not header[0].strip()  # as pandas writes row numbers
-        if unnamed or (all(len(row) == 2 for row in rows) and counts([row[0] for row in rows])):
-            rows = [row[1:] for row in rows]
-    if len(rows) > 1 and (wide := next((row for row in rows if len(row) > 1), None)):
-        raise ValueError(f"give one row or one column of numbers, with decimal points; one line has {wide[:3]}")
-    return np.array([float(cell) for row in rows for cell in row])
+def _read_text(path: Path) -> Float[np.ndarray, " out"]:
+    text = path.read_text("utf-8-sig").strip()
+    delimiter = "," if path.suffix.lower() == ".csv" else None
+    advice = (
+        "give one row or one column of numbers, with decimal points and without row labels, "
+        f"separated by {'commas' if delimiter else 'spaces (or by commas, in a .csv file)'}"
+    )
+    header_lines = 1 if _HEADER.match(text) else 0
+    try:
+        numbers = np.loadtxt(text.splitlines(), delimiter=delimiter, quotechar='"', skiprows=header_lines, ndmin=1)
+    except ValueError as error:
+        raise ValueError(f"{str(error).partition(' at row')[0][:70]}: {advice}") from error
+    if numbers.ndim != 1:
+        raise ValueError(f"it has {len(numbers)} rows of {numbers.shape[1]} numbers: {advice}")
+    return numbers

@@ -23,7 +23,8 @@ from bimpala.policies.contract import copy_network
 Model = TypeVar("Model", bound=nn.Module)
 Chosen = Sequence[int] | Tensor | np.ndarray
 Mask = Bool[Tensor, "direction term"]
-BASES, RANKINGS = ("channels", "actions"), ("size", "signed", "random")
+BASES = ("channels", "actions")
+RANKINGS = ("size", "signed", "random")
 _LEAST_SINGULAR_VALUE = 1e-4  # of unit directions; U⁺ multiplies the layer's rounding by its inverse
 
 
@@ -31,14 +32,23 @@ def keep(model: Model, site: str, direction: Direction, chosen: Chosen) -> Model
     """A copy of the model in which the layer's output along each direction is only the chosen terms.
 
     Args:
-        direction: One direction, or a linearly independent batch.
+        model: An agent, or any module that holds a bilinear layer.
+        site: The layer's name in the model, or "" if the model is the layer.
+        direction: One direction, or a linearly independent batch, as for `as_direction`.
         chosen: Indices into each direction's spectrum, or a boolean mask shaped like its `values`.
     """
     return _edited(model, site, direction, chosen, keeping=True)
 
 
 def remove(model: Model, site: str, direction: Direction, chosen: Chosen) -> Model:
-    """A copy of the model in which the layer's output along each direction lacks the chosen terms. See `keep`."""
+    """A copy of the model in which the layer's output along each direction lacks the chosen terms.
+
+    Args:
+        model: An agent, or any module that holds a bilinear layer.
+        site: The layer's name in the model, or "" if the model is the layer.
+        direction: One direction, or a linearly independent batch, as for `as_direction`.
+        chosen: Indices into each direction's spectrum, or a boolean mask shaped like its `values`.
+    """
     return _edited(model, site, direction, chosen, keeping=False)
 
 
@@ -55,10 +65,14 @@ def truncate(
     """A copy of the model with only the top k eigenfilters of each channel, or of each action.
 
     Args:
+        model: An agent, or any module that holds a bilinear layer.
+        k: How many terms to keep for each direction.
         basis: channels, or actions: each row of the policy head, at fc. That leaves the value as it was.
-        sites: The layers to edit. By default, every bilinear convolution for channels, and fc for actions.
-        rank_by: size (|λ|), signed (λ, the most positive first) or random (a control, drawn with `seed`).
+        sites: The layers to edit: their names, "all" convolutions, or the "last" one. By default, all convolutions
+            for channels, and fc for actions.
+        rank_by: size (|λ|), signed (λ, the most positive first) or random (a control).
         centred: For actions, decompose each row less the mean row.
+        seed: For the random ranking.
     """
     rank_by = choice("ranking", rank_by, RANKINGS)
     check_range("k", k, 0, 10**9)
@@ -70,25 +84,26 @@ class Truncator(Generic[Model]):
     """`truncate` with the decompositions done once, for a study that makes many copies."""
 
     def __init__(self, model: Model, basis: str, sites: str | Sequence[str] | None, centred: bool) -> None:
-        self.model, self.basis = model, choice("basis", basis, BASES)
+        self.model = model
+        self.basis = choice("basis", basis, BASES)
+        self.centred = centred
         if centred and self.basis != "actions":
             raise InputError("only the basis of actions can be centred")
         self.layers: dict[str, tuple[Tensor, Tensor, Spectrum]] = {}
-        for site in chosen_sites(model, self.basis, sites):
+        for site in _chosen_sites(model, self.basis, sites):
             if self.basis == "actions":
-                actions = [str(row) for row in range(len(action_weights(model, 0)))]
-                directions = as_direction(model, site, actions, centred=centred)
-                heads = [*actions, "value"] if isinstance(getattr(model, "value", None), nn.Linear) else actions
-                writes = _writes(as_direction(model, site, heads))[:, : len(actions)]
+                directions, writes = _action_basis(model, site, centred)
             else:
                 directions = writes = torch.eye(len(find_gate(model, site)[1].left.weight), dtype=torch.float64)
             self.layers[site] = directions, writes, decompose(model, site, directions)
         self.most_terms = max(spectra.values.shape[1] for _, _, spectra in self.layers.values())
 
     def __call__(self, k: int, rank_by: str, seed: int) -> Model:
-        edited, random = copy_network(self.model), np.random.default_rng(seed)
+        edited = copy_network(self.model)
+        random = np.random.default_rng(seed)
         for site, (directions, writes, spectra) in self.layers.items():
-            gate, kept = find_gate(edited, site)[1], _top(spectra.values, k, rank_by, random)
+            gate = find_gate(edited, site)[1]
+            kept = _top(spectra.values, k, rank_by, random)
             if self.basis == "channels" and gate.edit is None:
                 _refactor(gate, spectra, kept)
             else:
@@ -96,12 +111,31 @@ class Truncator(Generic[Model]):
         return edited
 
 
-def chosen_sites(model: nn.Module, basis: str, sites: str | Sequence[str] | None) -> list[str]:
+def usual_basis(model: nn.Module, sites: str | Sequence[str] | None) -> str:
+    """Channels, unless no layer is named and the model has no gated convolution, as an MLP has not."""
+    return "channels" if sites or _convolutions(model) else "actions"
+
+
+def _action_basis(model: nn.Module, site: str, centred: bool) -> tuple[Tensor, Tensor]:
+    """Each logit's direction, and how to write to it without changing another logit or the value."""
+    rows = range(len(action_weights(model, 0)))
+    directions = torch.stack([as_direction(model, site, action=row, centred=centred) for row in rows])
+    heads: list[str | int] = [*rows, "value"] if isinstance(getattr(model, "value", None), nn.Linear) else [*rows]
+    readings = torch.stack([as_direction(model, site, action=head) for head in heads])
+    return directions, _writes(readings)[:, : len(rows)]
+
+
+def _convolutions(model: nn.Module) -> list[str]:
+    return [name for name, module in model.named_modules() if isinstance(module, GatedConv2d)]
+
+
+def _chosen_sites(model: nn.Module, basis: str, sites: str | Sequence[str] | None) -> list[str]:
     """The exact names of the layers that `truncate` edits, in the model's order."""
     if sites is None:
-        convolutions = [name for name, module in model.named_modules() if isinstance(module, GatedConv2d)]
-        sites = ["fc"] if basis == "actions" else convolutions
-    names = {find_gate(model, site)[0] for site in ([sites] if isinstance(sites, str) else sites)}
+        sites = "fc" if basis == "actions" else "all"
+    groups = {"all": _convolutions(model), "last": _convolutions(model)[-1:]}
+    words = [sites] if isinstance(sites, str) else sites
+    names = {find_gate(model, site)[0] for word in words for site in groups.get(word.lower(), [word])}
     if basis == "actions" and names != {last_gate(model)}:
         raise InputError("actions read only fc linearly, so the basis of actions can edit no other layer")
     if not names:
@@ -111,7 +145,8 @@ def chosen_sites(model: nn.Module, basis: str, sites: str | Sequence[str] | None
 
 def _edited(model: Model, site: str, direction: Direction, chosen: Chosen, keeping: bool) -> Model:
     directions = torch.atleast_2d(as_direction(model, site, direction))
-    writes, spectra = _writes(directions), decompose(model, site, directions)
+    writes = _writes(directions)
+    spectra = decompose(model, site, directions)
     mask = _mask(chosen, spectra.values.shape)
     edited = copy_network(model)
     _attach(find_gate(edited, site)[1], directions, writes, spectra, mask if keeping else ~mask)

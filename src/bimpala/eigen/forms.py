@@ -12,7 +12,13 @@ from bimpala.eigen.layers import check_size, factors, find_gate
 
 
 def quadratic_form(model: nn.Module, site: str, direction: Direction) -> Float[Tensor, "*direction patch patch"]:
-    """The symmetric Q of each direction, in float64. `decompose` never needs it."""
+    """The symmetric Q of each direction, in float64. `decompose` never needs it.
+
+    Args:
+        model: An agent, or any module that holds a bilinear layer.
+        site: The layer's name in the model, or "" if the model is the layer.
+        direction: One direction or a batch, as for `as_direction`.
+    """
     layer = factors(find_gate(model, site)[1])
     weights = as_direction(model, site, direction) @ layer.readout
     products, patch = layer.left.shape
@@ -21,7 +27,12 @@ def quadratic_form(model: nn.Module, site: str, direction: Direction) -> Float[T
 
 
 def interaction_tensor(model: nn.Module, site: str) -> Float[Tensor, "out patch patch"]:
-    """The symmetric B with `layer(x)[c] == x @ B[c] @ x`, in float64."""
+    """The symmetric B with `layer(x)[c] == x @ B[c] @ x`, in float64.
+
+    Args:
+        model: An agent, or any module that holds a bilinear layer.
+        site: The layer's name in the model, or "" if the model is the layer.
+    """
     return quadratic_form(model, site, torch.eye(len(find_gate(model, site)[1].left.weight)))
 
 

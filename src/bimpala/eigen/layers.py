@@ -27,7 +27,11 @@ class Factors:
 
 
 def bilinear_sites(model: nn.Module) -> list[str]:
-    """The names of a model's bilinear layers, in the order in which it declares them."""
+    """The names of a model's bilinear layers, in the order in which it declares them.
+
+    Args:
+        model: Any module.
+    """
     return [name for name, gate in model.named_modules() if isinstance(gate, Gate) and gate.kind == "bilinear"]
 
 

@@ -8,7 +8,6 @@ from collections.abc import Iterable
 import torch
 
 from bimpala.eigen.activations import layer_input
-from bimpala.eigen.directions import as_direction
 from bimpala.eigen.spectrum import decompose
 from bimpala.envs.actions import action_groups
 from bimpala.envs.behaviours import Behaviour
@@ -23,11 +22,12 @@ class LogitTerms:
     """The terms of each action's `TOP` largest eigenvectors, on a behaviour's frames."""
 
     def __init__(self, agent: Network, behaviour: Behaviour) -> None:
-        self._measure, (self._logits, self._values) = behaviour.measure, outputs(agent, behaviour.frames)
+        self._measure = behaviour.measure
+        self._logits, self._values = outputs(agent, behaviour.frames)
         self._rows = action_groups(self._logits.shape[1], agent.origin)
         x = torch.cat([layer_input(agent, "fc", part) for part in torch.from_numpy(behaviour.frames).split(_BATCH)])
         self._terms = {
-            action: decompose(agent, "fc", as_direction(agent, "fc", action, centred=True)).top(TOP).contributions(x)
+            action: decompose(agent, "fc", action=action, centred=True).top(TOP).contributions(x)
             for action in self._rows
         }
 

@@ -69,8 +69,12 @@ class Spectrum(Shown):
 
     def activations(self, x: Float[Tensor, "batch ..."]) -> Float[Tensor, "batch ..."]:
         """fᵢ∗x + oᵢ on the input x of `layer_input`: [batch, *direction, term], then [h, w] for a convolution."""
-        filters, offsets = self.filters.flatten(0, self.values.ndim - 1), self.offsets.flatten()
-        linear, inputs = filters.ndim == 2, filters.shape[1]
+        if not self.filters.numel():
+            raise InputError("a loaded spectrum has only its eigenvalues: the filters are in spectrum.safetensors")
+        filters = self.filters.flatten(0, self.values.ndim - 1)
+        offsets = self.offsets.flatten()
+        linear = filters.ndim == 2
+        inputs = filters.shape[1]
         if not (torch.is_tensor(x) and x.is_floating_point() and x.ndim == filters.ndim and x.shape[1] == inputs):
             raise InputError(
                 f"these filters read their layer's input, a float tensor [batch, {inputs}{'' if linear else ', h, w'}]"
@@ -137,21 +141,32 @@ def _shares(values: Sequence[float]) -> Float[np.ndarray, " term"]:
     return sizes.cumsum() / (sizes.sum() or 1)
 
 
-def decompose(model: nn.Module, site: str, direction: Direction) -> Spectrum:
+def decompose(
+    model: nn.Module,
+    site: str,
+    direction: Direction | None = None,
+    *,
+    action: str | int | None = None,
+    channel: int | None = None,
+    centred: bool = False,
+) -> Spectrum:
     """The spectrum of a bilinear layer along a direction, or along each of a batch.
 
     >>> from bimpala import load
-    >>> spectrum = decompose(load("maze"), "stage1.block0.gate", 3)
+    >>> spectrum = decompose(load("maze"), "stage1.block0.gate", channel=3)
     >>> spectrum.values.shape, spectrum.filters.shape
     (torch.Size([2]), torch.Size([2, 32, 3, 3]))
 
     Args:
         model: An agent, or any module that holds a `GatedConv2d` or `GatedLinear`.
         site: The layer's name in the model, or "" if the model is the layer.
-        direction: Anything that `as_direction` takes.
+        direction: A name, a file, a vector or a batch, as for `as_direction`. Or else give `action` or `channel`.
+        action: An action's name or number, or "value".
+        channel: The number of one of the layer's outputs.
+        centred: For actions, subtract the mean of all the policy head's rows, on which no policy depends.
     """
     layer = factors(find_gate(model, site)[1])
-    directions = as_direction(model, site, direction)
+    directions = as_direction(model, site, direction, action=action, channel=channel, centred=centred)
     rows, weights = _used_products(layer, directions)
     basis, coordinates = _qr(rows.mT)
     values, vectors = torch.linalg.eigh(_reduced_forms(coordinates, weights))
@@ -186,6 +201,10 @@ def overlap(first: Spectrum, second: Spectrum) -> Float[Tensor, "..."]:
     """|cosine| between each eigenfilter of `first` and each of `second`: [*first.values.shape, *second.values.shape].
 
     A filter's sign means nothing, so it is dropped. Offsets count as one more entry.
+
+    Args:
+        first: A spectrum, of one direction or a batch.
+        second: Another, whose filters have the same shape.
     """
     shapes = [list(spectrum.filters.shape[spectrum.values.ndim :]) for spectrum in (first, second)]
     if shapes[0] != shapes[1]:
@@ -200,7 +219,8 @@ def _used_products(
 ) -> tuple[Float[Tensor, "... row patch"], Float[Tensor, "direction product"]]:
     """The left and then the right rows of the products that the directions weigh, and those weights."""
     weights = torch.atleast_2d(directions) @ layer.readout
-    used, patch = weights != 0, layer.left.shape[1]
+    used = weights != 0
+    patch = layer.left.shape[1]
     most = max(int(used.sum(dim=1).max()), 1)
     check_size("these spectra", len(weights) * 2 * most * patch)
     if int(used.any(dim=0).sum()) == most:  # one set of rows serves all directions, and so does one QR

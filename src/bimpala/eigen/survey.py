@@ -16,7 +16,8 @@ _MOST_ACTIONS = 8
 def principal_direction(model: nn.Module, site: str) -> Float[Tensor, " out"]:
     """The unit direction whose form has the largest Σλ², with its largest entry positive."""
     layer = factors(find_gate(model, site)[1])
-    left, right, cross = layer.left, layer.right, layer.left @ layer.right.T
+    left, right = layer.left, layer.right
+    cross = left @ right.T
     inner = (left @ left.T) * (right @ right.T) + cross * cross.T  # twice ⟨Qₐ, Q_b⟩ for the products a and b
     direction = torch.linalg.eigh(layer.readout @ inner @ layer.readout.T).eigenvectors[:, -1]
     return direction * direction[direction.abs().argmax()].sign()
@@ -27,7 +28,7 @@ def moves_and_value(agent: nn.Module) -> dict[str, Float[Tensor, " out"]]:
     names = action_names(len(action_weights(agent, 0)), getattr(agent, "origin", None))
     moves = [move for move in MOVES if move in names] or names[:_MOST_ACTIONS]
     asked = moves if lacks(agent, "value") else [*moves, "value"]
-    return {name: as_direction(agent, "fc", name, centred=name != "value") for name in asked}
+    return {name: as_direction(agent, "fc", action=name, centred=name != "value") for name in asked}
 
 
 def survey(model: nn.Module) -> dict[str, Float[Tensor, " term"]]:

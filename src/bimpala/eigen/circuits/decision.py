@@ -1,6 +1,6 @@
 """What a circuit explains: a logit, a choice between two actions, or the value."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from jaxtyping import Float, Int
@@ -10,6 +10,7 @@ from bimpala.eigen.directions import action_weights
 from bimpala.envs.actions import action_groups
 from bimpala.errors import InputError
 from bimpala.nn.sites import Network, lacks
+from bimpala.results import UNSAVED
 
 Action = str | int
 VALUE = "value"
@@ -27,12 +28,13 @@ class Decision:
         action: An action's name or number, or "value".
         versus: An action whose logit is subtracted.
         centred: Whether the mean of all logits is subtracted.
+        weights: On the head's rows. The decision of a loaded circuit has none.
     """
 
     action: str
     versus: str | None
     centred: bool
-    weights: Float[Tensor, " row"]
+    weights: Float[Tensor, " row"] = field(default_factory=lambda: torch.empty(0), metadata=UNSAVED)
 
     @classmethod
     def of(cls, agent: Network, action: Action, versus: Action | None = None, centred: bool = False) -> "Decision":
@@ -61,7 +63,9 @@ class Decision:
             return "the value"
         if self.versus is not None:
             return f"the logit of {self.action} minus that of {self.versus}"
-        return f"the logit of {self.action}" + " minus the mean logit" * self.centred
+        if self.centred:
+            return f"the logit of {self.action} minus the mean logit"
+        return f"the logit of {self.action}"
 
 
 @dataclass(frozen=True)

@@ -11,14 +11,17 @@ from torch import Tensor, nn
 from bimpala.eigen.circuits.decision import Action, Decision, Policy
 from bimpala.eigen.circuits.graph import Edge, Node, Scores, edges, strongest
 from bimpala.eigen.circuits.interventions import intervene
-from bimpala.eigen.circuits.result import Circuit
+from bimpala.eigen.circuits.result import Circuit, Workings
 from bimpala.eigen.circuits.tracer import Frames, Tracer, differentiating
 from bimpala.envs.behaviours import MAX_FRAMES
 from bimpala.envs.play import outputs
 from bimpala.errors import InputError, check_range, first_line, integer
+from bimpala.nn import MLP
 from bimpala.nn.sites import Network, admit, as_tensor
 
-NODES, MEAN_NODES, MAX_NODES = 50, 20, 1000
+NODES = 50
+MEAN_NODES = 20
+MAX_NODES = 1000
 _TO_ONE_LAST = 5  # nodes of the inner layers, for each that is kept of the last
 
 
@@ -40,6 +43,7 @@ def circuit(
     (torch.Size([2]), True)
 
     Args:
+        agent: A network of convolutions, linear and bilinear layers, ReLUs and pools, with linear heads.
         frame: One observation, without a batch axis.
         action: A name, a number or "value". By default the likeliest action.
         versus: Another action, whose logit is subtracted.
@@ -65,7 +69,14 @@ def mean_circuit(
 ) -> Circuit:
     """The mean of the circuits on many frames. A node is a filter at all its places, and by default 20 are kept.
 
-    The other arguments are those of `circuit`. The likeliest action is that with the highest mean probability.
+    Args:
+        agent: As for `circuit`.
+        frames: A batch of observations.
+        action: A name, a number or "value". By default the action with the highest mean probability.
+        versus: Another action, whose logit is subtracted.
+        centred: Subtract the mean logit, on which no policy depends.
+        nodes: How many to keep before the last layer. A fifth as many are kept of the last.
+        seed: For the random nodes that the circuit is tested against.
     """
     frames = _as_frames(frames)
     check_range("the number of frames", len(frames) if frames.ndim else 0, 1, MAX_FRAMES)
@@ -128,24 +139,30 @@ def find(tracer: Tracer, frames: Frames, *, places: bool, nodes: int | None, see
         decided.append(tracer.output(trace).detach())
 
     kept = _keep(tracer, scores, nodes)
-    flows: dict[Edge, float] = defaultdict(float)
-    for batch in tracer.batches(frames, "joining"):
-        for edge, flow in edges(tracer, batch, kept).items():
-            flows[edge] += flow / len(frames)
     policy = Policy.of(tracer.network, torch.cat(logits))
     return Circuit(
         decision=tracer.decision,
-        frames=frames,
-        policy=policy,
+        frame_count=len(frames),
+        probabilities=policy.mean,
         output=float(torch.cat(decided).mean()),
         base=base,
         pixels=pixels,
         kept=kept,
-        flows={edge: flow for edge, flow in flows.items() if flow},
-        counts=counts,
+        flows=_mean_flows(tracer, frames, kept),
+        all_nodes=sum(counts.values()),
         interventions=None if seed is None else intervene(tracer, frames, policy, kept, seed),
-        tracer=tracer,
+        input_names=tracer.network.input_names if isinstance(tracer.network, MLP) else None,
+        is_picture=frames.shape[1:] == (64, 64, 3) and pixels.ndim == 2,
+        workings=Workings(tracer, frames, policy, counts),
     )
+
+
+def _mean_flows(tracer: Tracer, frames: Frames, kept: Sequence[Node]) -> dict[Edge, float]:
+    flows: dict[Edge, float] = defaultdict(float)
+    for batch in tracer.batches(frames, "joining"):
+        for edge, flow in edges(tracer, batch, kept).items():
+            flows[edge] += flow / len(frames)
+    return {edge: flow for edge, flow in flows.items() if flow}
 
 
 def _keep(tracer: Tracer, scores: dict[str, Scores], count: int) -> list[Node]:

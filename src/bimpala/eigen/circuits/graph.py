@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -11,6 +12,10 @@ from bimpala.eigen.circuits.layers import Filter, Nodes
 from bimpala.eigen.circuits.tracer import Trace, Tracer
 
 PIXELS, BIASES, REMAINDER, OUTPUT = "pixels", "biases", "remainder", "output"
+NODE_COLUMNS = (
+    *("node", "filter", "site", "channel", "index", "eigenvalue"),
+    *("row", "column", "score", "place", "attribute"),
+)
 Edge = tuple[str, str]  # the names of its source and its target
 Scores = Float[Tensor, "channel term h w"]
 
@@ -20,14 +25,34 @@ class Node:
     """A filter at one place of its layer's map, or at all of them, and what it adds to the decision.
 
     Attributes:
-        slot: Its channel and term among the layer's nodes.
         place: Its row and column. None in a fully connected layer, and in a mean circuit.
+        place_in_words: In a maze, where that is from the mouse or the cheese.
+        attribute: The command that finds the training experience which built its filter, if its run kept a tape.
     """
 
     filter: Filter
-    slot: tuple[int, int]
     place: tuple[int, int] | None
     score: float
+    place_in_words: str | None = None
+    attribute: str | None = None
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Node":
+        own = Filter(data["site"], data["channel"], data["index"], data["eigenvalue"])
+        place = None if data["row"] is None else (data["row"], data["column"])
+        return cls(own, place, data["score"], data["place"], data["attribute"])
+
+    def to_json(self) -> dict[str, Any]:
+        """Its row in a circuit's table, whose columns are `NODE_COLUMNS`."""
+        own = self.filter
+        row, column = self.place or (None, None)
+        names = (self.name, own.name, own.site, own.channel, own.index, own.eigenvalue)
+        return dict(zip(NODE_COLUMNS, (*names, row, column, self.score, self.place_in_words, self.attribute), strict=True))
+
+    @property
+    def slot(self) -> tuple[int, int]:
+        """Its channel and term among the layer's nodes."""
+        return self.filter.channel or 0, self.filter.index or 0
 
     @property
     def site(self) -> str:
@@ -53,7 +78,7 @@ def strongest(tracer: Tracer, scores: Mapping[str, Scores], count: int) -> list[
         for channel, term, row, column in torch.stack(torch.unravel_index(top, own.shape), dim=1).tolist():
             place = None if own.shape[2:] == (1, 1) else (row, column)
             score = float(own[channel, term, row, column])
-            found.append(Node(tracer.layers[site].filter(channel, term), (channel, term), place, score))
+            found.append(Node(tracer.layers[site].filter(channel, term), place, score))
     return sorted((node for node in found if node.score), key=lambda node: -abs(node.score))[:count]
 
 

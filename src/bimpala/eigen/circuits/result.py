@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -11,23 +11,25 @@ import torch
 from jaxtyping import Float, Int, Shaped
 from numpy.typing import ArrayLike
 from torch import Tensor
+from typing_extensions import Self
 
 from bimpala import viz
-from bimpala.display import Parts, Shown, Table
+from bimpala.display import Parts
 from bimpala.eigen.circuits.decision import Decision, Policy
-from bimpala.eigen.circuits.graph import OUTPUT, REMAINDER, Edge, Node, part_of_output
+from bimpala.eigen.circuits.graph import NODE_COLUMNS, OUTPUT, REMAINDER, Edge, Node, part_of_output
 from bimpala.eigen.circuits.interventions import KNOCKED_OUT, Interventions, Outcome, knock_out, run_masked
-from bimpala.eigen.circuits.tracer import Tracer, differentiating
+from bimpala.eigen.circuits.regions import Region, place_in_words, regions
+from bimpala.eigen.circuits.summary import LISTED, summarise
+from bimpala.eigen.circuits.tracer import Frames, Tracer, differentiating
 from bimpala.envs.geometry import Geometry
+from bimpala.envs.maze import Maze
 from bimpala.errors import InputError, choice, integer
-from bimpala.nn import MLP
 from bimpala.nn.sites import as_tensor
+from bimpala.results import UNSAVED, Figures, Result
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
     from pandas import DataFrame
 
-NODE_COLUMNS = ("node", "filter", "site", "channel", "index", "eigenvalue", "row", "column", "score")
 EDGE_COLUMNS = ("source", "target", "score")
 
 
@@ -46,54 +48,129 @@ class Peaks:
     places: Int[Tensor, "rank 2"]
 
 
-@dataclass(frozen=True, repr=False, eq=False)
-class Circuit(Shown):
-    """An exact account of one decision, or the mean account over many frames. Every number is in the output's units.
+@dataclass(frozen=True)
+class Workings:
+    """The network and the frames from which a circuit was computed. They are not saved with it.
 
     Attributes:
+        counts: How many nodes each layer has, from the first to the last.
+    """
+
+    tracer: Tracer
+    frames: Frames
+    policy: Policy
+    counts: dict[str, int]
+
+
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class Circuit(Result):
+    """An exact account of one decision, or the mean account over many frames. Every number is in the output's units.
+
+    A loaded circuit has all of its numbers, but no network to ask for more.
+
+    Attributes:
+        where: Which frames it is about, in words.
+        frame_count: How many they are. The JSON calls it `frames`.
+        probabilities: Of each action, as a mean over the frames.
         output: The number explained, in float64. It is `base + pixels.sum()`.
         base: What the biases give.
         pixels: What each pixel gives, [64, 64]; or each input, if an observation is no picture.
         kept: The nodes that were kept, largest in size first. `nodes` has them as a table.
         flows: The edges into them and into the output. `edges` has them as a table.
-        counts: How many nodes each layer has, from the first to the last.
+        all_nodes: How many nodes the network has.
         interventions: The circuit's test, unless it was skipped.
+        knocked_out: What `knock_out()` gave, if it was run.
+        chosen: The node whose sources `print` lists.
+        regions: In a maze, how the pixels' sum is shared among its parts.
+        gallery: Frames in which the figure `filters` looks for what excites each filter.
     """
 
+    COMMAND = "circuit"
+
     decision: Decision
-    frames: Shaped[Tensor, "frame ..."]
-    policy: Policy
+    where: str = ""
+    frame_count: int
+    probabilities: dict[str, float]
     output: float
     base: float
     pixels: Float[Tensor, "..."]
+    is_picture: bool
+    input_names: list[str] | None = None
     kept: list[Node]
-    flows: dict[Edge, float]
-    counts: dict[str, int]
-    interventions: Interventions | None
-    tracer: Tracer
+    flows: dict[Edge, float] = field(default_factory=dict, metadata=UNSAVED)  # JSON has no pairs as keys: see `edges`
+    all_nodes: int
+    interventions: Interventions | None = None
+    knocked_out: Outcome | None = None
+    chosen: str | None = None
+    regions: dict[str, Region] | None = None
+    workings: Workings | None = field(default=None, metadata=UNSAVED)
+    maze: Maze | None = field(default=None, metadata=UNSAVED)
+    gallery: np.ndarray | None = field(default=None, metadata=UNSAVED)
 
     def __repr__(self) -> str:
         return (
             f"Circuit({self.decision.label} = {self.output:+.4g}: pixels {self.pixels.sum():+.4g}, "
-            f"biases {self.base:+.4g}; {len(self.kept)} of {sum(self.counts.values()):,} nodes)"
+            f"biases {self.base:+.4g}; {len(self.kept)} of {self.all_nodes:,} nodes)"
         )
 
     def summary(self) -> Parts:
-        yield (
-            f"{self.decision.label.replace('the', 'The', 1)} is {self.output:+.4g}: "
-            f"the {'pixels' if self.is_picture else 'inputs'} give {self.pixels.sum():+.4g} "
-            f"and the biases {self.base:+.4g}."
-        )
-        rows = [(node.name, f"{node.score:+.3g}") for node in self.kept[:10]]
-        yield Table(f"The strongest of {sum(self.counts.values()):,} nodes", ("node", "carries"), rows)
+        return summarise(self)
 
     def table(self) -> "DataFrame":
         """The `nodes`."""
         return self.nodes
 
-    def plot(self) -> "Figure":
-        """The figure of `viz.plot_circuit`."""
-        return viz.plot_circuit(self)
+    def figures(self) -> Figures:
+        if self.workings is None:
+            return {}
+        figures: Figures = {"circuit": lambda: viz.plot_circuit(self, maze=self.maze)}
+        if (gallery := self.gallery) is not None:
+            figures["filters"] = lambda: viz.plot_circuit_filters(self, gallery)
+        return figures
+
+    def to_json(self) -> dict[str, Any]:
+        data = super().to_json()
+        data |= data.pop("decision")
+        data["frames"] = data.pop("frame_count")
+        data["nodes"] = data.pop("kept")
+        data["edges"] = self._edge_rows()
+        data["inputs"] = None if self.is_picture else self.inputs(LISTED)
+        return data | {"label": self.decision.label, "residual": self.residual}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Self:
+        found = super().from_json({**data, "decision": data, "frame_count": data["frames"], "kept": data["nodes"]})
+        return replace(found, flows={(edge["source"], edge["target"]): edge["score"] for edge in data["edges"]})
+
+    def in_maze(self, maze: Maze) -> "Circuit":
+        """With the names of the maze's parts for its pixels and its nodes' places."""
+        kept = [
+            replace(node, place_in_words=place_in_words(self.centre(node.site, node.place), maze)) if node.place else node
+            for node in self.kept
+        ]
+        return replace(self, kept=kept, regions=regions(self.pixels, maze, self.geometry), maze=maze)
+
+    @property
+    def _live(self) -> Workings:
+        if self.workings is None:
+            raise InputError("a loaded circuit has neither its network nor its frames: compute it again to ask this")
+        return self.workings
+
+    @property
+    def tracer(self) -> Tracer:
+        return self._live.tracer
+
+    @property
+    def frames(self) -> Frames:
+        return self._live.frames
+
+    @property
+    def policy(self) -> Policy:
+        return self._live.policy
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return self._live.counts
 
     @property
     def residual(self) -> float:
@@ -104,11 +181,6 @@ class Circuit(Shown):
     def geometry(self) -> Geometry:
         return self.tracer.geometry
 
-    @property
-    def is_picture(self) -> bool:
-        """Whether the frames are pictures like ProcGen's, with a number for each pixel."""
-        return self.frames.shape[1:] == (64, 64, 3) and self.pixels.ndim == 2
-
     @cached_property
     def mean_frame(self) -> Shaped[np.ndarray, "..."]:
         """Of one decision, its frame."""
@@ -118,8 +190,7 @@ class Circuit(Shown):
     def inputs(self, most: int, pixels: ArrayLike | None = None) -> dict[str, float]:
         """A vector's `pixels` by name: the largest in size, and then all the others as one."""
         parts = np.ravel(self.pixels.numpy() if pixels is None else pixels)
-        network = self.tracer.network
-        names = network.input_names if isinstance(network, MLP) else None
+        names = self.input_names
         order = np.argsort(-np.abs(parts), kind="stable")
         found = {names[i] if names else f"input {i}": float(parts[i]) for i in order[:most]}
         if len(order) > most:
@@ -131,25 +202,18 @@ class Circuit(Shown):
         """A row for each kept node. `score` is how much of the output passes through it."""
         import pandas as pd
 
+        rows = [node.to_json() for node in self.kept]
         whole = dict.fromkeys(("channel", "index", "row", "column"), "Int64")
-        return pd.DataFrame(self.node_rows(), columns=NODE_COLUMNS).astype(whole | {"eigenvalue": float})
+        return pd.DataFrame(rows, columns=NODE_COLUMNS).astype(whole | {"eigenvalue": float})
 
     @cached_property
     def edges(self) -> "DataFrame":
         """A source is a node, `pixels`, `biases`, or `remainder`: all pruned nodes. A target is a node or `output`."""
         import pandas as pd
 
-        return pd.DataFrame(self.edge_rows(), columns=EDGE_COLUMNS)
+        return pd.DataFrame(self._edge_rows(), columns=EDGE_COLUMNS)
 
-    def node_rows(self) -> list[dict[str, Any]]:
-        rows = []
-        for node in self.kept:
-            row, column = node.place or (None, None)
-            own = {"node": node.name, "filter": node.filter.name, **vars(node.filter)}
-            rows.append(own | {"row": row, "column": column, "score": node.score})
-        return rows
-
-    def edge_rows(self) -> list[dict[str, Any]]:
+    def _edge_rows(self) -> list[dict[str, Any]]:
         return [{"source": source, "target": target, "score": x} for (source, target), x in self.flows.items()]
 
     def node(self, name: str) -> Node:
@@ -169,7 +233,7 @@ class Circuit(Shown):
         for (source, target), flow in self.flows.items():
             if target not in gone:
                 flows[REMAINDER if source in gone else source, target] += flow
-        return replace(self, kept=list(kept), flows=dict(flows), interventions=None)
+        return replace(self, kept=list(kept), flows=dict(flows), interventions=None, chosen=None)
 
     def centre(self, site: str, place: Sequence[int]) -> tuple[float, float]:
         """The column and row of the pixel on which a place of a layer's map is centred."""
