@@ -8,6 +8,8 @@ from PIL import Image
 
 import bimpala
 from bimpala import analyses, envs
+from bimpala.analyses import scenes
+from bimpala.analyses.subject import Subject
 from bimpala.eigen.circuits.regions import regions
 from bimpala.envs.geometry import Geometry
 from bimpala.envs.maze import Maze, render
@@ -63,12 +65,23 @@ def test_a_relu_nodes_command_attributes_its_channel_on_the_same_frame(cli, trai
 
 @pytest.mark.usefixtures("blank_figures")
 def test_a_mean_circuit_takes_the_frames_of_its_action_or_of_a_behaviour(quickstart_run, tmp_path):
-    mean = analyses.circuit(quickstart_run, levels=2, frames=5, nodes=3, out=tmp_path / "a")
+    mean = analyses.circuit(quickstart_run, levels=2, max_steps=40, frames=5, nodes=3, out=tmp_path / "a")
     logits = bimpala.load(quickstart_run)(mean.result.frames)[0].detach()
     assert [list(envs.MOVES)[i] for i in logits.argmax(1)] == [mean["action"]] * mean["frames"]
     assert mean["output"] == pytest.approx(float(logits.amax(1).mean()), abs=1e-6)
     corner = analyses.circuit(quickstart_run, behaviour="corner", frames=3, action="up", nodes=3, out=tmp_path / "b")
     assert "Over 3 frames of the behaviour corner" in str(corner) and "@" not in corner["chosen"]
+
+
+def test_the_frames_of_a_mean_circuit_are_distinct_ones_from_whole_episodes(quickstart_run, monkeypatch):
+    monkeypatch.setattr(scenes, "_STEPS_AT_ONCE", 1)
+    subject = Subject.open(quickstart_run)
+    levels = subject.choose_levels(3)
+    episodes = envs.play(subject.agent, levels.levels, max_steps=12)
+    played = {frame.tobytes() for episode in episodes for frame in episode.frames}
+    every, two = (scenes.Scene.of_action(subject, "value", levels, 12, most, seed=0).frames for most in (99, 2))
+    assert sorted(frame.tobytes() for frame in every) == sorted(played)
+    assert np.array_equal(two, every[:2])
 
 
 def test_the_figures_name_the_action_the_nodes_and_their_places(quickstart_run, tmp_path):
@@ -77,8 +90,8 @@ def test_the_figures_name_the_action_the_nodes_and_their_places(quickstart_run, 
     figure = found.plot()
     words = "\n".join(text.get_text() for axis in figure.axes for text in axis.texts)
     assert f"favours “{found['action']}”" in figure.get_suptitle() and "remainder" in words
-    for node in found.numbers.nodes:
-        assert f"{node.filter.partition('/')[2]}:  {node.score:+.3g}" in words and (node.place or "") in words
+    for node in found["nodes"]:
+        assert f"{node['filter'].partition('/')[2]}:  {node['score']:+.3g}" in words and (node["place"] or "") in words
 
 
 def test_an_mlps_inputs_have_names(tmp_path):
@@ -89,7 +102,6 @@ def test_an_mlps_inputs_have_names(tmp_path):
 
 
 def test_regions_are_where_the_frame_has_them():
-
     maze = Maze.from_text("M..\n.#.\n##C", backgrounds=False)
     edits = {"cheese": maze.with_cheese(None), "other floor": maze.with_walls((6, 7))}
     edits["path"] = maze.with_walls((7, 8), (8, 8), (8, 7))
@@ -103,6 +115,9 @@ def test_bad_input_is_refused_and_writes_nothing(cli, quickstart_run):
     for words, why in (
         (["--level=1", "--levels=2"], "give either"),
         (["--step=1", "--image=a.png"], "give either"),
+        (["--level=1", "--start_level=2"], "give either"),
+        (["--frames=2"], "only with --levels"),
+        (["--max_steps=2"], "only with --levels"),
         (["--node=fc/99"], "unknown node"),
         (["--value", "--versus=up"], "do not go with the value"),
         (["--nodes=0"], "nodes must be between"),

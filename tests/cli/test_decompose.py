@@ -14,28 +14,33 @@ SITE = "stage0.block0.gate"
 
 @pytest.mark.slow
 def test_an_action_is_decomposed_drawn_and_saved(cli, maze):
-    data = cli.json("decompose", "maze", "--action", "Left", "--centred", "--levels", 2, "--top", 1, "--step", 1)
+    drawn = ("--levels", 2, "--top", 1, "--step", 1, "--connections")
+    data = cli.json("decompose", "maze", "--action", "Left", "--centred", *drawn)
     rows = maze.logits.weight.detach().double()
     expected = eigen.decompose(maze, "fc", rows[:3].mean(dim=0) - rows.mean(dim=0))
     assert data["values"] == pytest.approx(expected.values.tolist())
     assert 0 < data["residual"] < 1e-5 and data["frames"] == "game" and len(data["connections"]) == 7
-    folder = Path("analyses/maze/decompose-fc-action-left-centred")
-    assert json.loads((folder / "result.json").read_text()) == {"format": 1, **data}
+    (folder,) = Path("analyses").glob("*/decompose-fc-action-left-centred-*")
+    assert json.loads((folder / "result.json").read_text()) == {"format": 2, **data}
     assert data["weights"] == fingerprint(maze.state_dict())
     pictures = {"spectra", "filters", "activations", "top_frames", "connections"}
     assert {file.stem for file in folder.glob("*.png")} == pictures
     torch.testing.assert_close(load_file(folder / "spectrum.safetensors")["filters"], expected.filters)
 
 
+@pytest.mark.usefixtures("blank_figures")
 def test_without_a_game_the_weights_are_still_read_and_the_noise_is_named(cli):
     agent = bimpala.Agent(channels=2, hidden=2, bias=True)
     bimpala.save(agent, "own.safetensors")
-    Path("[b]u.csv").write_text("0,2\r\n")
-    Path("o").mkdir(), Path("o/connections.png").touch()  # the user's own
-    text = cli.text("decompose", "own.safetensors", "--site", SITE, "--direction", "[b]u.csv", "--out", "o", "--top", 1)
-    assert "file [b]u.csv" in text and "frames of noise" in text
-    assert f"{2 * eigen.decompose(agent, SITE, 1).values[0]:+.4g}" in text
-    assert "Saved in o: filters.png, spectra.png, result.json" in text and Path("o/connections.png").exists()
+    asked = ("decompose", "own.safetensors", "--site", SITE, "--direction", "[b]u.csv", "--top", 1, "--levels", 2)
+    for length in (2, 3):
+        Path("[b]u.csv").write_text(f"0,{length}\r\n")
+        text = cli.text(*asked)
+        assert "file [b]u.csv" in text and "frames of noise" in text and "filters.png, spectra.png, result.json" in text
+        assert f"{length * eigen.decompose(agent, SITE, channel=1).values[0]:+.4g}" in text
+    assert len(list(Path("analyses").glob("*/*/result.json"))) == 2
+    for unused in ("--level=3", "--step=0", "--connections", "--start_level=3"):
+        assert "has no ProcGen game" in cli.refusal(*asked, unused)
 
 
 @pytest.mark.parametrize(
@@ -47,6 +52,7 @@ def test_without_a_game_the_weights_are_still_read_and_the_noise_is_named(cli):
         (f"maze --site {SITE} --channel 32", "between 0 and 31"),
         (f"maze --site {SITE} --channel 0 --step 400", "has no step 400"),
         ("maze --direction nowhere.npy", "nowhere.npy is missing"),
+        ("maze --channel 0 --centred", "only an action"),
         ("maze --channel 0 --top 0", "top must be"),
     ],
 )

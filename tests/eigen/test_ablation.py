@@ -1,8 +1,13 @@
+import json
+
+import gymnasium
 import pytest
 import torch
 
+import bimpala
 from bimpala import InputError, eigen
-from bimpala.envs import evaluate
+from bimpala.envs import Gymnasium, ProcGen, evaluate
+from bimpala.nn import MLP, Origin
 from bimpala.viz.ablation import plot_ablation
 
 PLAY = {"levels": 5, "start_level": 7, "max_steps": 12, "seed": 3}
@@ -36,6 +41,24 @@ def test_an_agent_that_overflows_is_reported_and_the_study_goes_on(maze):
     study = eigen.ablate(maze, keep=[0, 1], sites="stage0.block0.gate", control=False, **PLAY)
     assert study.top[1] is None and moves(study.top[0]) == moves(study.intact) and study.control == ()
     assert [text.get_text() for text in plot_ablation(study).axes[0].texts] == ["overflows"]
+    loaded = eigen.Ablation.from_json(json.loads(json.dumps(study.to_json())))
+    assert (loaded.top[1], loaded.control, str(loaded)) == (None, (), str(study))
+
+
+def test_by_default_no_training_level_is_played():
+    agent = bimpala.Agent(channels=2, hidden=32)
+    agent.origin = Origin(ProcGen("maze", start_level=1_000_000, num_levels=50).as_task())
+    study = eigen.ablate(agent, basis="actions", keep=[1], control=False, levels=3, max_steps=1)
+    assert not {level for level, _ in moves(study.top[0])} & set(range(1_000_000, 1_000_050))
+
+
+def test_where_nothing_counts_as_solved_a_study_speaks_of_the_return():
+    env = Gymnasium(gymnasium.wrappers.TransformReward(gymnasium.make("CartPole-v1"), lambda reward: -reward))
+    study = eigen.ablate(MLP(4, actions=2, hidden=4), keep=[1], levels=3, env=env)
+    assert study.basis == "actions" and study.intact.solved is None
+    assert "solved" not in str(study) and f"{-study.top[0].mean_steps.mean:.3f}" in str(study)
+    axis = study.plot().axes[0]
+    assert axis.get_ylabel() == "mean return" and axis.get_ylim()[0] < study.top[0].mean_return.mean < 0
 
 
 @pytest.mark.parametrize("options", [{"keep": []}, {"keep": [1, -1]}, {"levels": 0}, {"basis": "pixels"}])

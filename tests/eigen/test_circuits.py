@@ -258,7 +258,9 @@ def test_an_mlps_inputs_get_their_part_of_its_quadratic_form():
     assert found.inputs(3) == pytest.approx(dict(zip("abc", parts.tolist(), strict=False)))
     assert found.base == pytest.approx(float(parts[3]))
     assert_adds_up(found)
-    only = eigen.keep(agent, "fc", "1", found.nodes["index"].tolist())(x[None])[0].detach()
+    only = eigen.keep(agent, "fc", eigen.as_direction(agent, "fc", action=1), found.nodes["index"].tolist())(x[None])[
+        0
+    ].detach()
     assert len(found.nodes) == 2 and found.interventions.only.output == pytest.approx(float(only[0, 1]), rel=1e-4)
 
 

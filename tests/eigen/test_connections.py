@@ -20,7 +20,7 @@ def test_the_parts_sum_to_the_pre_activation_in_every_layer(options, basis, fram
     agent = Agent(channels=3, hidden=4, **options).double()
     last = agent.geometry.sides[-1] - 1
     for earlier, site in pairwise(eigen.bilinear_sites(agent)):
-        spectrum = eigen.decompose(agent, site, 2)
+        spectrum = eigen.decompose(agent, site, channel=2)
         for position in [(0, 0)] if site == "fc" else [(0, last), (last // 2, 1)]:
             split = eigen.split(agent, site, spectrum, 1, frames[0], position=position, basis=basis)
             expected = pre_activation(agent, site, spectrum, frames[0], position)
@@ -31,7 +31,7 @@ def test_the_parts_sum_to_the_pre_activation_in_every_layer(options, basis, fram
 @pytest.mark.parametrize("site", ["stage1.block1.gate", "fc"])
 def test_within_a_stage_each_part_is_what_removing_it_takes_away(site, frames):
     agent = Agent(channels=3, hidden=4, bias=True).double()
-    spectrum, position = eigen.decompose(agent, site, 2), (0, 0) if site == "fc" else (5, 9)
+    spectrum, position = eigen.decompose(agent, site, channel=2), (0, 0) if site == "fc" else (5, 9)
     split = eigen.split(agent, site, spectrum, 1, frames[0], position=position)
     for j, i in split.strongest(3):
         edited = eigen.remove(agent, split.site, split.directions[j], [i])
@@ -44,7 +44,7 @@ def test_within_a_stage_each_part_is_what_removing_it_takes_away(site, frames):
 def test_across_a_max_pool_a_term_is_the_slope_of_scaling_it(frames):
     agent, site, position = Agent(channels=3, hidden=4).double(), "stage2.block0.gate", (4, 3)
     frame = torch.randint(256, (64, 64, 3), dtype=torch.uint8)  # flat colours would tie in the pool
-    spectrum = eigen.decompose(agent, site, 2)
+    spectrum = eigen.decompose(agent, site, channel=2)
     split = eigen.split(agent, site, spectrum, 1, frame, position=position)
     ((j, i),) = split.strongest(1)
     term = split.spectrum[j].contributions(eigen.layer_input(agent, split.site, frame[None]))[0, i]

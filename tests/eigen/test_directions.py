@@ -22,7 +22,7 @@ def test_a_named_direction_reads_what_the_heads_give(maze, frames):
         ("VALUE", False): value - maze.value.bias,
     }
     for (name, centred), reading in expected.items():
-        direction = eigen.as_direction(maze, "fc", name, centred=centred)
+        direction = eigen.as_direction(maze, "fc", action=name, centred=centred)
         assert_close(cache["fc"] @ direction, reading)
 
 
@@ -45,33 +45,47 @@ def test_a_vector_added_to_every_row_changes_only_raw_directions(maze):
     assert_close(eigen.as_direction(maze, "fc", ["up", "left"], centred=True), before[1])
 
 
+@pytest.mark.parametrize("number", [1, "1", np.int64(1)])
+def test_a_bare_number_is_taken_only_where_it_can_mean_one_thing(maze, number):
+    rows = maze.logits.weight.detach().double()
+    with pytest.raises(InputError, match="`action=1` or `channel=1`"):
+        eigen.decompose(maze, "fc", number)
+    assert_close(eigen.as_direction(maze, "fc", action=number), rows[1])
+    assert_close(eigen.as_direction(maze, "fc", number, centred=True), rows[1] - rows.mean(dim=0))
+    assert eigen.as_direction(maze, "fc", channel=1).nonzero().tolist() == [[1]]
+    assert eigen.as_direction(maze, "stage0.block0.gate", number).nonzero().tolist() == [[1]]
+    with pytest.raises(InputError, match="give one of"):
+        eigen.as_direction(maze, "fc", action=number, channel=1)
+
+
 @pytest.mark.parametrize(
-    "text",
+    ("name", "text"),
     [
-        "1 -2.5 0.0005",
-        "\ufeff1\r\n-2.5\r\n5E-4\r\n\r\n",
-        "1, −2.5, +5e-4,\n",
-        '"1";"-2.5";"5e-4"',
-        "# a probe\n1\t-2.5\t.0005",
-        "[\n  1,\n  -2.5, 5e-4\n]",
+        ("u.txt", "1 -2.5 0.0005"),
+        ("u.txt", "\ufeff1\r\n-2.5\r\n5E-4\r\n\r\n"),
+        ("u.tsv", "# a probe\n1\t-2.5\t.0005"),
+        ("u.CSV", "1, -2.5, +5e-4\n"),
+        ("u.csv", '"a","b","c"\r\n"1","-2.5","5e-4"'),
+        ("u.csv", "weight\n1\n-2.5\n5e-4"),
     ],
 )
-def test_a_text_file_is_read_as_people_save_it(text, tmp_path):
-    (tmp_path / "u.txt").write_bytes(text.encode())
-    assert eigen.as_direction(LAYER, "", tmp_path / "u.txt").tolist() == [1, -2.5, 5e-4]
+def test_a_text_file_is_read_as_people_save_it(name, text, tmp_path):
+    (tmp_path / name).write_bytes(text.encode())
+    assert eigen.as_direction(LAYER, "", tmp_path / name).tolist() == [1, -2.5, 5e-4]
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"1,5;2,5;3", "'1,5'"),
-        (b"1,5\n2", "one row or one column"),
-        (b"1,5 2", "'5 2'"),
+        (b"1,5;2,5;3", "decimal points"),
+        (b"1,5\n2,5\n3,5", "one row or one column"),
+        (b"1;2;3", "separated by commas"),
+        (b",w\n0,1\n1,-2\n2,3", "without row labels"),
         (b"1,,2,3", "''"),
         (b"1\nweight\n3", "'weight'"),
-        (b"1 2", "needs 3 numbers"),
-        (b"1 2 nan", "not finite"),
-        ("1 2 3".encode("utf-16"), "UTF-8"),
+        (b"NA\n2\n3", "needs 3 numbers"),
+        (b"1,2,nan", "not finite"),
+        ("1,2,3".encode("utf-16"), "UTF-8"),
         (b"", "size"),
     ],
 )
@@ -100,8 +114,8 @@ def test_npy_files_hold_numbers_and_never_code(tmp_path):
         ("stage0.block0.gate", "left", False, "read only fc"),
         ("fc", "lefft", False, "did you mean 'left'"),
         ("fc", "value", True, "only an action"),
-        ("fc", 3, True, "only an action"),
-        ("fc", -1, False, "between 0 and 255"),
+        ("fc", torch.ones(256), True, "only an action"),
+        ("stage0.block0.gate", -1, False, "between 0 and 31"),
         ("fc", torch.ones(32), False, "needs 256"),
     ],
 )

@@ -150,3 +150,11 @@ def test_an_edited_model_of_your_own_reloads_into_a_plain_one(tmp_path):
 def test_an_impossible_edit_is_refused(maze, edit, message):
     with pytest.raises(InputError, match=message):
         edit(maze)
+
+
+def test_loading_weights_into_an_edited_agent_keeps_its_parameters():
+    agent, other = (eigen.truncate(bimpala.Agent(channels=2, hidden=32), 1, basis="actions") for _ in range(2))
+    before = list(agent.parameters())
+    agent.load_state_dict(other.state_dict())
+    assert all(a is b for a, b in zip(before, agent.parameters(), strict=True))
+    assert torch.equal(agent.fc.edit.filters, other.fc.edit.filters)

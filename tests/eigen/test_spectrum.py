@@ -143,7 +143,7 @@ def test_overlap_counts_offsets_and_takes_batches():
 def test_top_frames_are_those_of_a_plain_search(site, frames):
     agent = Agent(channels=4, hidden=8).double()
     many = torch.cat([frames.roll(shift, 2) for shift in range(5)])
-    spectrum = eigen.decompose(agent, site, 1)
+    spectrum = eigen.decompose(agent, site, channel=1)
     found = eigen.top_frames(agent, site, spectrum, many, count=3)
     maps = spectrum.activations(eigen.layer_input(agent, site, many)).reshape(40, 2, *found.grid)
     for i in range(2):
@@ -167,7 +167,7 @@ def test_bad_requests_are_refused_before_any_work(maze, frames):
     with pytest.raises(InputError, match="the limit is"):
         eigen.decompose(maze, "fc", torch.ones(300, 256))
     with pytest.raises(InputError, match="layer_input"):
-        eigen.decompose(maze, "fc", 0).activations(frames)
+        eigen.decompose(maze, "fc", channel=0).activations(frames)
     maze.fc.left.weight.data[0, 0] = math.nan
     with pytest.raises(InputError, match="not finite"):
-        eigen.decompose(maze, "fc", 1)
+        eigen.decompose(maze, "fc", channel=1)

@@ -25,7 +25,7 @@ def test_a_spectrum_is_drawn_whole_under_its_name_as_typed(agent):
 
 
 def test_a_filters_tiles_are_its_channels_in_reading_order(agent):
-    spectrum = eigen.decompose(agent, SITE, 0)
+    spectrum = eigen.decompose(agent, SITE, channel=0)
     tiles = plot_filters(spectrum).axes[1].images[0].get_array()
     for channel, (row, column) in enumerate([(0, 0), (0, 4), (4, 0)]):
         assert tiles[row : row + 3, column : column + 3].tolist() == spectrum.filters[1, channel].tolist()
@@ -39,7 +39,7 @@ def test_a_cell_is_drawn_on_the_centre_of_what_it_sees(frames):
     pixels = torch.autograd.grad(seen[1][0, 0, 7, 9], seen[0])[0][0, 0].nonzero()
     row, column = ((pixels.amin(dim=0) + pixels.amax(dim=0)) / 2).tolist()
 
-    spectrum, x = eigen.decompose(agent, SITE, 0), eigen.layer_input(agent, SITE, frames[:1])
+    spectrum, x = eigen.decompose(agent, SITE, channel=0), eigen.layer_input(agent, SITE, frames[:1])
     image = plot_activations(spectrum, x[0], frames[0]).axes[1].images[0]
     left, right, bottom, top = image.get_extent()
     assert (top + 7.5 * (bottom - top) / 16, left + 9.5 * (right - left) / 16) == (row, column)
@@ -58,7 +58,7 @@ def test_the_receptive_field_is_the_pixels_that_a_cell_has_a_gradient_for(frames
 
 
 def test_crops_are_centred_where_a_filter_is_most_positive_and_most_negative(agent, frames):
-    top = eigen.decompose(agent, SITE, 0).top(1)
+    top = eigen.decompose(agent, SITE, channel=0).top(1)
     maps = top.activations(eigen.layer_input(agent, SITE, frames))[:, 0]
     peaks = {sign: eigen.top_frames(agent, SITE, top, frames, count=1, sign=sign) for sign in (1, -1)}
     figure = plot_responses(top, peaks, frames.numpy(), 25, frames[0].numpy(), maps[:1], {"mouse": (3, 5)})

@@ -231,7 +231,9 @@ class Study:
         for edited, levels in matches:
             edited.register_forward_hook(_refuse_overflow)
             try:
-                episodes += play(edited, levels, max_steps=self.max_steps, seed=self.seed, env=self.env, keep_frames=False)
+                episodes += play(
+                    edited, levels, max_steps=self.max_steps, seed=self.seed, env=self.env, keep_frames=False
+                )
             except OverflowError:
                 return None
         return Evaluation.of(episodes, self.max_steps, self.env)

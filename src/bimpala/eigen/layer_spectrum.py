@@ -27,8 +27,8 @@ _LISTED = 8
 _TENSORS_FORMAT = 1
 
 
-def _unsaved_tensor() -> Any:
-    return field(default_factory=lambda: torch.empty(0), repr=False, metadata=UNSAVED)
+def _empty() -> Tensor:
+    return torch.empty(0)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -51,9 +51,9 @@ class LayerSpectrum(Result, Spectrum):
 
     COMMAND = "decompose"
 
-    filters: Float[Tensor, "..."] = _unsaved_tensor()
-    offsets: Float[Tensor, " term"] = _unsaved_tensor()
-    vector: Float[Tensor, " out"] = _unsaved_tensor()
+    filters: Float[Tensor, "..."] = field(default_factory=_empty, repr=False, metadata=UNSAVED)
+    offsets: Float[Tensor, " term"] = field(default_factory=_empty, repr=False, metadata=UNSAVED)
+    vector: Float[Tensor, " out"] = field(default_factory=_empty, repr=False, metadata=UNSAVED)
     site: str
     direction: str
     shown: int
@@ -82,11 +82,11 @@ class LayerSpectrum(Result, Spectrum):
             random_effective_ranks=[float(effective_rank(values)) for values in chance],
             **labels,
         )
-        if not isinstance(model, MLP):
+        if not isinstance(model, MLP) or not model.input_names:
             return found
         top = spectrum.top(found.shown)
         eigenvectors = (top.filters * model.scale.cpu()).tolist()
-        return replace(found, inputs=list(model.input_names), eigenvectors=eigenvectors, constants=top.offsets.tolist())
+        return replace(found, inputs=model.input_names, eigenvectors=eigenvectors, constants=top.offsets.tolist())
 
     def summary(self) -> Parts:
         title = f"{self.site}, {self.direction}"

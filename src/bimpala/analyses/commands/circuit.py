@@ -69,7 +69,8 @@ def circuit(
         options: How to load the agent: `at`, `game`, `mode`, `env`, `into` and `device`, as for `Subject.open`.
             The device plays the levels. The sums are always computed on the CPU.
     """
-    _refuse_both(level=step if level is None else level, image=image, levels=levels, behaviour=behaviour)
+    _refuse_both(level=level, image=image, levels=levels, behaviour=behaviour)
+    _refuse_both(step=step, image=image, levels=levels, behaviour=behaviour)
     _refuse_both(level=level, image=image, start_level=start_level)
     single = behaviour is None and levels is None
     if single and frames is not None:
@@ -121,9 +122,9 @@ def attribute_options(node: Filter, decision: Decision) -> list[str]:
 
 
 def _refuse_both(**rivals: object) -> None:
-    given = ["level and --step" if name == "level" else name for name, value in rivals.items() if value is not None]
+    given = [name for name, value in rivals.items() if value is not None]
     if len(given) > 1:
-        raise InputError(f"give either --{given[0]}, or --{given[1]}")
+        raise InputError(f"give either --{given[0]} or --{given[1]}")
 
 
 def _described(found: Circuit, subject: Subject, scene: Scene, listed: str | None) -> Circuit:

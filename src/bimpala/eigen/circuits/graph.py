@@ -47,7 +47,9 @@ class Node:
         own = self.filter
         row, column = self.place or (None, None)
         names = (self.name, own.name, own.site, own.channel, own.index, own.eigenvalue)
-        return dict(zip(NODE_COLUMNS, (*names, row, column, self.score, self.place_in_words, self.attribute), strict=True))
+        return dict(
+            zip(NODE_COLUMNS, (*names, row, column, self.score, self.place_in_words, self.attribute), strict=True)
+        )
 
     @property
     def slot(self) -> tuple[int, int]:

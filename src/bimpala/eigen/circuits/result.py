@@ -145,7 +145,9 @@ class Circuit(Result):
     def in_maze(self, maze: Maze) -> "Circuit":
         """With the names of the maze's parts for its pixels and its nodes' places."""
         kept = [
-            replace(node, place_in_words=place_in_words(self.centre(node.site, node.place), maze)) if node.place else node
+            replace(node, place_in_words=place_in_words(self.centre(node.site, node.place), maze))
+            if node.place
+            else node
             for node in self.kept
         ]
         return replace(self, kept=kept, regions=regions(self.pixels, maze, self.geometry), maze=maze)
