@@ -253,7 +253,7 @@ def test_an_mlps_inputs_get_their_part_of_its_quadratic_form():
     agent, x = MLP(["a", "b", "c"], actions=2, hidden=5, scale=[1, 10, 1]), torch.tensor([0.5, -0.2, 2.0])
     found = eigen.circuit(agent, x, action=1)
     scaled = torch.tensor([0.5, -2, 2, 1]).double()
-    parts = scaled * (eigen.quadratic_form(agent, "fc", "1") @ scaled)
+    parts = scaled * (eigen.quadratic_form(agent, "fc", eigen.as_direction(agent, "fc", action=1)) @ scaled)
     torch.testing.assert_close(found.pixels, parts[:3])
     assert found.inputs(3) == pytest.approx(dict(zip("abc", parts.tolist(), strict=False)))
     assert found.base == pytest.approx(float(parts[3]))

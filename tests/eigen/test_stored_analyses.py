@@ -21,8 +21,10 @@ def assert_holds(computed, stored):
     elif isinstance(stored, list):
         for pair in zip(computed, stored, strict=True):
             assert_holds(*pair)
-    else:
+    elif isinstance(stored, float):
         assert computed == pytest.approx(stored, rel=1e-12, abs=1e-15)
+    else:
+        assert computed == stored
 
 
 @pytest.mark.parametrize("folder", SAMPLES, ids=lambda folder: f"{folder.parent.name}-{folder.name}")
