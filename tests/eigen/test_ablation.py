@@ -52,7 +52,8 @@ def test_by_default_no_training_level_is_played():
     assert not {level for level, _ in moves(study.top[0])} & set(range(1_000_000, 1_000_050))
 
 
-def test_where_nothing_counts_as_solved_a_study_speaks_of_the_return():
+def test_where_nothing_counts_as_solved_a_study_speaks_of_the_return(monkeypatch):
+    monkeypatch.setattr(Gymnasium, "solved_means", None)
     env = Gymnasium(gymnasium.wrappers.TransformReward(gymnasium.make("CartPole-v1"), lambda reward: -reward))
     study = eigen.ablate(MLP(4, actions=2, hidden=4), keep=[1], levels=3, env=env)
     assert study.basis == "actions" and study.intact.solved is None

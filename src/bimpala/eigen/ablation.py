@@ -82,6 +82,8 @@ class Ablation(Result):
         yield f"Edited: {', '.join(self.sites)}."
         drawn = " Random terms are drawn anew for each level." if self.control else ""
         yield f"{self.intact.title}; 95% intervals.{drawn}"
+        if self.intact.solved_means:
+            yield f"A level counts as solved if {self.intact.solved_means}."
 
     def table(self) -> "DataFrame":
         """A row for each agent that played, with its means and the ends of their intervals; NaN if it overflowed."""
