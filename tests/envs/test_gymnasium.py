@@ -104,7 +104,7 @@ def test_cartpole_resumes_exactly_and_every_command_works_on_it(cli, train, blan
     question = dual.decision(run.agent(), run.env.make_level(1).frame, site="network")
     (answer,) = dual.attribute(run, question, replay=True, top=1)
     assert answer.residual < 1e-2 and answer.drift == 0 and answer.supporting[0].frame.shape == (4,)
-    assert cli.json("evaluate", run, "--levels=2")["task"] == "CartPole-v1"
+    assert cli.json("evaluate", run, "--levels=2")["environment"] == "CartPole-v1"
     assert cli.json("attribute", run, "--top=1")["residual"] < 1e-2
     with blank_figures.painted():
         spectrum = cli.json("decompose", run, "--action=1", "--levels=2", "--top=5")

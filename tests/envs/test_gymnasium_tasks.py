@@ -1,7 +1,5 @@
 """Gymnasium's kinds of observation, wrappers, limits and pictures, and every command on two of its tasks."""
 
-import sys
-
 import gymnasium
 import numpy as np
 import pytest
@@ -12,6 +10,8 @@ from training import same_weights
 import bimpala
 from bimpala import InputError, Run, dual, envs
 from bimpala.envs import Gymnasium
+from bimpala.envs.origins import make_again
+from bimpala.envs.task import GYMNASIUM, Task
 from bimpala.nn import MLP
 
 STACK = {"class_path": "gymnasium.wrappers.FrameStackObservation", "init_args": {"stack_size": 3}}
@@ -61,6 +61,7 @@ def test_an_observation_that_does_not_fit_its_space_is_refused(space, observatio
     [
         ("CartPole-v1", ["gymnasium.wrappers.NormalizeObservation", STACK], "wrapper NormalizeObservation"),
         ("CartPole-v1", [STACK, "gymnasium.wrappers.NormalizeReward"], "wrapper NormalizeReward"),
+        ("FrozenLake8x8-v1", ["gymnasium.wrappers.NormalizeReward"], "wrapper NormalizeReward"),
         ("MiniGrid-Empty-5x5-v0", ["minigrid.wrappers.PositionBonus"], "wrapper PositionBonus"),
         ("MiniGrid-Empty-5x5-v0", ["gymnasium.wrappers.FlattenObservation"], "FlattenObservation.*ImgObsWrapper first"),
         ("CartPole-v1", [STACK["class_path"]], "FrameStackObservation.*stack_size"),
@@ -72,14 +73,16 @@ def test_a_wrapper_that_cannot_be_used_is_named(id, names, cause):
         Gymnasium(id, wrappers=names)
 
 
-def test_minigrid_gives_its_grid_and_says_when_the_mission_matters():
+def test_minigrid_gives_its_grid_unless_the_mission_matters():
     env = Gymnasium("MiniGrid-Empty-5x5-v0")
     assert np.array_equal(env.make_level(3).frame, env.raw().reset(seed=3)[0]["image"]) and env.timeout == 100
     flat = Gymnasium(env.id, wrappers=["minigrid.wrappers.ImgObsWrapper", "gymnasium.wrappers.FlattenObservation"])
     assert flat.shape == (147,)
-    with pytest.warns(UserWarning, match="mission.*FlatObsWrapper"):
+    with pytest.raises(InputError, match=r"mission.*FlatObsWrapper"):
         Gymnasium("MiniGrid-Fetch-5x5-N2-v0")
     assert Gymnasium("MiniGrid-Fetch-5x5-N2-v0", wrappers=["minigrid.wrappers.FlatObsWrapper"]).shape[0] > 147
+    stored = Task(GYMNASIUM, {"id": "MiniGrid-Fetch-5x5-N2-v0"})  # of a run that saw the grid alone
+    assert make_again(stored).shape == (7, 7, 3)
 
 
 def test_a_given_env_plays_as_its_owner_changed_it_and_is_left_alone():
@@ -89,6 +92,37 @@ def test_a_given_env_plays_as_its_owner_changed_it_and_is_left_alone():
     assert not hasattr(given.unwrapped, "time")
     with pytest.raises(InputError, match=r"single gymnasium\.Env"):
         envs.evaluate(MLP(2, actions=2), env=gymnasium.make_vec("Cue-v0"))
+
+
+class Rebuilt(Cue, gymnasium.utils.EzPickle):
+    def __init__(self, length=10):
+        super().__init__(length)
+        gymnasium.utils.EzPickle.__init__(self, length)
+
+
+def test_an_env_whose_copy_would_lose_a_setting_is_refused_but_not_for_having_been_played():
+    given = Rebuilt(length=4)
+    given.reset(seed=3)
+    given.step(given.action_space.sample())
+    assert len(envs.play(MLP(2, actions=2), [0], env=given)[0].actions) == 4
+    given.length = 6
+    with pytest.raises(InputError, match="copy loses its `length`"):
+        Gymnasium(given)
+
+
+def test_a_wrappers_function_looks_at_the_copy_that_it_is_in():
+    inner = Cue()
+    inner.reset(seed=0)
+    game = Gymnasium(wrappers.TransformObservation(inner, lambda _: inner.see(), None)).make_level(0)
+    game.step(0)
+    assert game.frame[1] == pytest.approx(0.1) and inner.time == 0
+
+
+def test_more_actions_than_a_byte_holds_are_refused():
+    env = Gymnasium(Cue())
+    env.actions = 300
+    with pytest.raises(InputError, match="256"):
+        envs.random_policy(env)
 
 
 def test_an_mlp_takes_its_scales_from_bounds_that_mean_something():
@@ -111,13 +145,10 @@ def test_a_file_may_name_only_the_two_libraries_own_observation_wrappers(options
     assert Gymnasium.needs_no_import(options) == allowed
 
 
-def test_a_task_without_an_end_is_stopped_and_the_result_says_so(monkeypatch):
-    monkeypatch.setattr(sys.modules["bimpala.envs.play"], "STEP_LIMIT", 30)
-    with pytest.warns(UserWarning, match="no timeout.*2 of 2 episodes were stopped at the limit of 30"):
-        result = bimpala.analyses.evaluate(MLP(2, actions=2), levels=2, env=Cue(length=None))
-    assert (result["stopped"], result["max_steps"], result["mean_steps"]) == (2, 30, 30)
-    assert "stopped at the limit" in str(result) and "stopped at the limit" in str(result.result)
-    assert envs.evaluate(MLP(2, actions=2), levels=2, env=Cue(length=30)).stopped == 0
+def test_a_task_without_an_end_is_stopped_and_the_result_says_so():
+    result = envs.evaluate(MLP(2, actions=2), levels=2, max_steps=30, env=Cue(length=None))
+    assert (result.stopped, result.mean_steps.mean) == (2, 30)
+    assert envs.evaluate(MLP(2, actions=2), levels=2, max_steps=30, env=Cue(length=30)).stopped == 0
 
 
 def test_an_episode_is_shown_as_the_environment_renders_it():
@@ -156,7 +187,7 @@ def test_every_command_works_on_a_run_that_names_only_its_task(cli, train, task,
     assert same_weights(folder, half)
     run = Run(folder)
     assert run.settings["model.network.inputs"] == inputs
-    assert cli.json("evaluate", run, "--levels=2")["task"] == run.env.title
+    assert cli.json("evaluate", run, "--levels=2")["environment"] == run.env.title
     for options in ([], ["--site=network", "--replay"], ["--eigenvalue=0", "--action=1", "--replay"]):
         assert cli.json("attribute", run, "--top=1", *options)["residual"] < 1e-2
     assert cli.json("decompose", run, "--action=1", "--levels=2", "--top=1")["residual"] < 1e-4

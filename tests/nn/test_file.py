@@ -6,6 +6,9 @@ import torch
 
 import bimpala
 from bimpala import Agent, InputError
+from bimpala.nn import MLP, Impala
+from bimpala.nn.actor_critic import ActorCritic
+from bimpala.nn.bilinear_impala import BilinearImpala
 from bimpala.nn.file import describe
 from bimpala.storage.tensors import write_tensors
 
@@ -63,15 +66,20 @@ def test_loading_a_checkpoint_runs_no_code(tmp_path):
 
 
 @pytest.mark.slow
-def test_weights_can_be_read_without_procgen_and_playing_says_what_to_install():
+def test_loading_any_kind_of_agent_imports_neither_the_compiler_nor_procgen(tmp_path):
+    agents = [
+        bimpala.eigen.truncate(Agent(channels=2, hidden=32, whiten=True, normalise=True), 1, basis="actions"),
+        Impala(channels=[1, 1, 1], hidden=2),
+        BilinearImpala(channels=[1, 1, 1], kernel=3, hidden=2, actions=15),
+        MLP(2, actions=2),
+        ActorCritic([1, 36, 36], actions=2, features=2, normalise=True),
+    ]
+    for number, agent in enumerate(agents):
+        bimpala.save(agent, tmp_path / f"{number}.safetensors")
     program = """
-import sys
-sys.modules["procgen"] = sys.modules["gym"] = None
-import bimpala
-assert bimpala.eigen.decompose(bimpala.load("maze"), "fc", "left").values.any()
-from bimpala.cli import main
-sys.exit(main(["evaluate", "maze"]))
+import sys, bimpala
+for file in sys.argv[1:]:
+    bimpala.load(file)
+print(*sys.modules.keys() & {"torch._dynamo", "sympy", "pandas", "scipy", "lightning", "procgen"})
 """
-    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert result.returncode == 1
-    assert result.stderr.startswith("bimpala: ProcGen is not installed") and "pip install procgen" in result.stderr
+    assert subprocess.check_output([sys.executable, "-c", program, *tmp_path.iterdir()], text=True).split() == []

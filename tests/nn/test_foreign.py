@@ -1,8 +1,5 @@
 """Networks and weights from other programs. Each layout is set against a plain forward pass on its own names."""
 
-import inspect
-import warnings
-
 import pytest
 import safetensors.torch
 import torch
@@ -11,10 +8,9 @@ from torch import nn
 
 import bimpala
 from bimpala import InputError, dual, eigen, probes
-from bimpala.analyses.old_commands import ANALYSES
-from bimpala.nn import GatedLinear, Impala
+from bimpala.nn import MLP, SITES, GatedConv2d, GatedLinear, Impala
+from bimpala.nn.agent import Block
 from bimpala.nn.bilinear_impala import BilinearImpala
-from bimpala.nn.layouts import HardMode
 
 pytestmark = pytest.mark.usefixtures("blank_figures")
 
@@ -43,10 +39,35 @@ def test_a_wrapped_network_has_a_site_for_each_call_and_stays_as_it_was(frames):
     assert cache["read"].equal(x) and x.min() < 0 and cache["twice#2"].equal(net.twice(net.twice(x.relu())))
     assert logits.equal(net(frames)[0].logits) and value.equal(net(frames)[1][:, 0])
     for site, rest in (("act", lambda x: net.twice(net.twice(x))), ("twice", net.twice), ("twice#2", lambda x: x)):
+        wanted = net.v(net.last(rest(torch.ones(8, 6))))[:, 0]
         with agent.hooks({site: torch.ones_like}):
-            assert agent(frames)[1].equal(net.v(net.last(rest(torch.ones(8, 6))))[:, 0])
+            assert agent(frames)[1].equal(wanted)
     assert probes.patch(agent, "read", frames[:2], frames[2:4])[1].equal(agent(frames[:2])[1])
     assert type(net) is Odd and not any(layer._forward_hooks for layer in net.modules())
+
+
+def test_a_layer_that_runs_twice_is_hooked_only_within_forward(frames):
+    agent = bimpala.wrap(Odd())
+    with agent.hooks({"twice#2": torch.zeros_like}):
+        assert all(agent(frames)[1].equal(agent.v.bias.expand(8)) for _ in range(2))
+        with pytest.raises(InputError, match="call the network itself"):
+            agent.twice(torch.ones(1, 6))
+
+
+def test_what_a_subclass_adds_is_a_site_in_the_order_in_which_it_runs(frames):
+    class Deeper(bimpala.Agent):
+        def __init__(self):
+            super().__init__(channels=2, hidden=4)
+            self.stage1.add_module("block2", Block(GatedConv2d(2, 2)))
+
+    class Twice(MLP):
+        def forward(self, frames):
+            return super().forward(self.fc(frames))
+
+    sites = [*SITES]
+    sites[sites.index("stage1") : sites.index("stage1")] = ["stage1.block2.gate", "stage1.block2"]
+    assert [*Deeper().run_with_cache(frames)[1]] == sites == [*Deeper().untrained().sites]
+    assert Twice(2, actions=2, hidden=2).sites == ("fc", "fc#2", "logits", "value")
 
 
 @torch.no_grad()
@@ -202,21 +223,18 @@ def test_a_known_layout_needs_no_class_and_saves_as_ours(tmp_path, frames, layou
     assert type(agent) is kind and set(cache) == set(agent.sites)
 
 
-def test_a_layout_that_suggests_hard_mode_says_so_until_a_mode_is_chosen(cli):
+def test_a_layout_that_is_trained_in_both_modes_plays_only_once_one_is_chosen(cli):
     (weights := Plain()).tools(torch.zeros(1, 3, 64, 64))
     torch.save(dict(weights), "m.pt")
-    options = {"game": "maze", "levels": 1, "max_steps": 1}
-    with pytest.warns(UserWarning, match="hard mode.*--mode"):
-        assert bimpala.analyses.evaluate("m.pt", **options)["mode"] == "easy"
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", HardMode)
-        assert bimpala.analyses.evaluate("m.pt", mode="hard", **options)["mode"] == "hard"
+    bimpala.save(bimpala.wrap(bimpala.load("m.pt"), game="maze"), "ours.safetensors")
+    assert "--mode hard" in cli.refusal("evaluate", "m.pt", "--game=maze")
+    assert "--mode hard" in cli.refusal("evaluate", "ours.safetensors")
+    found = cli.json("evaluate", "m.pt", "--game=maze", "--mode=hard", "--levels=1", "--max_steps=1")
+    assert found["environment"] == "maze (hard)"
+    assert bimpala.envs.ProcGen.of(bimpala.wrap(bimpala.load("ours.safetensors"), mode="hard")).mode == "hard"
 
 
-def test_every_analysis_takes_a_mode_and_the_authors_first_layout_has_eigenfilters(cli):
-    for name, entry in ANALYSES.items():
-        arguments = inspect.signature(entry.load().function).parameters
-        assert ("mode" in arguments) == ("game" in arguments), name
+def test_the_authors_first_layout_has_eigenfilters(cli):
     (weights := Plain()).authors_first(torch.zeros(1, 3, 64, 64))
     torch.save(dict(weights), "m.pt")
     where = ["m.pt", "--game=maze", "--mode=hard"]

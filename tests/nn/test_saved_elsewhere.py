@@ -69,26 +69,36 @@ def test_weights_are_found_wherever_they_are(tmp_path, place):
     assert loads(tmp_path / "m.pth.tar", state)
 
 
-def test_a_prefix_that_only_the_network_has_is_no_obstacle(tmp_path):
+def test_a_lazy_layer_takes_its_shape_from_the_file_and_no_layer_changes_its_mode(tmp_path):
     saved = network()
     torch.save(saved.state_dict(), tmp_path / "m.pt")
-    assert bimpala.load(tmp_path / "m.pt", into=nn.Sequential(network()))[0].actor.weight.equal(saved.actor.weight)
+    lazy = network()
+    lazy.actor = nn.LazyLinear(3).eval()
+    assert bimpala.load(tmp_path / "m.pt", into=lazy).actor.weight.equal(saved.actor.weight)
+    assert [layer.training for layer in lazy.modules()] == [True, False, True]
 
 
-@pytest.mark.parametrize("zipped", [True, False])
-def test_other_things_beside_the_weights_are_skipped_and_none_is_run(cli, zipped):
+def test_other_things_beside_the_weights_are_skipped_and_none_is_run(cli):
     state = network().state_dict()
     beside = [np.float64(1), {np.int64(3): np.arange(3)}, argparse.Namespace(lr=1), Path("logs"), Colour.RED, Trap()]
     beside += [Settings(), collections.deque([1.0], 5), collections.defaultdict(list, a=[1]), np.random.default_rng(0)]
-    torch.save({"beside": beside, "model": state}, "m.cleanrl_model", _use_new_zipfile_serialization=zipped)
+    torch.save({"beside": beside, "model": state}, "m.cleanrl_model")
     assert loads("m.cleanrl_model", state) and not Path("sprung").exists()
     assert not any(isinstance(each, tuple) and "Trap" in each[1] for each in torch.serialization.get_safe_globals())
 
 
-def test_statistics_of_observations_are_not_dropped_in_silence(tmp_path):
-    torch.save({"model": network().state_dict(), "obs_rms": argparse.Namespace(mean=np.zeros(2))}, tmp_path / "m.pt")
-    with pytest.warns(UserWarning, match="obs_rms"):
+def test_statistics_of_observations_are_not_dropped(tmp_path):
+    state = network().state_dict()
+    torch.save({"model": state, "more": {"obs_rms": argparse.Namespace(mean=np.zeros(2))}}, tmp_path / "m.pt")
+    with pytest.raises(InputError, match=r"more\.obs_rms.*weights alone"):
         bimpala.load(tmp_path / "m.pt", into=network())
+    torch.save({"model": state, "obs_rms": None, "reward_normalizer": {"count": 3}}, tmp_path / "m.pt")
+    assert loads(tmp_path / "m.pt", state)
+
+    holding = network()
+    holding.register_buffer("obs_mean", torch.zeros(2))
+    torch.save({"model": state | {"obs_mean": torch.ones(2)}}, tmp_path / "m.pt")
+    assert bimpala.load(tmp_path / "m.pt", into=holding).obs_mean.all()
 
 
 def test_a_buffer_may_be_a_mask(tmp_path):

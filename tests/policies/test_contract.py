@@ -1,7 +1,5 @@
 """Networks as other people write them. Each is converted or refused, by every function alike."""
 
-import warnings
-
 import gymnasium
 import numpy as np
 import pytest
@@ -51,6 +49,16 @@ class Needing(Expert):
         return super().forward(x + memory)
 
 
+class Remembering(Expert):
+    """Each row of a batch keeps the frame with which its episode began."""
+
+    memory = torch.zeros(0, 2)
+
+    def forward(self, x):
+        self.memory = torch.where(x[:, 1:] == 0, x, self.memory if len(self.memory) == len(x) else 0)
+        return super().forward(self.memory)
+
+
 def counting(logits, value, own):
     own.calls = getattr(own, "calls", 0) + 1
     return logits * own.calls, value
@@ -62,18 +70,20 @@ CONVERTED = {
     "probabilities alone": lambda logits, value, _: logits.softmax(1),
     "a distribution alone": lambda logits, value, _: Categorical(probs=logits.softmax(1)),
     "squeezed": lambda logits, value, _: (logits.squeeze(), value.squeeze()),
-    "features too": lambda logits, value, own: [logits, value, own.last],
+    "a list": lambda logits, value, _: [logits, value],
 }
 REFUSED = {
     "take.*`memory`.*Recurrent": Carrying(),
     "needs `memory`.*Recurrent": Needing(),
     "keeps a state between calls": Expert(counting),
+    "keeps a state": Remembering(),
     "random numbers even in eval mode": Expert(lambda logits, value, _: (F.dropout(logits), value)),
     "random numbers even in eval": Expert(lambda logits, value, _: (F.dropout(logits) - torch.tensor([1e8, 0]), value)),
     "rest of the batch": Expert(lambda logits, value, _: (logits.softmax(0), value)),
     "batch norm without": Expert(middle=nn.BatchNorm1d(2, track_running_stats=False)),
     "sample an action": Expert(lambda logits, value, _: (logits.argmax(1), value, logits.amax(1))),
     "discrete actions": Expert(lambda logits, value, _: (Normal(logits, 1), value)),
+    "Leave out the third": Expert(lambda logits, value, own: (logits, value, own.last)),
     "a dict of pi, v": Expert(lambda logits, value, _: {"pi": logits, "v": value}),
     "no `forward`": nn.ModuleDict({"actor": nn.Linear(2, 2)}),
 }
@@ -121,13 +131,17 @@ def test_there_must_be_one_logit_for_each_action(actions):
         envs.evaluate(MLP(2, actions=actions), levels=1, env=CUE)
 
 
-def test_a_lone_output_is_said_to_be_sampled_as_logits_and_has_a_report(cli):
-    network = nn.Sequential(GatedLinear(2, 3, bias=True), nn.Linear(3, 2))
-    with pytest.warns(UserWarning, match="Q-values"):
-        assert bimpala.report.write_report(network, env=CUE, levels=[0], max_steps=2).frames == 2
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        envs.evaluate(network, levels=1, greedy=True, env=CUE)
+def test_a_lone_output_may_be_q_values_so_it_is_not_sampled_until_that_is_settled():
+    with pytest.raises(InputError, match=r"Q-values.*`greedy`.*log_softmax"):
+        envs.play(Expert(lambda logits, *_: logits), [0], env=CUE)
+    (greedy,) = envs.play(Expert(lambda logits, *_: logits), [0], env=CUE, greedy=True)
+    (sampled,) = envs.play(Expert(lambda logits, *_: logits.log_softmax(1)), [0], env=CUE)
+    assert greedy.rewards.sum() == sampled.rewards.sum() == 10
+
+
+def test_torchscript_is_named_where_sites_are_needed():
+    with pytest.raises(InputError, match="TorchScript"):
+        bimpala.wrap(nn.Sequential(torch.jit.trace(nn.Linear(2, 2), FRAMES)))
 
 
 def test_analyses_use_eval_mode_and_leave_each_layer_in_its_own():

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 Frame = Shaped[np.ndarray, "..."]  # one observation; in ProcGen, uint8 [64, 64, 3]
 Picture = UInt8[np.ndarray, "height width 3"]
+MAX_ACTIONS = 256  # training keeps an action in one byte
 
 
 class Game(ABC):
@@ -149,9 +150,19 @@ class Environment(ABC):
         return None
 
     def gym(self, *, seed: int = 0, max_episode_steps: int | None = None) -> "gym.Env":
-        """This environment behind the `gym.Env` interface."""
+        """This environment behind the `gym.Env` interface. On ARM or Python 3.13 that needs the extra `gym`.
+
+        Args:
+            seed: Draws the sequence of levels.
+            max_episode_steps: Truncate episodes after this many steps.
+        """
         return view_class("gym")(self, seed, max_episode_steps)
 
     def gymnasium(self, *, seed: int = 0, max_episode_steps: int | None = None) -> "gymnasium.Env":
-        """This environment behind the `gymnasium.Env` interface."""
+        """This environment behind the `gymnasium.Env` interface.
+
+        Args:
+            seed: Draws the sequence of levels.
+            max_episode_steps: Truncate episodes after this many steps.
+        """
         return view_class("gymnasium")(self, seed, max_episode_steps)

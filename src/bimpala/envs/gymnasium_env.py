@@ -3,7 +3,6 @@
 import itertools
 import json
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, SupportsIndex
@@ -11,11 +10,13 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from bimpala.envs.base import Environment, Frame, Game, Picture
-from bimpala.envs.gymnasium_making import Wrapper, copy_env, is_harmless, make_env, portable
+from bimpala.envs.base import MAX_ACTIONS, Environment, Frame, Game, Picture
+from bimpala.envs.copying import faithful_copy, layers
+from bimpala.envs.gymnasium_making import Wrapper, is_harmless, make_env, portable
 from bimpala.envs.levels import EVEN, HELD_OUT, Mix
 from bimpala.envs.mixing import Mixing
 from bimpala.envs.repeatability import check_repeatable
+from bimpala.envs.solving import solving_of
 from bimpala.envs.spaces import Observations
 from bimpala.envs.task import GYMNASIUM, Task
 from bimpala.errors import InputError, check_range, integer
@@ -23,9 +24,13 @@ from bimpala.errors import InputError, check_range, integer
 _MISSIONS = 8  # levels in which MiniGrid's mission is compared
 _LOOSE = 20  # a bound this many times beyond what random play meets says nothing of an input's size
 _MOST_FACTS = 16
-_OPTIONS = ("id", "kwargs", "wrappers", "num_levels", "without_levels", "more_of", "more_share")
+_OPTIONS = ("id", "kwargs", "wrappers", "num_levels", "without_levels", "more_of", "more_share", "solved")
 #: Kept beside each environment, since what Pygame holds can be neither copied nor sent to a worker.
 _drawing: "WeakKeyDictionary[Gymnasium, Any]" = WeakKeyDictionary()
+
+
+class MissionHidden(InputError):
+    """A task of MiniGrid's has a mission that the agent would need, and would not see."""
 
 
 class Gymnasium(Mixing, Environment):
@@ -34,9 +39,6 @@ class Gymnasium(Mixing, Environment):
     A `Box` observation stays as it is, and MiniGrid's gives its `image`. Any other is flattened, with each `Discrete`
     part one-hot.
 
-    An episode counts as solved if its `info` says `is_success`. Without that key, it must reach the registered
-    `reward_threshold`; and without one, it must terminate with a reward above zero.
-
     Args:
         id: As for `gymnasium.make`, such as CartPole-v1 or MiniGrid-Empty-5x5-v0. In Python it may also be a
             `gymnasium.Env`, which is copied for each game, and which a stored run cannot make again.
@@ -44,6 +46,11 @@ class Gymnasium(Mixing, Environment):
         wrappers: To apply in order. Each is a class path, or a dict of `class_path` and `init_args`.
         num_levels: Training draws its seeds from 0 up to this.
         without_levels, more_of, more_share: As in `ProcGen`.
+        solved: When an episode counts as solved: `is_success`, if its last `info` says so; `terminated`;
+            `truncated`, if it lasts until time runs out; `rewarded`, if it terminates with a reward above zero; a
+            number that its return must reach; or None, to leave that out. `auto` takes `is_success` if the task
+            reports it, or else the goal of a task of Gymnasium's or MiniGrid's, or else the registered
+            `reward_threshold` if the task has its registered arguments and time limit, or else None.
     """
 
     _carried: list[Wrapper] | None = None  # in a copy, the wrappers with the script's own classes in them
@@ -58,25 +65,22 @@ class Gymnasium(Mixing, Environment):
         without_levels: str | list[int] | None = None,
         more_of: str | list[int] | None = None,
         more_share: float = 0.5,
+        solved: float | str | None = "auto",
     ) -> None:
-        from gymnasium.spaces import Discrete
-
-        self.id: Any = id if isinstance(id, str) else copy_env(_gymnasiums(id))
+        self.id: Any = id if isinstance(id, str) else faithful_copy(_gymnasiums(id))
         self.kwargs = kwargs
         self.wrappers = wrappers
+        self.solved = solved
         self.num_levels = integer("num_levels", num_levels, 1, HELD_OUT)
         if kwargs and not isinstance(id, str):
             raise InputError("`kwargs` are for making an environment from its id, and this one is already made")
         with self.raw() as raw:
-            if not isinstance(raw.action_space, Discrete):
-                raise InputError(
-                    f"{self.title} has the action space {raw.action_space}, but PPO here needs a Discrete one"
-                )
-            self.actions = integer("the number of actions", raw.action_space.n, 1, 256)
+            self.actions = _count_actions(raw, self.title)
             self.observations = Observations(raw.observation_space, self.title)
             self.timeout = _timeout(raw)
             if self.observations.has_mission:
-                _warn_of_missions(raw, self.title)
+                _refuse_missions(raw, self.title)
+            self.solving = solving_of(raw, solved, self.timeout)
         self.shape = self.observations.shape
         self.dtype = self.observations.dtype
         check_repeatable(self.raw, self.title)
@@ -140,6 +144,10 @@ class Gymnasium(Mixing, Environment):
         inner = self.id.unwrapped
         return inner.spec.id if inner.spec else type(inner).__name__
 
+    @property
+    def solved_means(self) -> str | None:
+        return self.solving and self.solving.means
+
     def raw(self) -> Any:
         """A new `gymnasium.Env`. Override this for one that is not registered."""
         return make_env(self.id, self.kwargs, self._carried or self.wrappers)
@@ -199,7 +207,10 @@ class Gymnasium(Mixing, Environment):
 
 def as_environment(env: Any) -> Environment:
     """What users pass as `env`: one of ours, a `gymnasium.Env`, or the id of one."""
-    return env if isinstance(env, Environment) else Gymnasium(env)
+    if not isinstance(env, Environment):
+        return Gymnasium(env)
+    check_range("the number of actions", env.actions, 1, MAX_ACTIONS)
+    return env
 
 
 def _gymnasiums(env: Any) -> Any:
@@ -210,24 +221,34 @@ def _gymnasiums(env: Any) -> Any:
             "an environment is one of bimpala.envs, a single gymnasium.Env or the id of one, "
             f"not a {type(env).__module__}.{type(env).__name__}"
         )
+    _count_actions(env, type(env.unwrapped).__name__)
     return env
+
+
+def _count_actions(raw: Any, title: str) -> int:
+    from gymnasium.spaces import Discrete
+
+    if not isinstance(raw.action_space, Discrete):
+        raise InputError(f"{title} has the action space {raw.action_space}, but PPO here needs a Discrete one")
+    return integer("the number of actions", raw.action_space.n, 1, MAX_ACTIONS)
 
 
 def _timeout(raw: Any) -> float:
     """MiniGrid counts its own steps. BabyAI's tasks, which build on it, have another limit in each level."""
+    from gymnasium.wrappers import TimeLimit
+
     inner = raw.unwrapped
-    limits = [raw.spec and raw.spec.max_episode_steps]
+    limits = [layer._max_episode_steps for layer in layers(raw) if isinstance(layer, TimeLimit)]
     if type(inner).__module__.startswith("minigrid.") and "babyai" not in type(inner).__module__:
         limits.append(inner.max_steps)
-    return min(filter(None, limits), default=math.inf)
+    return min(limits, default=math.inf)
 
 
-def _warn_of_missions(raw: Any, title: str) -> None:
+def _refuse_missions(raw: Any, title: str) -> None:
     if len({raw.reset(seed=seed)[0]["mission"] for seed in range(_MISSIONS)}) > 1:
-        warnings.warn(
-            f"the mission of {title} changes with the level, but the agent sees only the grid: "
-            "the wrapper minigrid.wrappers.FlatObsWrapper shows it both",
-            stacklevel=1,
+        raise MissionHidden(
+            f"the mission of {title} changes with the level, but the agent would see only the grid. To show it both, "
+            "add minigrid.wrappers.FlatObsWrapper to `wrappers`; for the grid alone, minigrid.wrappers.ImgObsWrapper"
         )
 
 
@@ -248,6 +269,7 @@ class GymnasiumGame(Game):
     def __init__(self, env: Gymnasium, seed: int, episode: int, mix: Mix = EVEN) -> None:
         self.env = env
         self.raw = env.raw()
+        self._tally = env.solving and env.solving.watch(self.raw)
         self._mix = mix
         self._begin(seed, episode)
 
@@ -264,8 +286,9 @@ class GymnasiumGame(Game):
 
     def _start(self, level: int) -> None:
         self.level = level
-        self._return = 0.0
         self._see(self.raw.reset(seed=level)[0])
+        if self._tally:
+            self._tally.clear()
 
     def begin(self, level: int) -> None:
         self._past[2:] = [-1 - level]
@@ -276,20 +299,19 @@ class GymnasiumGame(Game):
 
     def step(self, action: int) -> tuple[float, bool, bool]:
         check_range("an action", action, 0, self.env.actions - 1)
-        observation, reward, terminated, truncated, info = self.raw.step(action + int(self.raw.action_space.start))
+        observation, reward, terminated, truncated, _ = self.raw.step(action + int(self.raw.action_space.start))
         self._past.append(action)
-        self._return += float(reward)
         self._see(observation)
         self.cut = self.frame if truncated and not terminated else None
         if not (terminated or truncated):
             return float(reward), False, False
-        threshold = getattr(self.raw.unwrapped.spec, "reward_threshold", None)
-        solved = info.get("is_success", terminated and reward > 0 if threshold is None else self._return >= threshold)
+        solved = self.env.solving and self._tally and self.env.solving.holds(self._tally)
         self.reset()
         return float(reward), True, bool(solved)
 
     def reset(self) -> None:
-        self._begin(self._past[0], self._past[1] + (self._past[1] >= 0))
+        seed, episode = self._past[:2]
+        self._begin(seed, episode if episode < 0 else episode + 1)
 
     def get_state(self) -> bytes:
         return np.array(self._past, "<i8").tobytes()

@@ -1,12 +1,11 @@
 """Making a `gymnasium.Env` from an id and wrappers, and which of those a stored file may name."""
 
-import copy
 import os
-import pickle
 import re
 from collections.abc import Mapping
 from typing import Any
 
+from bimpala.envs.copying import copy_env
 from bimpala.errors import InputError, first_line, imported
 
 Wrapper = str | dict[str, Any]
@@ -52,16 +51,6 @@ def portable(wrappers: list[Wrapper] | None) -> list[Wrapper] | None:
         return given | {"class_path": imported(path)} if str(path).startswith("__main__.") else wrapper
 
     return wrappers and [own(wrapper) for wrapper in wrappers]
-
-
-def copy_env(env: Any) -> Any:
-    try:
-        return copy.deepcopy(env)
-    except (TypeError, ValueError, RuntimeError, pickle.PicklingError) as error:
-        raise InputError(
-            f"each game needs its own copy of {type(env.unwrapped).__name__}, which cannot be copied "
-            f"({first_line(error)}): register it with Gymnasium, and give its id"
-        ) from error
 
 
 def _registered(id: str, kwargs: Mapping[str, Any]) -> Any:

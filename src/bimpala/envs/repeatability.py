@@ -43,7 +43,7 @@ def _first_difference(make: Callable[[], Any], depth: int) -> int | None:
         env = make()
         for _ in range(depth):
             env = env.env
-        return env
+        return _always_rewarding(env)
 
     used = inner()
     random = np.random.default_rng(0)
@@ -59,6 +59,18 @@ def _first_difference(make: Callable[[], Any], depth: int) -> int | None:
             if outcome[2] or outcome[3]:
                 break
     return None
+
+
+def _always_rewarding(env: Any) -> Any:
+    """Where random play earns nothing, a wrapper that keeps statistics of rewards would not show that it does."""
+    step = env.unwrapped.step
+
+    def rewarding_step(action: Any) -> Any:
+        observation, reward, *rest = step(action)
+        return observation, reward + 1, *rest
+
+    env.unwrapped.step = rewarding_step
+    return env
 
 
 def _same(first: Any, second: Any) -> bool:

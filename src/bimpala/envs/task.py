@@ -20,7 +20,7 @@ class Task:
 
     Attributes:
         class_path: `bimpala.envs.ProcGen`, `bimpala.envs.Gymnasium`, or a user's class, which is never imported.
-        init_args: The arguments of one of our two classes.
+        init_args: The arguments of one of our two classes. ProcGen's `game` or `mode` is None where it is not known.
         levels: None if it is not known which levels trained.
         subclass: The name of a subclass of ours that makes its own games, and so may play differently.
     """
@@ -66,7 +66,7 @@ class Task:
 
     def in_game(self, game: str | None = None, mode: str | None = None) -> "Task":
         """The like of this task in another game of ProcGen, or another mode, where nothing is known to have trained."""
-        options = dict(self.init_args) if self.game else {}
+        options = dict(self.init_args) if self.class_path == PROCGEN else {}
         options["game"] = game or self.game
         if mode:
             options["mode"] = mode

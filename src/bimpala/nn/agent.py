@@ -1,5 +1,6 @@
 """The agent: frames → stem → 3 × (pool, block, block) → fc → logits and value, with block(x) = x + gate(x)."""
 
+import math
 from collections import OrderedDict
 from typing import Any
 
@@ -11,7 +12,6 @@ from torch import Tensor, nn
 from bimpala.envs.geometry import Geometry
 from bimpala.errors import InputError, choice, integer
 from bimpala.nn.gates import ACTIVATIONS, GatedConv2d, GatedLinear
-from bimpala.nn.origin import Origin
 from bimpala.nn.sites import Network, as_tensor
 from bimpala.nn.whitening import Whitening
 
@@ -83,11 +83,16 @@ class Agent(Network):
         centre: bool = True,
     ) -> None:
         super().__init__()
-        gate, pool = choice("gate", gate, ACTIVATIONS), choice("pool", pool, ("max", "average"))
-        channels, hidden = integer("channels", channels, 1, 1024), integer("hidden", hidden, 1, 65_536)
-        kernel, pool_size = integer("kernel", kernel, 1, 15), integer("pool_size", pool_size, 1, 15)
-        crop, stride = integer("crop", crop, 8, 64), integer("stride", stride, 1, 16)
-        self.geometry, actions = Geometry(crop, stride), integer("actions", actions, 1, 256)
+        gate = choice("gate", gate, ACTIVATIONS)
+        pool = choice("pool", pool, ("max", "average"))
+        channels = integer("channels", channels, 1, 1024)
+        hidden = integer("hidden", hidden, 1, 65_536)
+        kernel = integer("kernel", kernel, 1, 15)
+        pool_size = integer("pool_size", pool_size, 1, 15)
+        crop = integer("crop", crop, 8, 64)
+        stride = integer("stride", stride, 1, 16)
+        actions = integer("actions", actions, 1, 256)
+        self.geometry = Geometry(crop, stride)
         cells = self.geometry.sides[-1] ** 2
         _check_sizes(channels, kernel, pool_size, hidden, cells)
         self.options: dict[str, Any] = {
@@ -105,28 +110,38 @@ class Agent(Network):
             "normalise": normalise,
             "centre": centre,
         }
-        self.origin = Origin()
+        self._add_layers(self.options)
+        self.declare_sites(SITES)
 
-        def pooling() -> nn.Module:
-            return (nn.MaxPool2d if pool == "max" else nn.AvgPool2d)(pool_size, stride=2, padding=pool_size // 2)
+    def _add_layers(self, options: dict[str, Any]) -> None:
+        channels, kernel, stride = options["channels"], options["kernel"], options["stride"]
+        gating = {"gate": options["gate"], "bias": options["bias"]}
+
+        def pool() -> nn.Module:
+            kind = nn.MaxPool2d if options["pool"] == "max" else nn.AvgPool2d
+            return kind(options["pool_size"], stride=2, padding=options["pool_size"] // 2)
+
+        def normalised(layer: nn.Module) -> nn.Module:
+            return nn.Sequential(layer, Normalise()) if options["normalise"] else layer
 
         def stage(entry: nn.Module) -> nn.Sequential:
-            first, second = (Block(GatedConv2d(channels, channels, kernel, gate=gate, bias=bias)) for _ in range(2))
+            first, second = (Block(GatedConv2d(channels, channels, kernel, **gating)) for _ in range(2))
             return nn.Sequential(OrderedDict(pool=entry, block0=first, block1=second))
 
-        self.whitening = Whitening() if whiten else None
-        self.stem = (
-            nn.Conv2d(3, channels, kernel, padding=kernel // 2)
-            if stride == 1
-            else nn.Conv2d(3, channels, stride, stride)
-        )
-        self.stage0 = stage(pooling() if stride == 1 else nn.Identity())
-        self.stage1, self.stage2 = (
-            stage(nn.Sequential(pooling(), Normalise()) if normalise else pooling()) for _ in range(2)
-        )
-        self.flatten = nn.Sequential(nn.Flatten(), *[Normalise()] * normalise)
-        self.fc = GatedLinear(channels * cells, hidden, gate=gate, bias=bias)
-        self.logits, self.value = nn.Linear(hidden, actions), nn.Linear(hidden, 1)
+        self.whitening = Whitening() if options["whiten"] else None
+        if stride == 1:
+            self.stem = nn.Conv2d(3, channels, kernel, padding=kernel // 2)
+        else:
+            self.stem = nn.Conv2d(3, channels, stride, stride)
+        self.stage0 = stage(pool() if stride == 1 else nn.Identity())
+        self.stage1 = stage(normalised(pool()))
+        self.stage2 = stage(normalised(pool()))
+        self.flatten = nn.Sequential(nn.Flatten())
+        if options["normalise"]:
+            self.flatten.append(Normalise())
+        self.fc = GatedLinear(math.prod(self.fc_input_shape), options["hidden"], **gating)
+        self.logits = nn.Linear(options["hidden"], options["actions"])
+        self.value = nn.Linear(options["hidden"], 1)
         nn.init.orthogonal_(self.logits.weight, gain=0.01)  # so that the first policy is near uniform
         nn.init.zeros_(self.logits.bias)
 
@@ -135,7 +150,7 @@ class Agent(Network):
         pixels = self._cropped(checked_frames(frames)).to(weight.device)
         # A permuted view is already channels-last, the layout in which convolutions and pools run fastest.
         if self.whitening is None:
-            x = pixels.permute(0, 3, 1, 2).to(weight.dtype).div_(255).sub_(0.5 * self.options["centre"])
+            x = pixels.permute(0, 3, 1, 2).to(weight.dtype).div_(255).sub_(0.5 if self.options["centre"] else 0)
         else:
             x = self.whitening(pixels).permute(0, 3, 1, 2)
         hidden = self.fc(self.flatten(self.stage2(self.stage1(self.stage0(self.stem(x))))))
@@ -171,11 +186,9 @@ class Agent(Network):
         seen = slice(self.geometry.margin, 64 - self.geometry.margin)
         return frames[:, seen, seen]
 
-    @property
-    def sites(self) -> tuple[str, ...]:
-        return SITES
-
     def untrained(self) -> "Agent":
+        if not self._is_as_built():
+            return super().untrained()
         fresh = Agent(**self.options).to(self.stem.weight.device)
         fresh.whitening = self.whitening  # it is not learnt
         return fresh

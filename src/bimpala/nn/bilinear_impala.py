@@ -12,6 +12,7 @@ from bimpala.nn.gates import GatedConv2d, GatedLinear
 from bimpala.nn.sites import Network
 
 _STAGE_SITES = ("conv", "pool", "block0.gate", "block0.conv", "block0", "block1.gate", "block1.conv", "block1")
+_SITES = (*(f"stage{i}.{name}" for i in range(3) for name in _STAGE_SITES), "fc", "logits", "value")
 
 
 class Residual(nn.Module):
@@ -42,10 +43,7 @@ class BilinearImpala(Network):
         self.fc = GatedLinear(64 * third, hidden, bias=True)
         self.logits = nn.Linear(hidden, actions)
         self.value = nn.Linear(hidden, 1)
-
-    @property
-    def sites(self) -> tuple[str, ...]:
-        return *(f"stage{i}.{name}" for i in range(3) for name in _STAGE_SITES), "fc", "logits", "value"
+        self.declare_sites(_SITES)
 
     def forward(self, frames: Frames) -> Outputs:
         weight = self.logits.weight

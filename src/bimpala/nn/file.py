@@ -9,20 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bimpala.envs.task import PROCGEN, Task
 from bimpala.errors import InputError
-from bimpala.nn import layouts, stable_baselines
-from bimpala.nn.actor_critic import ActorCritic
+from bimpala.nn.actor_critic import ACTIVATIONS, ActorCritic
 from bimpala.nn.agent import Agent
 from bimpala.nn.bilinear_impala import BilinearImpala
 from bimpala.nn.impala import Impala
 from bimpala.nn.mlp import MLP
 from bimpala.nn.origin import Origin
-from bimpala.nn.state_dicts import Saved
+from bimpala.policies import layouts, stable_baselines
+from bimpala.policies.state_dicts import Saved, check_fit
 from bimpala.storage.files import check_format
 from bimpala.storage.paths import PathLike, as_path
 from bimpala.storage.plain import plain
 from bimpala.storage.tensors import foreign_tensors, is_safetensors, read_tensors, write_tensors
-from bimpala.storage.torch_files import is_torch_file, more_than_data, read_torch, read_torch_skipping, what_else
+from bimpala.storage.torch_files import is_torch_file, more_than_data, not_weights, read_torch, read_torch_skipping
 
 FORMAT = 5
 KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Agent, Impala, MLP, ActorCritic, BilinearImpala)}
@@ -58,7 +59,12 @@ def _structure(network: nn.Module) -> _Structure:
 
 
 def save(agent: nn.Module, path: PathLike) -> None:
-    """Write an agent file, atomically."""
+    """Write an agent file, atomically.
+
+    Args:
+        agent: Any network. One that is not of our classes needs `into` to be loaded again.
+        path: The file, usually named `.safetensors`.
+    """
     # Copies, because safetensors refuses weights that share memory.
     write_tensors(as_path(path), {name: weight.clone() for name, weight in agent.state_dict().items()}, describe(agent))
 
@@ -68,26 +74,40 @@ def read_description(path: Path) -> dict[str, Any]:
 
 
 def read_agent(path: Path, into: nn.Module | None) -> nn.Module:
-    """The agent of an agent file, a checkpoint, or a file of weights that another program saved."""
+    """The agent of an agent file, a checkpoint, or a file of weights that another program saved.
+
+    A network that is built here is in eval mode. `into` stays in the mode that it has.
+    """
     if stable_baselines.is_saved_model(path):
-        return restore(path, *stable_baselines.read_model(path, into), into)
-    skipped: list[str] = []
+        if into is not None and not isinstance(into, ActorCritic):
+            return restore(path, stable_baselines.read_weights(path), {}, into)
+        weights, options = stable_baselines.read_model(path, ACTIVATIONS)
+        return restore(path, weights, {"kind": ActorCritic.__name__, "network": options}, into)
     if is_torch_file(path) or path.suffix.lower() in (".ckpt", ".pt", ".pth"):
         content, skipped = read_torch_skipping(path)
         if isinstance(content, dict) and "bimpala_agent" in content:
             return checkpoint_agent(path, content, into)
-    elif (content := foreign_tensors(path)) is None:
-        if other := what_else(path):
-            raise InputError(f"{path} is {other}")
-        if path.suffix.lower() != ".safetensors" and not is_safetensors(path):
-            raise InputError(f"{path} is no agent file, checkpoint, state dict or zip of Stable-Baselines3")
+        saved = Saved(path, content)
+        if skipped and not saved:
+            raise more_than_data(path, skipped)
+        return _foreign_agent(path, saved, into)
+    if (content := foreign_tensors(path)) is not None:
+        return _foreign_agent(path, Saved(path, content), into)
+    if is_safetensors(path):
         return restore(path, *read_tensors(path, "agent file", FORMAT), into)
-    saved = Saved(path, content)
+    if path.suffix.lower() == ".safetensors":
+        raise not_weights(path, "damaged: it does not begin like a safetensors file")
+    raise not_weights(path, "no agent file, checkpoint, state dict or zip of Stable-Baselines3")
+
+
+def _foreign_agent(path: Path, saved: Saved, into: nn.Module | None) -> nn.Module:
     if not saved:
-        raise more_than_data(path, skipped[0]) if skipped else InputError(f"{path} holds no weights")
-    if into is None:
-        return restore(path, *layouts.recognise(saved), None)
-    return restore(path, saved.like(into.state_dict()), {}, into)
+        raise InputError(f"{path} holds no weights")
+    if into is not None:
+        return restore(path, saved.like(into.state_dict()), {}, into)
+    weights, metadata, mode = layouts.recognise(saved)
+    task = Task(PROCGEN, {"game": None, "mode": mode})  # what is None must be given before it plays
+    return restore(path, weights, metadata | Origin(task).stored(), None)
 
 
 def checkpoint_agent(path: Any, checkpoint: Mapping[str, Any], into: nn.Module | None) -> nn.Module:
@@ -108,7 +128,7 @@ def restore(
         if network is None:
             with torch.device("meta"):  # nothing is allocated on the file's word, and no random number is drawn
                 network = KINDS[metadata.get("kind", "Agent")](**metadata["network"])
-        layouts.check_fit(path, weights, network)
+        check_fit(path, weights, network)
         network.load_state_dict({name: weight.clone() for name, weight in weights.items()}, assign=into is None)
     except (RuntimeError, TypeError, KeyError) as error:
         raise InputError(f"{path} does not fit the network: {' '.join(str(error).split())[:300]}") from error
@@ -119,7 +139,7 @@ def restore(
     origin = Origin.from_stored(metadata)
     if metadata or not isinstance(getattr(network, "origin", None), Origin):  # bare weights say nothing of a game
         setattr(network, "origin", origin)  # noqa: B010 (a user's class declares no such attribute)
-    return network.eval()
+    return network.eval() if into is None else network
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:

@@ -69,10 +69,15 @@ class Gate(nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
         # Only the weights say that a gate was edited, so make room for the edit before torch fills it.
         if self.kind == "bilinear" and (filters := state_dict.get(f"{prefix}edit.filters")) is not None:
-            weight, empty = self.left.weight, self.left.weight.new_zeros
-            outputs, terms = len(weight), filters.numel() // weight.shape[1:].numel()
-            self.edit = Edit(empty(terms, *weight.shape[1:]), empty(terms), empty(outputs, outputs + terms))
+            self._make_room(terms=filters.numel() // self.left.weight.shape[1:].numel())
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def _make_room(self, terms: int) -> None:
+        if self.edit is not None and len(self.edit.filters) == terms:
+            return  # an optimiser or a CUDA graph may hold these very parameters
+        outputs, *patch = self.left.weight.shape
+        zeros = self.left.weight.new_zeros
+        self.edit = Edit(zeros(terms, *patch), zeros(terms), zeros(outputs, outputs + terms))
 
     def extra_repr(self) -> str:
         return self.kind

@@ -14,6 +14,7 @@ from bimpala.nn.agent import MAX_PARAMETERS, Frames, Outputs, checked_frames
 from bimpala.nn.sites import Network
 
 _STAGE_SITES = ("conv", "pool", "block0.conv0", "block0.conv1", "block0", "block1.conv0", "block1.conv1", "block1")
+_SITES = (*(f"stage{i}.{name}" for i in range(3) for name in _STAGE_SITES), "fc", "logits", "value")
 
 
 class Residual(nn.Module):
@@ -47,10 +48,7 @@ class Impala(Network):
         self.logits, self.value = nn.Linear(hidden, actions), nn.Linear(hidden, 1)
         nn.init.orthogonal_(self.logits.weight, gain=0.01)
         nn.init.zeros_(self.logits.bias)
-
-    @property
-    def sites(self) -> tuple[str, ...]:
-        return *(f"stage{i}.{name}" for i in range(3) for name in _STAGE_SITES), "fc", "logits", "value"
+        self.declare_sites(_SITES)
 
     def forward(self, frames: Frames) -> Outputs:
         weight = self.fc.weight

@@ -13,7 +13,7 @@ from bimpala.envs.gymnasium_env import as_environment
 from bimpala.errors import InputError, check_range, integer
 from bimpala.nn.agent import MAX_PARAMETERS, Outputs
 from bimpala.nn.gates import GatedLinear
-from bimpala.nn.sites import Network, as_tensor
+from bimpala.nn.sites import Network, as_tensor, noise
 
 _MOST_NAMES = 16
 
@@ -61,15 +61,21 @@ class MLP(Network):
         self.options |= {"gate": self.fc.kind, "scale": factors}
         nn.init.orthogonal_(self.logits.weight, gain=0.01)
         nn.init.zeros_(self.logits.bias)
+        self.declare_sites(("fc", "logits", "value"))
 
     @classmethod
     def of(cls, env: Any, *, hidden: int = 64, gate: str = "bilinear") -> "MLP":
-        """One whose inputs, actions and scale are those of an environment, a `gymnasium.Env` or an id."""
+        """One whose inputs, actions and scale are those of an environment.
+
+        Args:
+            env: One of `bimpala.envs`, a `gymnasium.Env`, or the id of one.
+            hidden: Width of `fc`.
+            gate: bilinear, relu, sigmoid, gelu or silu.
+        """
         return cls(**sizes_for(as_environment(env)), hidden=hidden, gate=gate)
 
-    @property
-    def sites(self) -> tuple[str, ...]:
-        return "fc", "logits", "value"
+    def usual_frames(self) -> Tensor:
+        return noise(self.fc.left.weight.shape[1:]) / 255
 
     def forward(self, frames: Shaped[Any, "batch ..."]) -> Outputs:
         weight, x = self.logits.weight, as_tensor(frames)

@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from bimpala.envs import GAMES
 from bimpala.envs.task import GYMNASIUM, PROCGEN, Task
+from bimpala.errors import InputError, choice
 
 if TYPE_CHECKING:
     from bimpala.envs.met import Met
@@ -41,6 +43,14 @@ class Origin:
     def game(self) -> str | None:
         """ProcGen's name for the task, if it is one of those games."""
         return self.task.game if self.task else None
+
+    def in_game(self, game: str | None, mode: str | None) -> "Origin":
+        """As if the agent were at home in this game of ProcGen and this mode. What is None stays as it is."""
+        if game is None and self.game is None:
+            raise InputError("a mode is ProcGen's, and this agent names no game of it: add `game`, or --game")
+        game = game and choice("game", game, GAMES)
+        mode = mode and choice("mode", mode, ("easy", "hard"))
+        return replace(self, task=(self.task or Task(PROCGEN)).in_game(game, mode))
 
     def stored(self) -> dict[str, Any]:
         return {"task": self.task and self.task.stored(), "steps": self.steps}

@@ -3,21 +3,19 @@
 import copy
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bimpala.envs import GAMES
-from bimpala.envs.task import PROCGEN, Task
 from bimpala.errors import InputError, choice
 from bimpala.nn.gates import Gate
 from bimpala.nn.origin import Origin
 from bimpala.policies.contract import Reader, copy_network, evaluating, examine
+from bimpala.policies.tracing import Trace, numbered, trace
 
 Hook = Callable[[Tensor], Tensor | None]
 _PLAIN_LAYERS = (nn.Linear, nn.Conv2d, nn.MaxPool2d, nn.AvgPool2d, nn.Sequential, nn.Flatten, nn.Identity)
@@ -28,10 +26,26 @@ class Network(nn.Module):
     """A network with `sites`: the names of its layers, in the order in which they run. A second call is `name#2`."""
 
     origin = Origin()
+    _example: Tensor | None = None  # the frames on which it is traced, if the usual ones do not suit it
+    _declared: tuple[str, ...] = ()
+    _built: tuple[str, ...] = ()  # its layers as it declared its sites
+    _traced: tuple[tuple[str, ...], Trace] | None = None  # its layers as it was traced, and what that found
 
     @property
     def sites(self) -> tuple[str, ...]:
-        raise NotImplementedError
+        if self._is_as_built():
+            return self._declared
+        plumbing = set(self._built) - set(self._declared)
+        return tuple(site for site in self._trace().sites if site.partition("#")[0] not in plumbing)
+
+    def declare_sites(self, sites: tuple[str, ...]) -> None:
+        """For the end of a constructor. If a subclass adds layers or has its own `forward`, it is traced instead."""
+        self._declared = sites
+        self._built = self._layers()
+
+    def usual_frames(self) -> Tensor:
+        """Two different observations of the kind that it takes."""
+        return noise((64, 64, 3))
 
     @property
     def examined(self) -> bool:
@@ -43,29 +57,31 @@ class Network(nn.Module):
         """Pass each named site's output through a function, which returns a new output or None to keep it.
 
         Meanwhile the network is in eval mode.
+
+        Args:
+            hooks: A function for each site that is named.
         """
-        sites, calls = self.sites, Counter[str]()
-        live = [(choice("site", site, sites), hook) for site, hook in hooks.items()]
-
-        def call(name: str, layer: nn.Module, _: Any, output: Tensor) -> Tensor:
-            calls[name] += 1
-            site = _numbered(name, calls[name]) if f"{name}#2" in sites else name
-            for hook in (hook for own, hook in live if own == site):
-                output = self._through(hook, layer, output)
-            return output
-
+        hooked = _Hooked(self, hooks)
         with ExitStack() as stack:
             stack.enter_context(evaluating(self))
-            stack.callback(live.clear)  # a copy made meanwhile, such as an edit, keeps what is registered here
+            stack.callback(hooked.hooks.clear)  # a copy made meanwhile, such as an edit, keeps what is registered here
             _hooked.append(self)
             stack.callback(_hooked.remove, self)
-            stack.enter_context(self.register_forward_pre_hook(lambda *_: calls.clear()))
-            for name in dict.fromkeys(site.partition("#")[0] for site, _ in live):
-                stack.enter_context(self.get_submodule(name).register_forward_hook(lambda *x, n=name: call(n, *x)))
+            stack.enter_context(self.register_forward_pre_hook(lambda *_: hooked.begin()))
+            stack.enter_context(self.register_forward_hook(lambda *_: hooked.end(), always_call=True))
+            for name in dict.fromkeys(site.partition("#")[0] for site in hooked.hooks):
+                stack.enter_context(self.get_submodule(name).register_forward_hook(hooked.hook_for(name)))
             yield self
 
     def run_with_cache(self, frames: Any, sites: Iterable[str] | None = None) -> tuple[Any, dict[str, Tensor]]:
-        """Run the network, and also return a detached copy of each site's output, after any active hooks."""
+        """Run the network, and also return a detached copy of each site's output, after any active hooks.
+
+        Args:
+            frames: A batch of observations.
+            sites: Those to keep. By default all.
+        """
+        if self._example is None and self._traced is None and not self._is_as_built():
+            self._example = as_tensor(frames[:2]).clone()
         cache: dict[str, Tensor] = {}
 
         def keep(site: str) -> Callable[[Tensor], None]:
@@ -88,12 +104,61 @@ class Network(nn.Module):
     def _through(self, hook: Hook, layer: nn.Module, output: Tensor) -> Tensor:
         return output if (result := hook(output)) is None else result
 
+    def _layers(self) -> tuple[str, ...]:
+        return tuple(name for name, _ in self.named_modules() if ".edit" not in name)
+
+    def _is_as_built(self) -> bool:
+        return _is_ours(self) and self._layers() == self._built
+
+    def _trace(self) -> Trace:
+        layers = self._layers()
+        if self._traced is None or self._traced[0] != layers:
+            frames = self.usual_frames() if self._example is None else self._example
+            self._traced = layers, self._trace_copy(copy_network(self).eval(), frames)
+        return self._traced[1]
+
+    def _trace_copy(self, twin: Any, frames: Tensor) -> Trace:
+        return trace(twin, frames.to(next(twin.parameters(), frames).device), Gate)
+
+
+class _Hooked:
+    """The hooks of one `with` block, and how often each layer has run in this forward pass."""
+
+    def __init__(self, network: Network, hooks: Mapping[str, Hook]) -> None:
+        self.network = network
+        self.sites = network.sites
+        self.hooks = {choice("site", site, self.sites): hook for site, hook in hooks.items()}
+        self.calls: Counter[str] | None = None  # None outside a forward pass
+
+    def begin(self) -> None:
+        self.calls = Counter()
+
+    def end(self) -> None:
+        self.calls = None
+
+    def hook_for(self, name: str) -> Callable[[nn.Module, Any, Tensor], Tensor]:
+        def call(layer: nn.Module, _: Any, output: Tensor) -> Tensor:
+            hook = self.hooks.get(self._site(name)) if self.hooks else None
+            return output if hook is None else self.network._through(hook, layer, output)
+
+        return call
+
+    def _site(self, name: str) -> str:
+        if f"{name}#2" not in self.sites:
+            return name
+        if self.calls is None:
+            raise InputError(
+                f"`{name}` runs several times, and its sites are counted within `forward`: "
+                "while it is hooked, call the network itself, and not another of its methods"
+            )
+        self.calls[name] += 1
+        return numbered(name, self.calls[name])
+
 
 class Wrapped(Network):
     """What `wrap` puts in front of a network's own class."""
 
-    _prepare: Callable[[Tensor], Tensor] | None
-    _example: Tensor | None
+    _prepare: Callable[[Tensor], Tensor] | None = None
     _reader: Reader
     _plays = False  # whether even a lone output is a policy
 
@@ -108,15 +173,7 @@ class Wrapped(Network):
 
     @property
     def examined(self) -> bool:
-        return "_traced" in vars(self) and (self._example is None or bool((self._example != self._example[0]).any()))
-
-    @property
-    def sites(self) -> tuple[str, ...]:
-        return self._traced[0]
-
-    def run_with_cache(self, frames: Any, sites: Iterable[str] | None = None) -> tuple[Any, dict[str, Tensor]]:
-        self._example = as_tensor(frames[:2]).clone() if self._example is None else self._example
-        return super().run_with_cache(frames, sites)
+        return self._traced is not None and (self._example is None or bool((self._example != self._example[0]).any()))
 
     def _through(self, hook: Hook, layer: nn.Module, output: Tensor) -> Tensor:
         # Copies, since a later layer may work in place, on what the hook keeps or gives.
@@ -125,36 +182,20 @@ class Wrapped(Network):
             return output if result.equal(output) else output.copy_(result)
         return result.clone()
 
-    @functools.cached_property
-    def _traced(self) -> tuple[tuple[str, ...], dict[str, str]]:
-        """From an examined copy: the sites, and which of them play the parts of `logits`, `value` and `fc`."""
-        frames = _noise() if self._example is None else self._example
-        twin = copy_network(self).eval()
+    def _is_as_built(self) -> bool:
+        return False
+
+    def _trace_copy(self, twin: Any, frames: Tensor) -> Trace:
         examine(twin, frames)
         self._reader.probabilities = twin._reader.probabilities
-        calls = Counter[str]()
-        inside = {part for gate in twin.modules() if isinstance(gate, Gate) for part in [*gate.modules()][1:]}
-        seen: dict[str, tuple[nn.Module, Any, Tensor]] = {}
-
-        def keep(name: str, layer: nn.Module, inputs: Any, output: Any) -> None:
-            calls[name] += 1
-            if isinstance(output, Tensor) and output.shape[:1] == frames.shape[:1]:
-                seen[_numbered(name, calls[name])] = layer, inputs, output.clone()
-
-        for name, layer in twin.named_modules():
-            if name and layer not in inside:
-                layer.register_forward_hook(functools.partial(keep, name))
-        with torch.no_grad():
-            outputs = twin(frames)
-        plays = Reader(twin).fits(outputs, len(frames))
-        once = {name: each for name, each in seen.items() if calls[name] == 1}
-        return tuple(seen), _parts(once, *Reader(twin)(outputs, len(frames))) if plays else {}
+        return trace(twin, frames, Gate)
 
 
 def wrap(
     module: nn.Module,
     *,
     game: str | None = None,
+    mode: str | None = None,
     prepare: Callable[[Tensor], Tensor] | None = None,
     example: Any = None,
 ) -> Any:
@@ -167,27 +208,30 @@ def wrap(
     ('0', '1')
 
     Args:
+        module: The network.
         game: The ProcGen game that it plays.
+        mode: That game's mode, easy or hard.
         prepare: Turns a batch of observations, such as uint8 frames [B, 64, 64, 3], into the module's input.
         example: A batch of observations, if they are not ProcGen's frames.
     """
     module = getattr(module, "_orig_mod", module)  # what torch.compile wrapped
-    if isinstance(module, Network) and (game, prepare) == (None, None) and example is None:
+    if isinstance(module, Network) and all(each is None for each in (game, mode, prepare, example)):
         return module
+    if any(isinstance(layer, torch.jit.ScriptModule) for layer in module.modules()):
+        raise InputError("the layers of a TorchScript module cannot be hooked: use the network as it was before jit")
     kind: Any = type(module)
-    own = isinstance(module, Network) and prepare is None
-    wrapped: Any = object.__new__(kind if own or isinstance(module, Wrapped) else _subclass(kind))
+    keeps_class = isinstance(module, Wrapped) or (isinstance(module, Network) and prepare is None)
+    wrapped: Any = object.__new__(kind if keeps_class else _subclass(kind))
     given = {name: copy.copy(x) if isinstance(x, dict | set) else x for name, x in vars(module).items()}
-    vars(wrapped).update({"_prepare": None, "_example": None, "_reader": Reader(module)} | given)
+    vars(wrapped).update({"_reader": Reader(module)} | given)
     if prepare is not None or (example is not None and not wrapped.examined):
-        vars(wrapped).pop("_traced", None)
+        wrapped._traced = None
     if prepare is not None:
-        vars(wrapped)["_prepare"] = prepare
+        vars(wrapped)["_prepare"] = prepare  # not as a layer, even if it is a module
     if example is not None:
         wrapped._example = as_tensor(example)
-    if game is not None:
-        task = wrapped.origin.task or Task(PROCGEN)
-        wrapped.origin = replace(wrapped.origin, task=task.in_game(choice("game", game, GAMES)))
+    if game is not None or mode is not None:
+        wrapped.origin = wrapped.origin.in_game(game, mode)
     return wrapped
 
 
@@ -201,9 +245,9 @@ def admit(module: nn.Module, frames: Any = None) -> Any:
     network = wrap(module, example=frames)
     if isinstance(network, Wrapped):
         network._plays = True
-        _ = network.sites
+        network._trace()
     elif not network.examined:  # a subclass of one of ours, whose outputs nothing converts
-        frames = _noise() if frames is None else as_tensor(frames)
+        frames = network.usual_frames() if frames is None else as_tensor(frames)
         reader = Reader(network)
         outputs = examine(network, frames.to(next(network.parameters()).device))
         if reader.fits(outputs, len(frames)) and reader(outputs, len(frames))[0] is not outputs[0]:
@@ -214,13 +258,13 @@ def admit(module: nn.Module, frames: Any = None) -> Any:
 def part(model: nn.Module, name: str) -> str:
     """The layer that is a model's `logits` or `value` head, or the gate `fc` that both read. Other names stay."""
     if isinstance(model, Wrapped) and name in ("logits", "value", "fc"):
-        return model._traced[1].get(name, name)
+        return model._trace().parts.get(name, name)
     return name
 
 
 def lacks(model: nn.Module, name: str) -> bool:
     """Whether no layer plays that part, whatever its layers are called."""
-    return name not in model._traced[1] if isinstance(model, Wrapped) else not hasattr(model, name)
+    return name not in model._trace().parts if isinstance(model, Wrapped) else not hasattr(model, name)
 
 
 def is_hooked(model: nn.Module) -> bool:
@@ -232,34 +276,15 @@ def as_tensor(frames: Any) -> Tensor:
     return frames if isinstance(frames, Tensor) else torch.from_numpy(np.array(frames))
 
 
-def _noise() -> Tensor:
-    return torch.from_numpy(np.random.default_rng(0).integers(256, size=(2, 64, 64, 3), dtype=np.uint8))
+def noise(shape: Sequence[int]) -> Tensor:
+    """Two observations of random bytes, the same at every call."""
+    return torch.from_numpy(np.random.default_rng(0).integers(256, size=(2, *shape), dtype=np.uint8))
 
 
 def _is_ours(layer: nn.Module) -> bool:
     return type(layer) in _PLAIN_LAYERS or type(layer).forward.__module__.startswith("bimpala.nn.")
 
 
-def _numbered(name: str, call: int) -> str:
-    return name if call == 1 else f"{name}#{call}"
-
-
 @functools.cache
 def _subclass(kind: type) -> type:
     return type(kind.__name__, (Wrapped, kind), {})
-
-
-def _parts(seen: Mapping[str, tuple[nn.Module, Any, Tensor]], logits: Tensor, value: Tensor | None) -> dict[str, str]:
-    found = {}
-    for name, (_, _, output) in ((name, each) for name, each in seen.items() if isinstance(each[0], nn.Linear)):
-        if output.shape == logits.shape and output.log_softmax(1).allclose(
-            logits.to(output).log_softmax(1), 1e-6, 1e-6
-        ):
-            found["logits"] = name
-        if value is not None and output.shape == (len(value), 1) and output[:, 0].equal(value):
-            found["value"] = name
-    read = [seen[name][1][0] for name in found.values()]
-    for name, (layer, _, output) in seen.items():
-        if isinstance(layer, Gate) and len(read) == 1 + (value is not None) and all(output.equal(x) for x in read):
-            found["fc"] = name
-    return found

@@ -4,6 +4,7 @@ The mouse and the cheese are a few pixels of rare colours, and whitening makes t
 training and is linear, so it adds nothing to the polynomial that the agent computes.
 """
 
+import numpy as np
 import torch
 from jaxtyping import Float, UInt8
 from torch import Tensor, nn
@@ -20,7 +21,8 @@ class Whitening(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.register_buffer("mix", torch.eye(3))
+        # Not torch.eye, which on the meta device, where agents are built for loading, imports the whole compiler.
+        self.register_buffer("mix", torch.tensor(np.eye(3), dtype=torch.get_default_dtype()))
         self.register_buffer("mean", torch.full((3,), 0.5))
 
     @property

@@ -1,12 +1,7 @@
-"""What makes any network a policy, and the one place where that is checked.
-
-A policy gives one logit for each action, and maybe a value. It is asked in eval mode, and its answer for a frame
-depends on nothing else: not on chance, on earlier calls or on the rest of the batch.
-"""
+"""The one checker of the contract that this package states, and the reader of a policy's outputs."""
 
 import copy
 import inspect
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pickle import PicklingError
@@ -23,7 +18,8 @@ from bimpala.errors import InputError, first_line
 Answer = tuple[Float[Tensor, "batch actions"], Float[Tensor, " batch"] | None]
 Model = TypeVar("Model", bound=nn.Module)
 _MASK = 1e4  # a logit of this size masks an action, and says nothing of how the others round
-_EXAMPLES = 4
+_EXAMPLES = 8  # frames on which a player is examined
+_EXAMPLES_A_CALL = 2  # so that some come from later steps
 _RECURRENT = (
     "Recurrent policies are not supported: use one that sees several frames at once, as "
     "gymnasium.wrappers.FrameStackObservation gives them"
@@ -67,11 +63,10 @@ class Reader:
         self.name = name_of(policy)
         self.probabilities = probabilities
         self._further_arguments = _further_arguments(policy)
-        self._is_module = isinstance(policy, nn.Module)
 
     def __call__(self, outputs: Any, count: int) -> Answer:
-        self.refuse_state(outputs, count)
-        if (answer := self._answer(outputs, count)) is None:
+        if (answer := _answer(outputs, count)) is None:
+            self.refuse_state(outputs, count)
             raise InputError(self._fault(outputs, count))
         logits, value = answer
         if self.probabilities is None:
@@ -79,27 +74,16 @@ class Reader:
         return (_logarithm(logits) if self.probabilities else logits), value
 
     def fits(self, outputs: Any, count: int) -> bool:
-        return self._answer(outputs, count) is not None
+        return _answer(outputs, count) is not None
 
     def refuse_state(self, outputs: Any, count: int) -> None:
-        """Logits beside something that `forward` could be given back."""
-        first, *others = _several(outputs)
-        if not self._further_arguments or _logits(first, count) is None:
-            return
-        if len([x for x in others if x is not None]) > 1 or any(not _is_value(x, count) for x in others):
+        """Refuse logits beside something that `forward` could be given back."""
+        has_logits = _logits(_several(outputs)[0], count) is not None
+        if self._further_arguments and has_logits and not self.fits(outputs, count):
             raise InputError(
                 f"{self.name} returns {_shapes(outputs)} and takes `{self._further_arguments[0]}`, so it seems to "
                 f"carry a state from step to step. {_RECURRENT}. If it has no state, return only logits and values"
             )
-
-    def _answer(self, outputs: Any, count: int) -> Answer | None:
-        first, *others = _several(outputs)
-        logits = _logits(first, count)
-        value = others[0] if others else None
-        may_be_state = any(x is not None for x in others[1:]) and not self._is_module  # a function hides what it calls
-        if logits is None or not _is_value(value, count) or may_be_state:
-            return None
-        return logits, None if value is None else value.reshape(count)
 
     def _fault(self, outputs: Any, count: int) -> str:
         first = _several(outputs)[0]
@@ -112,7 +96,7 @@ class Reader:
                 "Stable-Baselines3, take bimpala.dual.sb3.agent_of(model)"
             )
         elif len(_several(outputs)) > 2:
-            advice = f"The third may be a state. {_RECURRENT}"
+            advice = f"Leave out the third, unless it is a state. {_RECURRENT}"
         return (
             f"{self.name} must return logits, then values, shaped [{count}, actions] and [{count}], "
             f"but it returns {_shapes(outputs)}. {advice}"
@@ -120,7 +104,7 @@ class Reader:
 
 
 class Player:
-    """Any network or function, as a policy. It is examined on the first frames that it meets, until two differ.
+    """Any network or function, as a policy. It is examined on the first few different frames that it meets.
 
     Args:
         actions: How many logits it must give.
@@ -142,9 +126,7 @@ class Player:
         frames = frames.to(self._device)
         with evaluating(self.policy):
             if not self.examined:
-                self._met = _distinct([*self._met, *frames])
-                self._reader(examine(self.policy, torch.stack(self._met)), len(self._met))
-                self.examined = len(self._met) > 1
+                self._examine(frames)
             logits, value = self._reader(self.policy(frames), len(frames))
         if self.actions not in (None, logits.shape[1]):
             hint = ": see `four_moves`" if {self.actions, logits.shape[1]} == {4, 15} else ""
@@ -153,14 +135,24 @@ class Player:
             self._may_be_q_values |= bool(logits.logsumexp(dim=1).abs().max() > 1e-3)
         return logits, value
 
-    def warn_if_unsure(self) -> None:
-        """For a caller that has sampled its actions."""
+    def refuse_q_values(self) -> None:
+        """For a caller that is about to sample actions from what it has been given."""
         if self._may_be_q_values:
-            warnings.warn(
-                f"{self._reader.name} gives no value, and its outputs were sampled as logits: "
-                "if they are Q-values, play with `greedy`",
-                stacklevel=1,
+            raise InputError(
+                f"{self._reader.name} gives no value, so its outputs may be logits or Q-values. If they are Q-values, "
+                "play with `greedy`. If they are logits, say so by ending its `forward` with log_softmax"
             )
+
+    warn_if_unsure = refuse_q_values
+
+    def _examine(self, frames: Shaped[Tensor, "batch ..."]) -> None:
+        before = len(self._met)
+        for frame in frames:
+            if len(self._met) < before + _EXAMPLES_A_CALL and not any(frame.equal(other) for other in self._met):
+                self._met.append(frame.clone())
+        if len(self._met) > before:
+            self._reader(examine(self.policy, torch.stack(self._met)), len(self._met))
+        self.examined = len(self._met) >= _EXAMPLES
 
 
 @torch.no_grad()
@@ -181,16 +173,16 @@ def examine(network: Callable[[Any], Any], frames: Shaped[Tensor, "batch ..."]) 
         Reader(network).refuse_state(outputs, len(frames))
         first = _numbers(outputs, len(frames))
         if not _agree(first, numbers(frames)):
-            raise InputError(
-                f"{name} answers the same frames differently the second time, so it keeps a state between calls, or "
-                f"draws random numbers. {_RECURRENT}. Running statistics must stand still in eval mode"
-            )
+            raise _keeps_state(name)
         if not _agree(first, numbers(frames, seed=1)):
             raise InputError(
                 f"{name} draws random numbers even in eval mode: make its dropout or noise follow `self.training`, "
                 "and return the logits and not a sampled action (for a model of Stable-Baselines3, take "
                 "bimpala.dual.sb3.agent_of(model))"
             )
+        # A memory that is kept for each row of the batch now carries into another frame's answer.
+        if not _agree([x.roll(1, 0) for x in first], numbers(frames.roll(1, 0))):
+            raise _keeps_state(name)
         # The last frame among copies of itself, in a batch of another size. Alone, it may lose an axis to `squeeze`.
         if not _agree([x[-1:] for x in first], [x[:1] for x in numbers(frames[[-1] * (len(frames) + 1)])]):
             raise InputError(
@@ -203,6 +195,13 @@ def examine(network: Callable[[Any], Any], frames: Shaped[Tensor, "batch ..."]) 
 
 def name_of(policy: object) -> str:
     return type(policy).__name__ if isinstance(policy, nn.Module) else "the policy"
+
+
+def _keeps_state(name: str) -> InputError:
+    return InputError(
+        f"{name} answers the same frames differently the second time, so it keeps a state between calls, or "
+        f"draws random numbers. {_RECURRENT}. Running statistics must stand still in eval mode"
+    )
 
 
 def _first_run(run: Callable[[Tensor], Any], network: object, frames: Tensor) -> Any:
@@ -237,6 +236,16 @@ def _further_arguments(policy: object, required: bool = False) -> list[str]:
 
 def _several(outputs: Any) -> list[Any]:
     return list(outputs) if isinstance(outputs, tuple | list) and outputs else [outputs]
+
+
+def _answer(outputs: Any, count: int) -> Answer | None:
+    """None unless the outputs have the contract's form."""
+    first, *others = _several(outputs)
+    logits = _logits(first, count)
+    value = others[0] if others else None
+    if logits is None or len(others) > 1 or not _is_value(value, count):
+        return None
+    return logits, None if value is None else value.reshape(count)
 
 
 def _logits(output: Any, count: int) -> Tensor | None:
@@ -281,14 +290,6 @@ def _agree(first: list[Tensor], second: list[Tensor]) -> bool:
         if not torch.allclose(one.double(), other.double(), share, share * size + 1e-6, equal_nan=True):
             return False
     return True
-
-
-def _distinct(frames: list[Tensor]) -> list[Tensor]:
-    found: list[Tensor] = []
-    for frame in frames:
-        if len(found) < _EXAMPLES and not any(frame.equal(other) for other in found):
-            found.append(frame)
-    return found
 
 
 def _shapes(outputs: Any) -> str:

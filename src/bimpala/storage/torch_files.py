@@ -1,7 +1,6 @@
 """Reading what `torch.save` wrote. Torch's own restricted reader does it, so nothing in a file is imported or run."""
 
 import pickle
-import re
 import warnings
 import zipfile
 from collections import Counter
@@ -14,7 +13,6 @@ from bimpala.errors import InputError, first_line
 
 _ZIP = b"PK\x03\x04"
 _OLD_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # with which files from before torch 1.6 begin
-_MOST_SKIPPED = 100  # kinds of object; each costs one more reading
 _WEIGHTS_ALONE = "If you trust it, open it yourself and save its weights alone: torch.save(network.state_dict(), file)"
 
 
@@ -27,45 +25,43 @@ def read_torch(path: Path) -> Any:
     """A file of plain data and tensors only."""
     saved, skipped = read_torch_skipping(path)
     if skipped:
-        raise more_than_data(path, skipped[0])
+        raise more_than_data(path, skipped)
     return saved
 
 
 def read_torch_skipping(path: Path) -> tuple[Any, list[str]]:
     """The file, with an empty stand-in for every object of another kind, and the names of those kinds."""
-    _check_container(path)
-    skipped: list[str] = []
-    while len(skipped) <= _MOST_SKIPPED:
-        stand_ins: list[Any] = [(_STAND_INS.get(name.rpartition(".")[2], _Skipped), name) for name in skipped]
-        try:
-            with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Detected pickle protocol")
-                return torch.load(path, map_location="cpu", weights_only=True), skipped
-        except Exception as error:  # unpickling can raise nearly anything, and torch's words advise trusting the file
-            found = re.search(r"GLOBAL (\S+) (was not|whose module)", str(error))
-            name = found and (found[1] if "." in found[1] else f"builtins.{found[1]}")
-            if not name or name in skipped:
-                raise _unreadable(path, error, name, skipped) from error
-            skipped.append(name)
-    raise more_than_data(path, skipped[0])
+    if not is_torch_file(path):
+        raise not_weights(path, "damaged, or is no file of torch.save's: it does not begin like one")
+    skipped = _other_kinds(path) if _start(path).startswith(_ZIP) else []
+    stand_ins: list[Any] = [(_STAND_INS.get(name.rpartition(".")[2], _Skipped), name) for name in skipped]
+    try:
+        with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Detected pickle protocol")
+            return torch.load(path, map_location="cpu", weights_only=True), skipped
+    except Exception as error:  # unpickling can raise nearly anything, and torch's words advise trusting the file
+        if skipped or isinstance(error, pickle.UnpicklingError):
+            raise more_than_data(path, skipped) from error
+        raise InputError(f"{path} is damaged: {first_line(error)}") from error
 
 
-def more_than_data(path: object, kind: str) -> InputError:
+def more_than_data(path: Path, kinds: list[str]) -> InputError:
+    named = f" ({', '.join(kinds[:3])})" if kinds else ""
     return InputError(
-        f"{path} holds more than plain data and tensors (a {kind}), and opening that could run code. {_WEIGHTS_ALONE}"
+        f"{path} holds more than plain data and tensors{named}, and opening that could run code. {_WEIGHTS_ALONE}"
     )
 
 
-def what_else(path: Path) -> str | None:
-    """What a file is, if its first bytes show that it was never a file of tensors."""
+def not_weights(path: Path, otherwise: str) -> InputError:
+    """Say what a file is, if its first bytes show one of the things that people download in place of weights."""
     start = _start(path)
     if start.startswith(b"version https://git-lfs"):
-        return "a pointer of Git LFS, and not the file that it points to: fetch that with `git lfs pull`"
+        return InputError(f"{path} is a pointer of Git LFS: fetch the file that it points to with `git lfs pull`")
     if start.lstrip().lower().startswith((b"<!doctype", b"<html")):
-        return "a web page: download the raw file"
-    if re.match(rb"\x80[\x02-\x05](?!.{6}\{)", start, re.DOTALL) and not is_torch_file(path):
-        return f"a plain pickle, and opening that could run code. {_WEIGHTS_ALONE}"
-    return None
+        return InputError(f"{path} is a web page: download the raw file")
+    if start.startswith(pickle.PROTO):
+        return InputError(f"{path} is a plain pickle, and opening that could run code. {_WEIGHTS_ALONE}")
+    return InputError(f"{path} is {otherwise}")
 
 
 class _Skipped:
@@ -89,16 +85,21 @@ def _start(path: Path) -> bytes:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
 
 
-def _check_container(path: Path) -> None:
+def _other_kinds(path: Path) -> list[str]:
+    """The classes and functions in an archive that torch does not count as plain data."""
+    _check_archive(path)
+    try:
+        return sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
+    except pickle.UnpicklingError as error:
+        raise InputError(
+            f"{path} was saved with a `pickle_protocol` that torch reads only by trusting the file. {_WEIGHTS_ALONE}"
+        ) from error
+    except Exception as error:  # as in `read_torch_skipping`
+        raise InputError(f"{path} is damaged: {first_line(error)}") from error
+
+
+def _check_archive(path: Path) -> None:
     """Torch itself skips the archive's checksums."""
-    if other := what_else(path):
-        raise InputError(f"{path} is {other}")
-    if not _start(path):
-        raise InputError(f"{path} is damaged: it is empty")
-    if not is_torch_file(path):
-        raise InputError(f"{path} is damaged, or is no file of torch.save's: it does not begin like one")
-    if not _start(path).startswith(_ZIP):
-        return
     try:
         with zipfile.ZipFile(path) as archive:
             names = archive.namelist()
@@ -114,14 +115,3 @@ def _check_container(path: Path) -> None:
         raise InputError(f"{path} is a TorchScript program, and opening that could run code. {_WEIGHTS_ALONE}")
     if not any(name.endswith("/data.pkl") for name in names):
         raise InputError(f"{path} is a zip of other files ({', '.join(names[:3])}): unpack it, and give the weights")
-
-
-def _unreadable(path: Path, error: Exception, name: str | None, skipped: list[str]) -> InputError:
-    if name or skipped:
-        return more_than_data(path, name or skipped[-1])
-    if "Unsupported operand" in str(error):
-        return InputError(
-            f"{path} was saved with a `pickle_protocol` that torch reads only by trusting the file. {_WEIGHTS_ALONE}"
-        )
-    cause = "" if isinstance(error, pickle.UnpicklingError) else f": {first_line(error)}"
-    return InputError(f"{path} is damaged, or holds more than plain data and tensors{cause}")

@@ -1,21 +1,19 @@
 """Finding a network's weights in what another program saved: under any key, and behind any common prefix."""
 
-import os
 import re
-import warnings
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from bimpala.errors import InputError
 
 Weights = dict[str, Tensor]
 _WRAPPERS = re.compile(r"(^|(?<=\.))(module|_orig_mod)\.")  # of DataParallel and of torch.compile
 _USUAL_KEYS = ("model_state_dict.", "state_dict.")
-_STATISTICS = re.compile(r"obs?_(rms|mean|norm)|normali[sz]er|vec_?norm", re.IGNORECASE)
+_STATISTICS = re.compile(r"obs?_(rms|mean|norm)|^(observation_|state_)?normali[sz]er|vec_?norm", re.IGNORECASE)
 _DEEPEST = 6
 
 
@@ -33,7 +31,7 @@ class Saved:
     def __init__(self, path: object, saved: Any) -> None:
         self.path = path
         self._found: dict[str, _Found] = {}
-        self._keys = [str(key) for key in saved] if isinstance(saved, Mapping) else []
+        self._statistics: list[str] = []
         self._gather(saved, "", 0, set())
 
     def __bool__(self) -> bool:
@@ -50,21 +48,13 @@ class Saved:
         """The weights behind the prefix that fits these names best, with any others of the same state dict."""
         own = {_WRAPPERS.sub("", name): name for name in names}
         prefix, fitting = self._best_prefix(own)
-        # The network may itself have a prefix that the file lacks.
-        lacking = os.path.commonprefix([*own]).rpartition(".")[0] + "."  # noqa: RUF071 (these are no paths)
-        if not fitting and lacking != ".":
-            own = {name.removeprefix(lacking): given for name, given in own.items()}
-            prefix, fitting = self._best_prefix(own)
         holders = {self._found[prefix + name].holder for name in fitting}
         if not fitting:  # so that the mismatch can be told
             prefix = Counter(found.holder for found in self._found.values()).most_common(1)[0][0]
             holders = {prefix}
-        self._warn_of_statistics(prefix, holders)
-        return {
-            own.get(name.removeprefix(prefix), name.removeprefix(prefix)): found.tensor
-            for name, found in self._found.items()
-            if name.startswith(prefix) and found.holder in holders
-        }
+        used = {name: x.tensor for name, x in self._found.items() if name.startswith(prefix) and x.holder in holders}
+        self._refuse_statistics(used)
+        return {own.get(name.removeprefix(prefix), name.removeprefix(prefix)): x for name, x in used.items()}
 
     def _best_prefix(self, names: Collection[str]) -> tuple[str, list[str]]:
         """The prefix behind which most of these names are, and those names."""
@@ -92,15 +82,14 @@ class Saved:
         others = behind(second)
         return all(weight.equal(others[name]) for name, weight in behind(first).items() if name in others)
 
-    def _warn_of_statistics(self, prefix: str, holders: set[str]) -> None:
-        """Without them, an agent that was trained on normalised observations plays badly, and nothing says why."""
-        used = [name for name, found in self._found.items() if name.startswith(prefix) and found.holder in holders]
-        for key in filter(_STATISTICS.search, self._keys):
+    def _refuse_statistics(self, used: Collection[str]) -> None:
+        """Without them, an agent that was trained on normalised observations plays badly."""
+        for key in self._statistics:
             if not any(name.startswith(key) for name in used):
-                warnings.warn(
-                    f"{self.path} also holds `{key}`, which is not loaded: if the agent was trained on normalised "
-                    "observations, its `forward` or the `prepare` of `wrap` must normalise them in the same way",
-                    stacklevel=1,
+                raise InputError(
+                    f"{self.path} also holds `{key}`, so its agent seems to need normalised observations. Make your "
+                    "network's `forward`, or the `prepare` of `wrap`, normalise them in the same way, and load a file "
+                    "of the weights alone: torch.save(network.state_dict(), file)"
                 )
 
     def _gather(self, saved: Any, holder: str, depth: int, seen: set[int]) -> None:
@@ -108,7 +97,38 @@ class Saved:
             return
         seen.add(id(saved))
         for key, item in saved.items() if isinstance(saved, Mapping) else enumerate(saved):
+            name = _WRAPPERS.sub("", f"{holder}{key}")
+            if _STATISTICS.search(str(key)) and item is not None and item is not False:
+                self._statistics.append(name)
             if isinstance(item, Tensor):
-                self._found[_WRAPPERS.sub("", f"{holder}{key}")] = _Found(item, holder)
+                self._found[name] = _Found(item, holder)
             else:
                 self._gather(item, _WRAPPERS.sub("", f"{holder}{key}."), depth + 1, seen)
+
+
+def check_fit(path: object, weights: Mapping[str, Tensor], network: nn.Module) -> None:
+    """Name the keys and shapes that differ. A gate makes room for the weights of an edit by itself."""
+    given = _shapes(weights)
+    own = _shapes(network.state_dict())
+    kinds = {
+        "other shapes": [
+            f"{name} is {given[name]} in the file and {shape} in the network"
+            for name, shape in own.items()
+            if name in given and shape not in (None, given[name])
+        ],
+        "missing from the file": [f"{name} {shape}" for name, shape in own.items() if name not in given],
+        "not in the network": [f"{name} {shape}" for name, shape in given.items() if name not in own],
+    }
+    if faults := [f"{kind}: {_first_few(names)}" for kind, names in kinds.items() if names]:
+        raise InputError(f"{path} does not fit the network; {'; '.join(faults)}")
+
+
+def _shapes(state: Mapping[str, Any]) -> dict[str, list[int] | None]:
+    """A lazy layer's weights have none yet."""
+    tensors = {name: x for name, x in state.items() if ".edit." not in name and isinstance(x, Tensor)}
+    return {name: None if nn.parameter.is_lazy(x) else list(x.shape) for name, x in tensors.items()}
+
+
+def _first_few(names: list[str]) -> str:
+    shown = ", ".join(names[:4])
+    return shown if len(names) <= 4 else f"{shown} and {len(names) - 4} more"
