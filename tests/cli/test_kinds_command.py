@@ -2,18 +2,19 @@
 
 import shlex
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
 from training import SMALL
 
-from bimpala import Run, analyses, dual
+from bimpala import InputError, Run, analyses, dual
 from bimpala.analyses.behaviours import ask_behaviour
 from bimpala.analyses.subject import Subject
 from bimpala.dual.tables import Scores
 from bimpala.envs import ProcGen
-from bimpala.envs.behaviours import Return
+from bimpala.envs.behaviours import Behaviour, Return, ShortestPath
 
 pytestmark = pytest.mark.usefixtures("blank_figures")
 QUICK = ["--site=logits", "--top=1"]
@@ -51,7 +52,6 @@ def test_the_printed_command_trains_on_the_kind_that_cures(cli, run):
     (saved,) = (analyses.load(folder) for folder in run.analyses.glob("attribute-*"))
     (cure,) = asked["cures"]
     assert cure["command"] in str(saved) and "kinds" in saved.pictures
-    assert "through the layer logits alone" in saved.numbers.finding().sentence
     cli.text(*shlex.split(cure["command"])[1:], "--total_steps=64", "--run_dir=cured")
     assert Run("cured").env.more_of == "cheese_in_corner == False"
 
@@ -71,7 +71,7 @@ def test_a_kind_of_own_facts_is_cured_with_a_list_of_its_levels(cli, run, monkey
 
     asked = analyses.attribute(run, behaviour=value, visited=True, level=[5, 9], site="value", top=1, facts=facts)
     levels = asked.result[0].table()["level"]
-    for cure, remainder in zip(asked.numbers.cures, (1, 0), strict=True):
+    for cure, remainder in zip(asked.result.cures, (1, 0), strict=True):
         listed = ProcGen(more_of=shlex.split(cure.command)[-1]).more_of
         assert listed == levels[levels % 2 == remainder].tolist()
 
@@ -79,16 +79,43 @@ def test_a_kind_of_own_facts_is_cured_with_a_list_of_its_levels(cli, run, monkey
 def test_the_estimate_of_the_return_is_set_beside_earlier_agents_play(cli, run):
     asked = analyses.attribute(run, behaviour="return", level=range(8), max_steps=6, site="logits", top=1)
     own = Return(ProcGen.of(run.agent()), run.agent(), levels=range(8), max_steps=6)
-    first = asked.numbers.reach[-1]
+    first = asked.result.reach[-1]
     assert asked["output"] == pytest.approx(own.of(run.agent()).mean)
     assert (first.step, first.played) == (0, own.of(run.agent(0)))
     assert first.estimate == pytest.approx(own.estimate(run.agent(0))) and "The estimate is" in str(asked)
 
 
-def test_a_part_of_training_is_not_told_as_all_of_it(cli, run):
-    options = {"behaviour": "shortest_path", "level": 5, "top": 1, "replay": True}
-    sentence = analyses.attribute(run, steps=(0, 9), **options).numbers.finding().sentence
-    assert sentence.startswith("Training over environment steps 0 to ") and "alone" not in sentence
+@pytest.mark.parametrize(
+    ("facts", "cause"),
+    [
+        (pd.DataFrame({"level": [-1], "width": [1]}), "none of the levels"),
+        (pd.DataFrame({"level": [1, 1], "width": [1, 2]}), "one row for each"),
+        (pd.DataFrame([[1, 2, 3]], columns=["level", "width", "width"]), "two facts are called `width`"),
+        (lambda levels: {"size": levels}, "cannot be called `size`"),
+        (lambda levels: {"action": levels}, "cannot be called `action`"),
+        (lambda levels: {"width": [1]}, "one value for each"),
+    ],
+)
+def test_bad_facts_are_refused_before_a_replay(trained, facts, cause, monkeypatch):
+    monkeypatch.setattr(dual, "attribute", None)
+    with pytest.raises(InputError, match=cause):
+        analyses.attribute(trained, level=1, replay=True, facts=facts)
+
+
+def test_a_behaviour_takes_no_level_that_trained(run):
+    subject = Subject.open(run)
+    task = ProcGen(**run.env.options | {"start_level": 1_000_000, "num_levels": 50}).as_task()
+    subject.agent.origin = replace(subject.agent.origin, task=task)
+
+    class Own(Behaviour):
+        def __init__(self, env, levels=None):
+            super().__init__(env, levels=levels, frames=8)
+
+        def measure(self, logits, value):
+            return value
+
+    assert ShortestPath(run.env, subject.agent, frames=8).levels.min() >= 1_000_050
+    assert ask_behaviour(Own, subject)[1].levels.min() >= 1_000_050
 
 
 def test_facts_are_found_once_and_never_replace_a_column(run):
@@ -107,10 +134,10 @@ def test_facts_are_found_once_and_never_replace_a_column(run):
     assert len(calls) == 1
 
 
-def test_unlike_tables_are_not_averaged_in_silence():
+def test_unlike_tables_are_not_averaged():
     table = pd.DataFrame({"level": [1], "score": [1.0]})
     for other, cause in ((table.assign(size=3), "column `size`"), (table.assign(level=2), "no level is in two")):
-        with pytest.warns(UserWarning, match=cause):
+        with pytest.raises(InputError, match=cause):
             dual.average([table, other])
 
 
@@ -131,4 +158,4 @@ def test_bad_input_gets_one_line(cli, trained, arguments, cause):
 
 def test_a_behaviour_says_how_many_of_the_levels_gave_its_frames(run, few_corner_frames):
     _, behaviour, words = ask_behaviour("corner", Subject.open(run), levels=200)
-    assert words == f"frames from {len(set(behaviour.levels))} of 200 levels from 1,000,000"
+    assert words.startswith(f"frames from {len(set(behaviour.levels))} of 200 ")

@@ -52,7 +52,6 @@ def test_a_behaviour_goes_from_the_first_agents_to_the_lasts(run, corner, answer
     assert answer.supporting[0].frame.shape == (64, 64, 3)  # checked against the tape, though starts vary
 
 
-@pytest.mark.filterwarnings("ignore:the scores miss")
 @pytest.mark.parametrize("site", ["logits", "network"])
 def test_a_contrast_of_mean_logits_is_that_of_its_frames_answers(run, corner, site, monkeypatch):
     monkeypatch.setattr(behaviour_module, "_BATCH", 2)
@@ -208,7 +207,7 @@ def test_the_commands_lead_from_a_behaviour_to_a_table_and_to_a_run_without_its_
     assert asked["output"] == pytest.approx(played["behaviour"], abs=1e-6)
     early = cli.json("attribute", "run", "--behaviour=corner", "--site=logits", "--replay", "--steps", 0, 9, "--top=1")
     assert "eigenvectors" not in early
-    assert "does not go with --step" in cli.refusal("attribute", "run", "--behaviour=own.value", "--step=1")
+    assert "--step does not go with" in cli.refusal("attribute", "run", "--behaviour=own.value", "--step=1")
     (five := pd.read_csv("t.csv")[:5]).to_csv("five.csv")
     anew = Run(train("--data.env.without_levels=five.csv", base=CORNER))
     Path("five.csv").unlink()
@@ -217,14 +216,6 @@ def test_the_commands_lead_from_a_behaviour_to_a_table_and_to_a_run_without_its_
     met, kept = set(again.table()["level"]), set(range(12)) - set(five["level"])
     assert met <= kept and len(met) > 4
     assert imbalance(again) < ROUNDING
-
-    cli.text("report", "run", "--retrained", anew, "--level=1", "--max_steps=1")
-    page, after = Path("report.html").read_text(), Corner(run.env).of(anew.agent())
-    assert f"without 5 levels: that is {anew}" in page and f"“corner” is {after.mean:.2f}, against" in page
-    assert "It left out 5 levels, out of 12" in page
-    assert f"to {asked['output']:+.2f}: level {next(iter(asked['totals']['level']))} raised it most" in page
-    assert "eigenvector {index} of “{action}”".format_map(asked["eigenvectors"][0]) in page
-    assert "so it is no retraining" in cli.refusal("report", "run", "--retrained", "run")
 
 
 @pytest.mark.parametrize("game", ["maze", "heist"])

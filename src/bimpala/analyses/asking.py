@@ -69,17 +69,11 @@ def about_behaviour(subject: Subject, site: str | None, given: Any, testing: Tes
 
 def about_eigenvalues(subject: Subject, site: str | None, reading: Reading, indices: list[int], centred: bool) -> Asked:
     site = site or "fc"
-    direction: Any
-    match reading.chosen():
-        case "action":
-            direction = str(reading.action)
-        case "channel":
-            direction = reading.channel
-        case "direction":
-            direction = as_path(str(reading.direction))
-        case _:
-            raise InputError("--eigenvalue needs one of --action, --value, --channel and --direction")
-    question = dual.eigenvalue(subject.agent, site, direction, index=indices, centred=centred, versus=reading.versus)
+    if reading.chosen() is None:
+        raise InputError("--eigenvalue needs one of --action, --value, --channel and --direction")
+    direction = None if reading.direction is None else as_path(reading.direction)
+    named: dict[str, Any] = {"action": reading.action, "channel": reading.channel, "versus": reading.versus}
+    question = dual.eigenvalue(subject.agent, site, direction, index=indices, centred=centred, **named)
     return Asked(question, site, [""] * len(indices), [None] * len(indices))
 
 

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -90,7 +90,7 @@ def attribute(
         kept = Progress(_progress_folder(home, questions, [top, tables, maps, *history.edges]))
     scan(history, tallies, kept)
 
-    answers = [answer for tally in tallies for answer in _answers(source, tally)]
+    answers = [answer for tally in tallies for answer in _with_statistics(source, tally, _answers(source, tally))]
     _warn_of_unattributed(answers)
     if not tables:
         answers = [replace(answer, _scores=None) for answer in answers]
@@ -184,7 +184,8 @@ def _progress_folder(home: Path, questions: Sequence[Question], options: list[in
 
 
 def _answers(source: _Source, tally: Tally) -> Iterator[Attribution]:
-    scorer, totals = tally.scorer, tally.totals
+    scorer = tally.scorer
+    totals = tally.totals
     question = scorer.question
     bases = scorer.base(source.history.momenta())
     coverage = source.coverage(question)
@@ -203,7 +204,7 @@ def _answers(source: _Source, tally: Tally) -> Iterator[Attribution]:
             output=output,
             base=base,
             attributed=attributed,
-            residual=abs(output - base - attributed - unattributed) / max(abs(output - base), RESIDUAL_FLOOR),
+            residual=_residual(output - base, attributed + unattributed),
             cancellation=size / abs(attributed) if attributed else math.nan,
             shown=sum(abs(sample.score) for sample in supporting + opposing) / size if size else 0.0,
             samples=int(count),
@@ -223,6 +224,36 @@ def _answers(source: _Source, tally: Tally) -> Iterator[Attribution]:
         )
         _check_sum(answer, allowed_miss(answer, math.sqrt(squares), question.fixed))
         yield answer
+
+
+def _with_statistics(source: _Source, tally: Tally, answers: Iterable[Attribution]) -> list[Attribution]:
+    """Scores are taken with the network's buffers at their final values. What their own change did is no sample's."""
+    history = source.history
+    question = tally.scorer.question
+    final = question.statistics()
+    is_of_all_training = (history.edges[0], history.edges[-1]) == (0, history.total)
+    first = (history.initial() if final and is_of_all_training else None) or {}
+    if not final.keys() <= first.keys():
+        return [replace(each, label=f"{each.label}, with the final values of its buffers") for each in answers]
+    changed = [name for name, buffer in final.items() if not buffer.cpu().equal(first[name].to(buffer.dtype))]
+    if not changed:
+        return list(answers)
+
+    weights = history.weights(0)
+    moves = question.value(weights) - question.value_with(weights, first)
+    cause = f"the buffer {changed[0]} changed during training, as running statistics do"
+    whole = []
+    for answer, move in zip(answers, moves.tolist(), strict=True):
+        base = answer.base - move
+        unattributed = answer.unattributed + move
+        residual = _residual(answer.output - base, answer.attributed + unattributed)
+        causes = (*answer.causes, cause)
+        whole.append(replace(answer, base=base, unattributed=unattributed, residual=residual, causes=causes))
+    return whole
+
+
+def _residual(change: float, explained: float) -> float:
+    return abs(change - explained) / max(abs(change), RESIDUAL_FLOOR)
 
 
 def _timelines(source: _Source, tally: Tally) -> Iterator[Timeline]:

@@ -224,8 +224,8 @@ class Attribution(Result):
     def table(self, by: str = "level", *, facts: bool = True) -> pd.DataFrame:
         """All the scores. The column `score` sums to `attributed`.
 
-        An episode's `return` is that of the whole episode, and is empty if some of its rewards are not known. A
-        level's is the mean of its episodes'.
+        An episode's `return` is the sum over every step that was played of it, scored or not, and is empty if some of
+        those rewards are not known. A level's is the mean of its episodes'.
 
         Args:
             by: A row for each `level`, `episode` or `sample`.

@@ -39,11 +39,9 @@ class TapedSamples:
 
     @cached_property
     def returns(self) -> pd.Series:
-        """By episode, of those that began and ended on the tape, even outside the steps that an answer covers."""
+        """By episode, of those whose every reward is on the tape, even outside the steps that an answer covers."""
         parts = [_episode_sums(self.describe(ids)) for ids in self._ids_by_piece()]
-        sums = pd.concat(parts).groupby("episode").agg({"reward": "sum", "rewards": "sum", "length": "max"})
-        whole = sums["reward"][sums["rewards"] == sums["length"]]
-        return whole.drop(self._unfinished(), errors="ignore")
+        return _whole(pd.concat(parts).groupby("episode").agg({"reward": "sum", "rewards": "sum", "length": "max"}))
 
     def levels(self) -> Int[np.ndarray, " level"]:
         """All that the run played."""
@@ -70,21 +68,15 @@ class TapedSamples:
         size = self._experience.per_iteration
         return (np.arange(piece.first * size, piece.last * size) for piece in self._experience.pieces)
 
-    def _unfinished(self) -> Int[np.ndarray, " game"]:
-        """The episodes of each game's last step. The tape does not say whether that step ended them."""
-        experience = self._experience
-        end = experience.pieces[-1].last * experience.per_iteration
-        ids = np.arange(end - experience.per_iteration, end)
-        last_steps = ids.reshape(experience.ranks, experience.steps, experience.games)[:, -1]
-        return experience.describe(last_steps.flatten())["episode"]
-
 
 class RecordedSamples:
     """The samples of a recorded loop, with whatever columns the user gave. Observations stay on disk."""
 
     def __init__(self, history: Recorded) -> None:
         self._index = history.indexes[0]
-        self._shards = [(entry, words) for entry in history.shards[0] if (words := self._index.column_words(entry))]
+        self._begins_late = history.edges[0] > 0
+        entries = self._index.entries  # with those after the weights asked about, where an episode may end
+        self._shards = [(entry, words) for entry in entries if (words := self._index.column_words(entry))]
         self.columns = self._read()
 
     def describe(self, ids: Int[np.ndarray, " sample"]) -> pd.DataFrame:
@@ -96,11 +88,11 @@ class RecordedSamples:
         """By episode, of those that are whole. None if the columns cannot give any."""
         if not {"episode", "reward"} <= set(self.columns):
             return None
-        episodes = self.columns.groupby("episode")
-        whole = episodes["reward"].count() == episodes.size()
         if "episode_step" in self.columns:
-            whole &= episodes.size() == episodes["episode_step"].max() + 1
-        return episodes["reward"].sum()[whole]
+            return _whole(_episode_sums(self.columns))
+        if self._begins_late:  # nothing tells which episodes began before the records
+            return pd.Series(dtype=float)
+        return _whole(_episode_sums(self.columns.assign(episode_step=self.columns.groupby("episode").cumcount())))
 
     def views(self, ids: Iterable[int]) -> dict[int, View]:
         """Of those samples that have an observation."""
@@ -137,6 +129,10 @@ def _episode_sums(samples: pd.DataFrame) -> pd.DataFrame:
     rewards = episodes["reward"]
     length = episodes["episode_step"].max() + 1
     return pd.DataFrame({"reward": rewards.sum(), "rewards": rewards.count(), "length": length})
+
+
+def _whole(sums: pd.DataFrame) -> pd.Series:
+    return sums["reward"][sums["rewards"] == sums["length"]]
 
 
 def _facts_of(env: Environment, levels: Sequence[int]) -> dict[str, np.ndarray]:

@@ -11,7 +11,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from bimpala.dual.core.layers import Weights
 from bimpala.dual.core.passes import logits_and_value, pass_through
-from bimpala.dual.core.questions import PathQuestion, Values, check_covered
+from bimpala.dual.core.questions import PathQuestion, Values, check_covered, statistics_of
 from bimpala.errors import InputError
 
 _BATCH = 256
@@ -41,7 +41,8 @@ class BehaviourMean(PathQuestion):
 
     def __init__(self, agent: nn.Module, terms: Sequence[Term], names: Sequence[str], whole: bool, label: str) -> None:
         super().__init__(agent, names, [label])
-        self.terms, self.fixed = terms, not whole
+        self.terms = terms
+        self.fixed = not whole
         check_covered(self, terms[0].frames[:1], whole)
         self._network = copy.deepcopy(self.model)
         own = {id(parameter): name for name, parameter in self.model.named_parameters()}
@@ -53,17 +54,21 @@ class BehaviourMean(PathQuestion):
         self._seen = [self._all_outputs(term.frames) for term in terms]  # at the weights of the latest gradient
         self._final = self._point(self.weights)
         if not whole:
-            inputs = [
-                [pass_through(self.model, self.sites[0], x)[0].sum(0) for x in t.frames.split(_BATCH)] for t in terms
-            ]
-            self.keys = torch.stack(
-                [t.sign * torch.stack(x).sum(0) / len(t.frames) for t, x in zip(terms, inputs, strict=True)]
-            ).sum(0)[None]
+            self.keys = torch.stack([term.sign * self._mean_input(term.frames) for term in terms]).sum(0)[None]
+
+    def _mean_input(self, frames: Tensor) -> Tensor:
+        sums = [pass_through(self.model, self.sites[0], batch)[0].sum(0) for batch in frames.split(_BATCH)]
+        return torch.stack(sums).sum(0) / len(frames)
+
+    def statistics(self) -> Weights:
+        return {} if self.fixed else statistics_of(self._network)
 
     def tied_to_frames(self) -> bool:
         """Whether the first measure holds something for each of its frames, such as the right move."""
-        measure, outputs = self.terms[0].measure, self._seen[0]
-        turned, plain = measure(*(x.roll(1, 0) for x in outputs)), measure(*outputs).roll(1, 0)
+        measure = self.terms[0].measure
+        outputs = self._seen[0]
+        turned = measure(*(x.roll(1, 0) for x in outputs))
+        plain = measure(*outputs).roll(1, 0)
         return bool((turned - plain).abs().max() > 1e-4 * plain.abs().max())
 
     def move(self, device: torch.device) -> None:

@@ -41,7 +41,8 @@ class Question(ABC):
 
     def __init__(self, model: nn.Module, names: Sequence[str], labels: list[str]) -> None:
         check_range("the number of queries", len(labels), 1, MAX_QUERIES)
-        self.model, self.labels = private_copy(model), labels
+        self.model = private_copy(model)
+        self.labels = labels
         self.sites = [find(self.model, name) for name in names]
         self.layers: list[Layer] = [site.layer for site in self.sites]
         self.state = {name: tensor.clone() for name, tensor in self.model.state_dict().items()}
@@ -74,6 +75,22 @@ class Question(ABC):
         """The quantity in a network with this whole state, where nothing is held fixed but the query itself."""
         return self.value(state)
 
+    def statistics(self) -> Weights:
+        """For a question about the whole network, its buffers, such as running means. `value` reads these very ones."""
+        return {}
+
+    def value_with(self, weights: Weights, statistics: Weights) -> Values:
+        """The quantity with other `statistics` than the final ones."""
+        own = self.statistics()
+        final = {name: buffer.clone() for name, buffer in own.items()}
+        try:
+            for name, buffer in own.items():
+                buffer.copy_(statistics[name])
+            return self.value(weights)
+        finally:
+            for name, buffer in own.items():
+                buffer.copy_(final[name])
+
 
 class LayerOutput(Question):
     """u · layer(x), with the input x held at its final value."""
@@ -82,14 +99,16 @@ class LayerOutput(Question):
 
     def __init__(self, model: nn.Module, site: str, inputs: Any, direction: Tensor, labels: list[str]) -> None:
         super().__init__(model, [site], labels)
-        self.inputs, self.direction = inputs, direction.double()
+        self.inputs = inputs
+        self.direction = direction.double()
         self.keys, output = pass_through(self.model, self.sites[0], inputs)
         module = self.sites[0].module
         self.activation = ACTIVATIONS[module.kind if isinstance(module, Gate) else "bilinear"]
         if not output.isfinite().all():
             raise InputError(f"the output of {site} is not finite for these inputs")
         left, right = self._halves(self.weights)
-        expected, rounding = self.activation(left) * right, max(1e-3, 16 * torch.finfo(output.dtype).eps)
+        expected = self.activation(left) * right
+        rounding = max(1e-3, 16 * torch.finfo(output.dtype).eps)
         if expected.shape != output.shape or (expected - output).norm() > rounding * expected.norm() + 1e-6:
             raise not_linear(site)
 
@@ -143,7 +162,8 @@ class PathQuestion(Question):
         """By Simpson's rule along the straight line, which is exact for an eigenvalue."""
         end = self._start[1] if self._start[0] is last else self.gradient(last)
         middle = self.gradient({name: (first[name] + last[name]) / 2 for name in self.weights})
-        self._start = first, (start := self.gradient(first))  # the next line ends where this one starts
+        start = self.gradient(first)
+        self._start = first, start  # the next line ends where this one starts
         return {name: end[name].add_(start[name]).add_(middle[name], alpha=4).div_(6) for name in end}
 
 
@@ -154,7 +174,8 @@ class NetworkOutput(PathQuestion):
         self, agent: nn.Module, frames: Tensor, reading: Float[Tensor, "query output"], labels: list[str]
     ) -> None:
         super().__init__(agent, list(sites(agent)), labels)
-        self.frames, self.reading = frames, reading
+        self.frames = frames
+        self.reading = reading
         check_covered(self, frames[:1], whole=True)
 
     def value(self, weights: Weights) -> Values:
@@ -170,6 +191,13 @@ class NetworkOutput(PathQuestion):
     def identity(self) -> list[Tensor]:
         return [self.frames, self.reading]
 
+    def statistics(self) -> Weights:
+        return statistics_of(self.model)
+
+    def measure(self, state: Weights) -> Values:
+        with _holding(self.model, state, self.state):
+            return read_outputs(self.model, self.frames, self.reading).double()
+
     def _read(self, weights: Weights) -> Values:
         for site in self.sites:
             for name, parameter in site.parameters.items():
@@ -184,7 +212,9 @@ class Eigenvalue(PathQuestion):
         self, model: nn.Module, site: str, head: str | None, mix: Tensor, filters: Tensor, labels: list[str]
     ) -> None:
         super().__init__(model, [site, *filter(None, [head])], labels)
-        self.head, self.mix, self.filters = head, mix, filters  # a filter's last entry is its offset
+        self.head = head
+        self.mix = mix
+        self.filters = filters  # a filter's last entry is its offset
 
     def value(self, weights: Weights) -> Values:
         direction, left, right = self._factors(weights)
@@ -192,7 +222,8 @@ class Eigenvalue(PathQuestion):
 
     def gradient(self, weights: Weights) -> Weights:
         direction, left, right = (factor.float() for factor in self._factors(weights))
-        gradients, filters = {}, self.filters.float()
+        filters = self.filters.float()
+        gradients = {}
         for part, other in zip(self.layers[0].parts, (right, left), strict=True):
             shape = (len(filters), *weights[f"{part}.weight"].shape)
             gradients[f"{part}.weight"] = ((direction * other)[:, :, None] * filters[:, None, :-1]).view(shape)
@@ -212,6 +243,13 @@ class Eigenvalue(PathQuestion):
         return self.mix @ weights[f"{self.head}.weight"].cpu().double() if self.head else self.mix, left, right
 
 
+def statistics_of(model: nn.Module) -> Weights:
+    """The real-valued buffers that are saved with a model, named as its layers are."""
+    saved = model.state_dict()
+    buffers = {name: buffer for name, buffer in model.named_buffers() if name in saved and buffer.is_floating_point()}
+    return {name.removeprefix("network."): buffer for name, buffer in buffers.items()}
+
+
 def check_covered(question: Question, frames: Tensor, whole: bool) -> None:
     """Refuse layers that are not W·x + b and, for the `whole` network, weights that are in no layer."""
 
@@ -221,8 +259,9 @@ def check_covered(question: Question, frames: Tensor, whole: bool) -> None:
             raise not_linear(site.layer.name)
 
     covered = {id(parameter) for site in question.sites for parameter in site.parameters.values()}
-    for name in (name for name, own in question.model.named_parameters() if whole and id(own) not in covered):
-        raise InputError(f"{name} is not part of a linear layer, a convolution or a gate: ask about one layer")
+    others = [name for name, own in question.model.named_parameters() if id(own) not in covered]
+    if whole and others:
+        raise InputError(f"{others[0]} is not part of a linear layer, a convolution or a gate: ask about one layer")
     with ExitStack() as stack:
         for site in question.sites:
             stack.enter_context(site.mapper.register_forward_hook(partial(check, site)))
