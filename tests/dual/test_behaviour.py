@@ -206,7 +206,7 @@ def test_the_commands_lead_from_a_behaviour_to_a_table_and_to_a_run_without_its_
         )
     assert asked["output"] == pytest.approx(played["behaviour"], abs=1e-6)
     early = cli.json("attribute", "run", "--behaviour=corner", "--site=logits", "--replay", "--steps", 0, 9, "--top=1")
-    assert "eigenvectors" not in early
+    assert early["eigenvectors"] is None
     assert "--step does not go with" in cli.refusal("attribute", "run", "--behaviour=own.value", "--step=1")
     (five := pd.read_csv("t.csv")[:5]).to_csv("five.csv")
     anew = Run(train("--data.env.without_levels=five.csv", base=CORNER))

@@ -44,7 +44,7 @@ class States(nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("given", "states"), [(torch.arange(4), [0, 1, 2, 3]), (np.int64(2), [2]), (torch.eye(4)[1], [1])]
+    ("given", "states"), [(torch.arange(4), [0, 1, 2, 3]), (np.int64(2), [2]), (np.eye(4, dtype=int)[1], [1])]
 )
 def test_the_network_tells_a_batch_of_states_from_one_vector(given, states):
     network = States()

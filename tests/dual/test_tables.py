@@ -10,7 +10,7 @@ import bimpala
 from bimpala import InputError, dual
 from bimpala.dual.replay.history import Replayed
 
-CARTPOLE = ["--config=cartpole", "--data.num_envs=2", "--data.rollout_steps=16", "--data.batch_size=16"]
+CARTPOLE = ["--config=cartpole", "--data.num_envs=2", "--data.rollout_steps=16", "--data.minibatch_size=16"]
 
 
 @pytest.fixture(scope="module")

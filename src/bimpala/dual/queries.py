@@ -146,7 +146,7 @@ def _reading(
 def _along_gradient(
     agent: nn.Module, site: str, batch: Tensor, weights: Float[Tensor, "query output"], labels: list[str]
 ) -> Question:
-    """A layer's output along the gradient of a reading. The label names the layer, unless that is the reading itself."""
+    """A layer's output along the gradient of a reading. The label names the layer, unless the two are equal."""
     found = find(agent, site)
     name = found.layer.name
     outputs: list[Tensor] = []
@@ -284,7 +284,7 @@ def _batch(frames: Frames, agent: nn.Module) -> Tensor:
     """One observation is a batch of one. The network tells which it was given, since a state may be one number."""
     given = frames.cpu() if isinstance(frames, Tensor) else torch.from_numpy(np.array(frames))
     candidates = [given, given[None]]
-    if given.ndim == 1 and given.is_floating_point():  # a one-hot vector, and not the states 0 and 1
+    if given.ndim == 1 and given.count_nonzero() == 1 == given.sum():  # one-hot, and not the states 0 and 1
         candidates.reverse()
     return next((each for each in candidates if _is_batch(each, agent)), candidates[0] if given.ndim else given[None])
 

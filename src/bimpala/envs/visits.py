@@ -53,11 +53,10 @@ def some_steps(env: Environment, episodes: Sequence[Episode], most: int, seed: i
     """The frames of all the steps or, if they are more than `most`, of a random choice."""
     lengths = [len(episode.actions) for episode in episodes]
     chosen = np.random.default_rng(seed).permutation(sum(lengths)) < most
-    fast = env.fastest()
     frames = []
     for episode, wanted in zip(episodes, np.split(chosen, np.cumsum(lengths)[:-1]), strict=True):
         if wanted.any():
-            frames += [game.frame.copy() for game, kept in zip(steps_of(fast, episode), wanted, strict=True) if kept]
+            frames += [game.frame.copy() for game, kept in zip(steps_of(env, episode), wanted, strict=True) if kept]
     return Visits(np.stack(frames), np.repeat([episode.level for episode in episodes], lengths)[chosen])
 
 
@@ -67,9 +66,8 @@ def credits(env: Environment, by_level: Sequence[Sequence[Episode]], most: int, 
     This is priority sampling (Duffield, Lund and Thorup, 2007): frames with large advantages are always kept.
     """
     random = np.random.default_rng(seed)
-    fast = env.fastest()
     kept: list[tuple[float, int, Credit]] = []
-    met = (each for episodes in progress(by_level, "weighing", unit="level") for each in _credits(fast, episodes))
+    met = (each for episodes in progress(by_level, "weighing", unit="level") for each in _credits(env, episodes))
     for number, credit in enumerate(met):
         heapq.heappush(kept, (_size(credit) / (1 - random.random()), number, credit))
         if len(kept) > most + 1:
