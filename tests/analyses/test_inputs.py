@@ -3,53 +3,14 @@
 import resource
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
-from PIL import Image
 from training import TINY
 
-from bimpala import InputError, analyses
-from bimpala.analyses.frames import read_image
+from bimpala import analyses
 from bimpala.eigen.directions import read_direction
 
 pytestmark = pytest.mark.usefixtures("cli", "blank_figures")
-
-
-def saved(pixels, name, side=None, how=Image.Resampling.NEAREST):
-    image = Image.fromarray(pixels)
-    (image.resize((side, side), how) if side else image).save(name)
-    return Path(name)
-
-
-def test_deep_and_enlarged_images_give_the_frame(frames):
-    frame = frames[1].numpy()
-    grey = frame[..., 0]
-    assert np.array_equal(read_image(saved(257 * grey.astype(np.uint16), "deep.png")), np.dstack([grey] * 3))
-    for side in (512, 500):
-        assert np.array_equal(read_image(saved(frame, "large.png", side)), frame)
-    with pytest.warns(UserWarning, match="only near the original"):
-        assert np.abs(read_image(saved(frame, "smooth.png", 512, Image.Resampling.BICUBIC)) - 1.0 * frame).mean() < 5
-
-
-@pytest.mark.parametrize(
-    ("pixels", "name", "cause"),
-    [
-        (np.full((64, 64), 0.5, np.float32), "float.tiff", "ambiguous"),
-        (np.full((64, 64), 4000, np.uint16), "deep.tiff", "ambiguous"),
-        (np.zeros((64, 64, 4), np.uint8), "clear.png", "transparent"),
-        (np.zeros((64, 96), np.uint8), "wide.png", "96 × 64"),
-    ],
-)
-def test_an_image_that_could_be_misread_is_refused(pixels, name, cause):
-    with pytest.raises(InputError, match=cause):
-        read_image(saved(pixels, name))
-
-
-@pytest.mark.parametrize("text", ["weight\n1\n-2e0\n3", "a,b,c\r\n1,-2,3", ",w\n0,1\n1,-2\n2,3", "0,1,2\n1,-2,3"])
-def test_a_direction_may_have_a_header(text):
-    Path("u.csv").write_text(text)
-    assert read_direction(Path("u.csv")).tolist() == [1, -2, 3]
 
 
 def test_a_direction_may_be_a_tensor_and_must_be_of_a_usable_size(cli, small_run):

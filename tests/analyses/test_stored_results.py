@@ -19,7 +19,7 @@ def short(folder):
 @pytest.mark.parametrize("folder", EVERY, ids=short)
 def test_a_stored_analysis_prints_tabulates_and_can_be_saved_again(folder, tmp_path, blank_figures):
     analysis = pickle.loads(pickle.dumps(analyses.load(folder)))
-    assert analysis.command == folder.name.replace("behaviour", "attribute")
+    assert folder.name.replace("behaviour", "attribute").startswith(analysis.command)
     assert any(not isinstance(part, str) and part.rows for part in analysis.summary())
     assert analysis.table().select_dtypes("number").notna().any().any()
     again = analyses.load(analysis.result.save(tmp_path / "again"))

@@ -1,3 +1,4 @@
+from . import probes as probes
 from .ablation import plot_ablation as plot_ablation
 from .attribution import plot_attention as plot_attention
 from .attribution import plot_samples as plot_samples

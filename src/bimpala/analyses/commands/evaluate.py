@@ -67,7 +67,7 @@ def evaluate(
 
     name = measure = None
     if behaviour is not None:
-        asking = {"agent": subject.agent, "max_steps": max_steps, "seed": seed, "start_level": chosen.levels[0]}
+        asking = {"agent": subject.agent, "max_steps": max_steps, "seed": seed, "start_level": start_level}
         own = list(chosen) if chosen.listed or kind else None
         name, measure = find_behaviour(behaviour, env, visited=visited, levels=own, **asking)
     settings = chosen.settings() | {"max_steps": max_steps, "seed": seed, "greedy": greedy, "behaviour_name": name}
