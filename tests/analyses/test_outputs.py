@@ -16,8 +16,7 @@ COMMANDS = {
     "decompose": ("--action up", "eigen.decompose"),
     "ablate": ("--levels 1", "eigen.ablate"),
     "probe": ("--sites fc", "probes.Concept.examples"),
-    "explain": ("", "probes.Concept.contrasts"),
-    "compare": ("", "analyses.commands.compare.compare_runs"),
+    "explain": ("", "probes.fit_probe"),
 }
 
 pytestmark = pytest.mark.usefixtures("cli", "blank_figures")

@@ -118,8 +118,6 @@ def load(folder: PathLike) -> Analysis:
         data = upgraded(data, file.parent)
         if data["command"] not in catalogue.names():
             raise InputError(f"{file} is a result of `{data['command']}`, and there is no such command")
-        if hasattr(__import__("sys").modules[catalogue.function(data["command"]).__module__], "COMMAND"):  # TEMPORARY
-            return __import__("bimpala.analyses.results", fromlist=["load"]).load(folder)
         (kind,) = get_args(get_type_hints(catalogue.function(data["command"]))["return"])
         return Analysis(kind.from_json(data), data, file.parent)
     except InputError:

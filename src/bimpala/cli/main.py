@@ -11,7 +11,6 @@ from bimpala.analyses import catalogue
 from bimpala.cli.allocator import keep_freed_memory, lasting_imports
 from bimpala.cli.arguments import Parser, parser_for
 from bimpala.cli.fit import run_fit
-from bimpala.cli.old_arguments import parser_for as old_parser_for
 from bimpala.cli.printing import show
 from bimpala.errors import InputError, RunError, first_line
 
@@ -59,11 +58,7 @@ def _dispatch(argv: list[str]) -> None:
         return run_fit(argv[1:])
     with lasting_imports():
         function = bimpala.report.write_report if name == "report" else catalogue.function(name)
-    if command := getattr(sys.modules[function.__module__], "COMMAND", None):  # TEMPORARY
-        function = command.function
-        options = vars(old_parser_for(name, command).parse_args(argv[1:]))
-    else:
-        options = vars(parser_for(name, function).parse_args(argv[1:]))
+    options = vars(parser_for(name, function).parse_args(argv[1:]))
     as_json = options.pop("json")
     with contextlib.redirect_stdout(sys.stderr):  # stdout carries the result alone, whatever a library prints
         result = function(**options)

@@ -4,7 +4,7 @@ import json
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from bimpala.analyses.results import Analysis
+    from bimpala.analyses.analysis import Analysis
     from bimpala.report.page import Report
 
 

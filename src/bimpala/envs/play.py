@@ -136,12 +136,12 @@ def play_games(
                 i: _Attempt(game, seed, keep_frames) for i, game in islice(waiting, _SIDE_BY_SIDE - len(attempts))
             }
             if not attempts:
-                if not greedy:
-                    agent.warn_if_unsure()
                 return [episodes[i] for i in sorted(episodes)]
             # A stuck agent sees the same frames again and again, so the network is asked only about new ones.
             if puzzled := [attempt for attempt in attempts.values() if attempt.view not in attempt.known]:
                 logits = outputs(agent, frames_of([attempt.game for attempt in puzzled]))[0].numpy()
+                if not greedy:
+                    agent.refuse_q_values()
                 for attempt, row in zip(puzzled, logits, strict=True):
                     attempt.known[attempt.view] = row
             for i, attempt in list(attempts.items()):
