@@ -13,16 +13,17 @@ SITE = "stage0.block0.gate"
 
 
 @pytest.mark.slow
-def test_an_action_is_decomposed_drawn_and_saved(cli, maze):
+def test_an_action_is_decomposed_drawn_and_saved(cli, quickstart_run):
+    agent = bimpala.load(quickstart_run)
     drawn = ("--levels", 2, "--top", 1, "--step", 1, "--connections")
-    data = cli.json("decompose", "maze", "--action", "Left", "--centred", *drawn)
-    rows = maze.logits.weight.detach().double()
-    expected = eigen.decompose(maze, "fc", rows[:3].mean(dim=0) - rows.mean(dim=0))
+    data = cli.json("decompose", quickstart_run, "--action", "Left", "--centred", *drawn, "--out", "o")
+    rows = agent.logits.weight.detach().double()
+    expected = eigen.decompose(agent, "fc", rows[0] - rows.mean(dim=0))
     assert data["values"] == pytest.approx(expected.values.tolist())
     assert 0 < data["residual"] < 1e-5 and data["frames"] == "game" and len(data["connections"]) == 7
-    (folder,) = Path("analyses").glob("*/decompose-fc-action-left-centred-*")
+    folder = Path("o")
     assert json.loads((folder / "result.json").read_text()) == {"format": 2, **data}
-    assert data["weights"] == fingerprint(maze.state_dict())
+    assert data["weights"] == fingerprint(agent.state_dict())
     pictures = {"spectra", "filters", "activations", "top_frames", "connections"}
     assert {file.stem for file in folder.glob("*.png")} == pictures
     torch.testing.assert_close(load_file(folder / "spectrum.safetensors")["filters"], expected.filters)

@@ -12,6 +12,7 @@ from jaxtyping import Shaped
 from bimpala.analyses.behaviours import find_behaviour
 from bimpala.analyses.frames import played_to, read_image
 from bimpala.analyses.subject import Subject
+from bimpala.display.words import counted
 from bimpala.eigen.circuits.decision import VALUE, Policy
 from bimpala.envs import Environment, Episode, play
 from bimpala.envs.actions import action_groups, find_actions
@@ -92,7 +93,7 @@ class Scene:
                 del held[likeliest][max(held[likeliest])]
 
         name = counts.most_common(1)[0][0] if action is None else str(action).strip()
-        where = f"of {levels}"
+        where = f"of {counted(len(levels), 'level')} from {levels.levels[0]:,}"
         if name.lower() == VALUE:
             tickets = {ticket: frame for own in held.values() for ticket, frame in own.items()}
         else:
@@ -103,7 +104,7 @@ class Scene:
             where += f" on which {group} is likeliest"
         frames = np.stack([tickets[ticket] for ticket in sorted(tickets)[:most]])
         settings = levels.settings() | {"max_steps": max_steps}
-        return cls(frames, f"over {len(frames):,} frames {where}", settings, action=name)
+        return cls(frames, f"over {counted(len(frames), 'frame')} {where}", settings, action=name)
 
 
 @dataclass(frozen=True)

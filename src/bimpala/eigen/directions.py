@@ -167,15 +167,18 @@ def _read_tensor(path: Path) -> Float[np.ndarray, "..."]:
 
 
 def _read_text(path: Path) -> Float[np.ndarray, " out"]:
-    text = path.read_text("utf-8-sig").strip()
+    lines = path.read_text("utf-8-sig").strip().splitlines()
+    if lines and _HEADER.match(lines[0]):
+        lines = lines[1:]
+    if not lines:
+        raise ValueError("it holds no numbers")
     delimiter = "," if path.suffix.lower() == ".csv" else None
     advice = (
         "give one row or one column of numbers, with decimal points and without row labels, "
         f"separated by {'commas' if delimiter else 'spaces (or by commas, in a .csv file)'}"
     )
-    header_lines = 1 if _HEADER.match(text) else 0
     try:
-        numbers = np.loadtxt(text.splitlines(), delimiter=delimiter, quotechar='"', skiprows=header_lines, ndmin=1)
+        numbers = np.loadtxt(lines, delimiter=delimiter, quotechar='"', ndmin=1)
     except ValueError as error:
         raise ValueError(f"{str(error).partition(' at row')[0][:70]}: {advice}") from error
     if numbers.ndim != 1:

@@ -85,7 +85,7 @@ class LayerSpectrum(Result, Spectrum):
         if not isinstance(model, MLP) or not model.input_names:
             return found
         top = spectrum.top(found.shown)
-        eigenvectors = (top.filters * model.scale.cpu()).tolist()
+        eigenvectors = (top.filters * model.get_buffer("scale").cpu()).tolist()
         return replace(found, inputs=model.input_names, eigenvectors=eigenvectors, constants=top.offsets.tolist())
 
     def summary(self) -> Parts:

@@ -68,7 +68,8 @@ def factors(gate: Gate) -> Factors:
         readout = torch.eye(len(left), dtype=torch.float64)
     else:
         squared = rows(gate.edit.filters, gate.edit.offsets)
-        left, right, readout = torch.cat([left, squared]), torch.cat([right, squared]), as_float64(gate.edit.mix)
+        left, right = torch.cat([left, squared]), torch.cat([right, squared])
+        readout = as_float64(gate.edit.mix)
     if not (left.sum() + right.sum() + readout.sum()).isfinite():
         raise InputError("this layer has weights that are not finite")
     return Factors(left, right, readout, gate.left.weight.shape[1:])

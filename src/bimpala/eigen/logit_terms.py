@@ -15,7 +15,8 @@ from bimpala.envs.play import outputs
 from bimpala.nn.sites import Network
 
 Term = tuple[str, int]  # an action, and a place in its spectrum
-TOP, _BATCH = 8, 32
+TOP = 8
+_BATCH = 32
 
 
 class LogitTerms:

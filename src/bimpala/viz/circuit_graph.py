@@ -20,7 +20,8 @@ from bimpala.viz.style import NEGATIVE, NEUTRAL, POSITIVE
 Point = tuple[float, float]
 _ACROSS, _DOWN = 1.85, 1.5  # from one tile to the next, where a tile's side is 1
 _HALF = 0.58  # from a tile's centre to where its lines end
-_LEAST_SHARE, _WIDEST = 0.2, 8  # a line's share of its target's inflow, and the widest one in points
+_LEAST_SHARE = 0.2  # of its target's inflow, for a line to be drawn
+_WIDEST = 8  # points
 _LEAST_WINDOW = 20  # pixels
 _PLACE = "#ff2bd6"
 _MARKS = {"mouse": "o", "cheese": "D"}
@@ -53,7 +54,7 @@ def draw_graph(axis: Axes, found: Circuit, maze: Maze | None) -> None:
         axis.text((i + 0.5) * _ACROSS, 0.12, nodes[0].filter.layer, size=11, weight="bold", va="center", **_TEXT)
         for node in nodes:
             _node(axis, found, node, places[node.name], maps[node.name].numpy(), maze)
-    others = sum(found.counts.values()) - len(found.kept)
+    others = found.all_nodes - len(found.kept)
     words = {
         PIXELS: "pixels" if found.pixels.ndim == 2 else "the inputs",
         BIASES: "biases",
@@ -68,10 +69,11 @@ def draw_graph(axis: Axes, found: Circuit, maze: Maze | None) -> None:
 
 
 def _caption(found: Circuit, maze: Maze | None) -> str:
-    placed = " at one place (the pink box)" * any(node.place for node in found.kept)
+    placed = " at one place (the pink box)" if any(node.place for node in found.kept) else ""
     read = "pixels" if found.is_picture else "inputs"
-    marks = "\nThe ring is the mouse, the diamond the cheese, and places are in cells." * (maze is not None)
-    marks += " Filter 7.1 is eigenfilter 1 of channel 7." * any(node.filter.kind == "filter" for node in found.kept)
+    marks = "\nThe ring is the mouse, the diamond the cheese, and places are in cells." if maze else ""
+    if any(node.filter.kind == "filter" for node in found.kept):
+        marks += " Filter 7.1 is eigenfilter 1 of channel 7."
     return (
         f"Which filters carried it. A tile is a node: one filter{placed}, with what it carries and the {read} it reads."
         f"\nA wider line carries more, and a pale one comes from biases or the remainder. Only the strongest are drawn."

@@ -22,28 +22,36 @@ from bimpala.viz.pixel_maps import lay_over
 from bimpala.viz.png import Picture
 from bimpala.viz.style import CONTROL, MAIN, NEGATIVE, NEUTRAL, POSITIVE, grid, show_frame
 
-SHOWN, IN_A_LAYER, IN_THE_LAST = 10, 4, 3
-_MOST_BARS, _WIDTH, _TOP = 10, 14.0, 3.45
+SHOWN = 10  # nodes before the last layer
+IN_A_LAYER = 4
+IN_THE_LAST = 3
+_MOST_BARS = 10
+_WIDTH = 14.0  # inches
+_TOP = 3.45  # inches for the upper row
 
 
 def plot_circuit(found: Circuit, *, maze: Maze | None = None) -> Figure:
     """Above: the frame, its pixel map, the policy and the test. Below: the strongest nodes, by depth.
 
     Args:
-        maze: What the frame shows, to name its parts and the nodes' places.
+        found: What `eigen.circuit` or `eigen.mean_circuit` gave.
+        maze: What the frame shows, to name its parts and the nodes' places. By default, the circuit's own.
     """
+    maze = maze or found.maze
     sketch = found.pruned(shown_nodes(found))
     width, height = graph_size(sketch)
     height *= min(_WIDTH / width, 1.25)
     figure = Picture(figsize=(_WIDTH, _TOP + height + 1.1), layout="constrained")
     rows = figure.add_gridspec(2, 1, height_ratios=(_TOP - 0.6, height))
-    mapped = found.is_picture
-    widths = [1.25, 1.25] * mapped + [0.8] * (maze is not None or not mapped) + [0.8, 0.8]
+    has_parts = maze is not None or not found.is_picture
+    widths = [0.8, 0.8, 0.8] if has_parts else [0.8, 0.8]
+    if found.is_picture:
+        widths = [1.25, 1.25, *widths]
     cells = rows[0].subgridspec(1, len(widths), width_ratios=widths)
     panels = (figure.add_subplot(cells[i]) for i in range(len(widths)))
-    if mapped:
+    if found.is_picture:
         _frames(next(panels), next(panels), found, maze)
-    if maze is not None or not mapped:
+    if has_parts:
         _bars(next(panels), _sources(found, maze), "What each part\nadds to the output")
     _policy(next(panels), found)
     _test(next(panels), found, found.interventions)
@@ -53,7 +61,13 @@ def plot_circuit(found: Circuit, *, maze: Maze | None = None) -> Figure:
 
 
 def plot_circuit_filters(found: Circuit, frames: UInt8[np.ndarray, "frame 64 64 3"], *, count: int = 6) -> Figure:
-    """A row for each filter of the figure: where it looks here, and the `frames` that excite it most."""
+    """A row for each filter of the figure: where it looks here, and the `frames` that excite it most.
+
+    Args:
+        found: The circuit of a picture.
+        frames: Those to search.
+        count: How many of them to draw for each filter.
+    """
     strongest: dict[Filter, Node] = {}
     for node in shown_nodes(found):
         strongest.setdefault(node.filter, node)
@@ -71,7 +85,8 @@ def plot_circuit_filters(found: Circuit, frames: UInt8[np.ndarray, "frame 64 64 
             mark_cell(first, list(node.place), cells, found.geometry)
         own = peaks[node.name]
         for rank, axis in enumerate(others):
-            title = "it is most active on\n" * (rank == 0) + f"{own.values[rank]:+.3g}"
+            lead = "it is most active on\n" if rank == 0 else ""
+            title = f"{lead}{own.values[rank]:+.3g}"
             show_frame(axis, np.asarray(frames[int(own.indices[rank])]), title, found.geometry)
             mark_cell(axis, own.places[rank].tolist(), cells, found.geometry, 32)
     return figure

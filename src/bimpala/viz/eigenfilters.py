@@ -26,7 +26,11 @@ MAX_PANELS = 32
 
 
 def plot_spectra(spectra: Mapping[str, Spectrum]) -> Figure:
-    """Each named direction's eigenvalues, and how quickly they add up to Σ|λ|."""
+    """Each named direction's eigenvalues, and how quickly they add up to Σ|λ|.
+
+    Args:
+        spectra: By the title to give it, the spectrum of one direction.
+    """
     check_range("the number of spectra", len(spectra), 1, MAX_PANELS)
     columns = min(len(spectra) + 1, 4)
     figure, axes = grid(len(spectra) // columns + 1, columns, (3.1, 2.9))
@@ -55,6 +59,8 @@ def plot_filters(spectrum: Spectrum, *, count: int = 4, input_shape: tuple[int, 
     """The top eigenfilters, with a tile for each input channel, in reading order.
 
     Args:
+        spectrum: Of one direction.
+        count: How many eigenfilters to draw.
         input_shape: For a fully connected layer, the [channel, h, w] that its input was flattened from.
     """
     top = _top(spectrum, count)
@@ -71,7 +77,8 @@ def plot_filters(spectrum: Spectrum, *, count: int = 4, input_shape: tuple[int, 
 
 def plot_inputs(spectrum: Spectrum, names: Sequence[str], scale: Tensor, *, count: int = 4) -> Figure:
     """An MLP's top eigenvectors, over its named inputs after their `scale`. Each adds λ(f·x + constant)²."""
-    top, factors = _top(spectrum, count), scale.cpu().expand(len(names)).tolist()
+    top = _top(spectrum, count)
+    factors = scale.cpu().expand(len(names)).tolist()
     labels = [name if factor == 1 else f"{name} × {factor:g}" for name, factor in zip(names, factors, strict=True)]
     figure, axes = grid(1, len(top.values), (3.1, 1.3 + 0.25 * min(len(names), 60)), sharex=True)
     for i, axis in enumerate(axes[0]):
@@ -98,7 +105,10 @@ def plot_activations(
     """The top eigenfilters' activations over a frame, and below them their signed contributions.
 
     Args:
+        spectrum: Of one direction.
         x: The layer's input on this frame, without a batch axis.
+        frame: The picture to draw them over.
+        count: How many eigenfilters to draw.
         input_shape: As in `plot_filters`. A fully connected filter has one activation, so its map shows what each
             cell of the input adds to that.
         geometry: For an agent with a crop or a stride, its `geometry`.
@@ -147,7 +157,8 @@ def plot_responses(
         peaks: For the signs 1 and −1, what `top_frames` found in `frames`.
         field: The side of the filters' receptive field, in pixels.
     """
-    count, geometry = peaks[1].indices.shape[1], peaks[1].geometry
+    count = peaks[1].indices.shape[1]
+    geometry = peaks[1].geometry
     figure, axes = grid(len(maps), 1 + 2 * count, (1.45, 2.1), width_ratios=[1.5] + [1] * 2 * count)
     for i, (first, *tiles) in enumerate(axes):
         _overlay(first, frame, maps[i], float(maps[i].abs().max()), geometry, landmarks)
@@ -156,29 +167,29 @@ def plot_responses(
             found = peaks[sign]
             activation = float(found.activations[i, rank])
             axis.set_axis_off()
+            word = "positive" if sign > 0 else "negative"
             if activation * sign > 0:
-                title = f"most {'positive' if sign > 0 else 'negative'}\n" * (rank == 0) + f"{activation:+.3g}"
+                title = f"most {word}\n{activation:+.3g}" if rank == 0 else f"{activation:+.3g}"
                 show_frame(axis, frames[int(found.indices[i, rank])], title, geometry)
                 axis.title.set_color(POSITIVE if sign > 0 else NEGATIVE)
                 mark_cell(axis, found.positions[i, rank].tolist(), found.grid, geometry, field)
             elif rank == 0:
-                axis.text(
-                    0.5,
-                    0.5,
-                    f"never {'positive' if sign > 0 else 'negative'}\nin these frames",
-                    ha="center",
-                    fontsize=9,
-                )
+                axis.text(0.5, 0.5, f"never {word}\nin these frames", ha="center", fontsize=9)
     return figure
 
 
 def plot_top_frames(found: TopFrames, frames: UInt8[np.ndarray, "frame 64 64 3"]) -> Figure:
-    """A row of frames for each eigenfilter, each with its peak activation, and a box where the peak is."""
+    """A row of frames for each eigenfilter, each with its peak activation, and a box where the peak is.
+
+    Args:
+        found: What `eigen.top_frames` gave.
+        frames: Those that it searched.
+    """
     terms, ranks = found.indices.shape
     check_range("the number of eigenfilters or frames a row", max(terms, ranks), 1, MAX_PANELS)
     figure, axes = grid(terms, ranks, (1.5, 1.65))
     for (i, rank), axis in np.ndenumerate(axes):
-        name = f"{'eigenvector' if found.grid == (1, 1) else 'eigenfilter'} {i}: " * (rank == 0)
+        name = f"{'eigenvector' if found.grid == (1, 1) else 'eigenfilter'} {i}: " if rank == 0 else ""
         title = f"{name}{found.activations[i, rank]:+.3g}"
         show_frame(axis, np.asarray(frames[int(found.indices[i, rank])]), title, found.geometry)
         mark_cell(axis, found.positions[i, rank].tolist(), found.grid, found.geometry)
@@ -198,7 +209,8 @@ def mark_cell(axis: Axes, position: list[int], cells: tuple[int, int], geometry:
 
 def show_map(axis: Axes, values: Float[Tensor, "h w"], limit: float, geometry: Geometry) -> AxesImage:
     """Draw a signed map in a frame's coordinates. A map of one number fills the frame."""
-    (top, bottom), (left, right), limit = *map(geometry.edges, values.shape), limit or 1
+    (top, bottom), (left, right) = map(geometry.edges, values.shape)
+    limit = limit or 1
     edges = (left, right, bottom, top) if values.numel() > 1 else (-0.5, 63.5, 63.5, -0.5)
     image = axis.imshow(values, cmap=SIGNED, vmin=-limit, vmax=limit, extent=edges, interpolation="nearest")
     low, high = geometry.margin - 0.5, 63.5 - geometry.margin

@@ -71,9 +71,9 @@ def decompose(
         why = early.no_game or f"{site} has no map over a picture"
         raise InputError(f"--level, --step and --connections need a frame to draw on, and {why}")
 
-    settings = {"site": site, "direction": name, "direction_fingerprint": fingerprint({"direction": vector})}
+    settings = early.settings() | (scene.settings if scene else {})
+    settings |= {"site": site, "direction": name, "direction_fingerprint": fingerprint({"direction": vector})}
     settings |= {"centred": centred, "top": top, "with_connections": connections, "seed": seed}
-    settings |= early.settings() | (scene.settings if scene else {})
     destination = subject.destination(["decompose", site, name], settings, out)
 
     labels = {"direction": name, "shown": top, "no_game": early.no_game, "weights": subject.weights}

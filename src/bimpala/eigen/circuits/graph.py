@@ -13,8 +13,17 @@ from bimpala.eigen.circuits.tracer import Trace, Tracer
 
 PIXELS, BIASES, REMAINDER, OUTPUT = "pixels", "biases", "remainder", "output"
 NODE_COLUMNS = (
-    *("node", "filter", "site", "channel", "index", "eigenvalue"),
-    *("row", "column", "score", "place", "attribute"),
+    "node",
+    "filter",
+    "site",
+    "channel",
+    "index",
+    "eigenvalue",
+    "row",
+    "column",
+    "score",
+    "place",
+    "attribute",
 )
 Edge = tuple[str, str]  # the names of its source and its target
 Scores = Float[Tensor, "channel term h w"]
@@ -44,12 +53,10 @@ class Node:
 
     def to_json(self) -> dict[str, Any]:
         """Its row in a circuit's table, whose columns are `NODE_COLUMNS`."""
-        own = self.filter
         row, column = self.place or (None, None)
-        names = (self.name, own.name, own.site, own.channel, own.index, own.eigenvalue)
-        return dict(
-            zip(NODE_COLUMNS, (*names, row, column, self.score, self.place_in_words, self.attribute), strict=True)
-        )
+        where = {"row": row, "column": column, "place": self.place_in_words}
+        names = {"node": self.name, "filter": self.filter.name}
+        return names | vars(self.filter) | where | {"score": self.score, "attribute": self.attribute}
 
     @property
     def slot(self) -> tuple[int, int]:

@@ -16,7 +16,8 @@ from bimpala.eigen.circuits.tracer import Frames, Tracer
 
 Masks = Mapping[str, Bool[Tensor, "batch channel term h w"]]
 DRAWS = 8  # of random nodes: at least this many, and one for each frame
-KNOCKED_OUT, AT_A_TIME = 20, 5
+KNOCKED_OUT = 20
+AT_A_TIME = 5
 
 
 @dataclass(frozen=True)

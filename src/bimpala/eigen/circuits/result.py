@@ -123,7 +123,7 @@ class Circuit(Result):
     def figures(self) -> Figures:
         if self.workings is None:
             return {}
-        figures: Figures = {"circuit": lambda: viz.plot_circuit(self, maze=self.maze)}
+        figures: Figures = {"circuit": lambda: viz.plot_circuit(self)}
         if (gallery := self.gallery) is not None:
             figures["filters"] = lambda: viz.plot_circuit_filters(self, gallery)
         return figures

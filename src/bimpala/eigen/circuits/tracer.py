@@ -22,7 +22,8 @@ from bimpala.nn.sites import Network, part
 
 Frames = Shaped[Tensor, "batch ..."]
 Change = Callable[[str, Nodes], Nodes]
-_NODES_A_BATCH, _LARGEST_BATCH = 2**20, 256
+_NODES_A_BATCH = 2**20
+_LARGEST_BATCH = 256
 _TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4}  # of the parts' total size: far more than rounding
 
 
