@@ -26,7 +26,7 @@ pytest:
 # The speeds and sizes in docs/benchmarks.md. It needs a machine that is doing nothing else.
 benchmarks: install .venv/.benchmarks
 	for name in quickstart training behaviour behaviour_frames replay history recording gymnasium_tasks field \
-		eigen_spectra eigen_ablations probes report; do $(BIN)/python benchmarks/$$name.py || exit; done
+		eigen_spectra eigen_ablations probes report start_up; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 # Without a GPU, the tests are skipped and say so, and the benchmark does not run.
 gpu-check: install .venv/.benchmarks
@@ -37,8 +37,8 @@ gpu-check: install .venv/.benchmarks
 install: .venv/.installed system-libraries
 
 .venv/.installed: pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit(None if (3, 10) <= sys.version_info[:2] <= (3, 12) else \
-		"bimpala needs Python 3.10 to 3.12: choose one with make PYTHON=python3.12")'
+	@$(PYTHON) -c 'import sys; sys.exit(None if (3, 10) <= sys.version_info[:2] <= (3, 14) else \
+		"bimpala needs Python 3.10 to 3.14: choose one with make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.[test]'
 	touch $@
@@ -47,9 +47,12 @@ install: .venv/.installed system-libraries
 	$(BIN)/pip install --constraint constraints.txt --editable '.[benchmarks]'
 	touch $@
 
+# ProcGen needs these, on Linux. It has no build for ARM.
 system-libraries:
+ifeq ($(shell uname -sm),Linux x86_64)
 	@$(PYTHON) -c 'import ctypes; [ctypes.CDLL(name) for name in ("libGL.so.1", "libglib-2.0.so.0")]' 2>/dev/null \
 		|| sh scripts/apt_install.sh libgl1 libglib2.0-0
+endif
 
 # Without a browser, the tests that need one are skipped.
 browser:

@@ -24,7 +24,8 @@ class Forked(subprocess.Popen):
     def __init__(self, args, **options):
         words = [] if isinstance(args, str) else [str(word) for word in args]
         is_python = words[:1] == [sys.executable] and (words[1] in ("-m", "-c") or words[1].endswith(".py"))
-        if is_python and not options.get("pass_fds") and not torch.cuda.is_available():  # CUDA does not survive a fork
+        can_fork = sys.platform == "linux" and not torch.cuda.is_available()  # neither CUDA nor macOS survives a fork
+        if is_python and can_fork and not options.get("pass_fds"):
             options["preexec_fn"] = partial(_run_and_exit, words[1:], options.get("env"))
             options["restore_signals"] = False
         super().__init__(args, **options)
@@ -55,7 +56,7 @@ def _run_and_exit(words, environment):
 def _let_go_of_pipes():
     """`Popen` waits until one of them closes. Their numbers stay taken, since objects of the parent still hold them."""
     nowhere = os.open(os.devnull, os.O_RDWR)
-    for descriptor in [int(path.name) for path in Path("/proc/self/fd").iterdir()]:
+    for descriptor in [int(path.name) for path in Path("/dev/fd").iterdir()]:
         with contextlib.suppress(OSError):  # the listing's own has closed
             if descriptor > 2 and stat.S_ISFIFO(os.fstat(descriptor).st_mode):
                 os.dup2(nowhere, descriptor)

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from training import ROOT, TINY
+from training import ROOT, SMALL
 
 
 @pytest.mark.slow
@@ -18,12 +18,15 @@ def test_a_wheel_trains_attributes_and_reports_away_from_the_checkout(tmp_path):
     install = ["install", "--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--target", site, source]
     subprocess.run([sys.executable, "-m", "pip", *install], check=True)
     shutil.rmtree(source)
+    package = ROOT / "src" / "bimpala"
+    needed = [file.relative_to(package) for pattern in ("*.pyi", "tiles.*") for file in package.rglob(pattern)]
+    assert [file for file in needed if "__pycache__" not in file.parts and not (site / "bimpala" / file).exists()] == []
 
     program = f"""
 import bimpala
 from bimpala.cli import main
 assert bimpala.__file__.startswith({str(site)!r}) and bimpala.load("maze_relu").options["gate"] == "relu"
-assert main(["fit", *{TINY!r}, "--run_dir=run"]) == 0
+assert main(["fit", *{SMALL!r}, "--run_dir=run"]) == 0
 assert main(["report", "run", "--out=report.html", "--level=1", "--max_steps=2"]) == 0
 assert main(["attribute", "run", "--top=1", "--json"]) == 0
 """

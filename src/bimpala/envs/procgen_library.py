@@ -141,8 +141,8 @@ def _installed() -> type[Engine] | None:
 
 
 def _missing(what: str) -> str:
-    if platform.machine() != "x86_64":
-        remedy = f"it has no build for {platform.machine()}"
+    if (platform.system(), platform.machine()) != ("Linux", "x86_64") or sys.version_info >= (3, 14):
+        remedy = "it needs Linux on x86-64, with Python 3.10 to 3.13"
     elif sys.version_info >= (3, 13):
         remedy = "pip install procgen-gym==0.1.1"
     elif sys.version_info >= (3, 11):

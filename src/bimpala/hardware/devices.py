@@ -31,7 +31,7 @@ def find_device(name: str | torch.device) -> torch.device:
 
 def cpu_name() -> str:
     """The CPU's model. Virtual machines give many kinds of CPU the same name."""
-    return str(torch.cpu.get_capabilities()["cpu_name"])
+    return torch.cpu.get_capabilities().get("cpu_name") or "an unnamed CPU"
 
 
 def cpu_features() -> str:
