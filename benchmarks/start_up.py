@@ -35,7 +35,7 @@ def main():
         file = Path(folder, "agent.safetensors")
         agent = bimpala.Agent(channels=16, hidden=32, stride=4)
         agent.origin = Origin(ProcGen(backgrounds=False).as_task(), 0)
-        agent.save(file)
+        bimpala.save(agent, file)
         for repeat in range(repeats):
             torch_alone.append(cpu_seconds("-c", "import torch"))
             out = Path(folder, str(repeat))

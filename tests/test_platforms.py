@@ -76,7 +76,7 @@ def test_the_quickstart_is_trained_with_a_worker_and_analysed(cli, run, command)
 @pytest.mark.usefixtures("elsewhere")
 def test_a_gymnasium_task_trains(train):
     small = ["--data.num_envs=4", "--data.rollout_steps=8", "--data.minibatch_size=32", "--total_steps=64"]
-    run = train(*small, "--data.workers=0", "--held_out=null", base=["--env=CartPole-v1"])
+    run = train(*small, "--data.workers=0", "--held_out=null", base=["--config=gymnasium", "--data.env.id=CartPole-v1"])
     assert bimpala.load(run).origin.steps == 64
 
 
