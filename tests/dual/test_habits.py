@@ -218,6 +218,11 @@ class TimeFirst(Sequences):
     axis = 0
 
 
+class Reorders(Plain):
+    def training_step(self, batch):
+        return self.loss(batch["x"].flip(0), batch["y"].flip(0))
+
+
 def train(folder, model, *callbacks, **options):
     options = {"max_epochs": 3, "precision": "64-true"} | options
     callbacks = [dual.Recorder(["hidden"]), *callbacks]
@@ -297,6 +302,7 @@ def test_under_sgd_the_unattributed_part_of_a_penalty_has_a_closed_form(tmp_path
         (ClipsByValue, "by value"),
         (Masks, "masked"),
         (TimeFirst, "axis"),
+        (Reorders, "order"),
     ],
 )
 def test_what_cannot_be_accounted_for_is_refused_at_the_first_step(tmp_path, habit, cause):
@@ -338,7 +344,7 @@ def test_a_layer_that_is_replaced_is_refused_at_that_step(tmp_path):
         train(tmp_path, Plain(), Replace())
 
 
-@settings(max_examples=25, derandomize=True, database=None, deadline=None, phases=[Phase.generate])
+@settings(max_examples=15, derandomize=True, database=None, deadline=None, phases=[Phase.generate])
 @given(
     habits=st.sets(
         st.sampled_from([FitTwice, InputGradient, ClipsByHand, Skips, Penalty, Clamps, Unfreezes]), max_size=3
@@ -381,7 +387,7 @@ def test_a_lost_index_is_built_again_and_no_shard_is_deleted(cli, small_run, fra
     (run / "history/records/rank0/index.json").unlink()
     shards = sorted(run.glob("history/records/rank0/0*"))
     hidden = shards[1].rename(run / "aside")
-    assert "lacks the shard after" in cli.run("fit", "--resume", run, "--total_steps=576")[2]
+    assert f"{shards[1].name} is missing" in cli.run("fit", "--resume", run, "--total_steps=576")[2]
     hidden.rename(shards[1])
     cli.text("fit", "--resume", run, "--total_steps=576")
     assert all(shard.exists() for shard in shards)

@@ -1,7 +1,10 @@
 """`dual.record` on plain loops."""
 
 import copy
+import io
 import shutil
+import sys
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +19,7 @@ from torch.optim import SGD, Adam, AdamW, RMSprop
 import bimpala
 from bimpala import InputError, dual
 from bimpala.dual.recording import recording
+from bimpala.dual.recording.columns import Batch
 from bimpala.hardware.tf32 import TF32
 from bimpala.ppo import PPO, Rollouts
 
@@ -219,6 +223,11 @@ def beside_a_saliency_and_a_copy(network, optimizer, ids):
     optimizer.step()
 
 
+def before_an_actors_loss_that_passes_through_it(network, optimizer, ids):
+    update(network, optimizer, ids)
+    network(X[:3])[1].mean().backward()
+
+
 def under_the_newer_tf32_api(network, optimizer, ids):
     with TF32().applied():
         torch.backends.cuda.matmul.fp32_precision = "tf32"
@@ -226,7 +235,14 @@ def under_the_newer_tf32_api(network, optimizer, ids):
 
 
 @pytest.mark.parametrize(
-    "step", [with_a_closure, after_a_discarded_pass, beside_a_saliency_and_a_copy, under_the_newer_tf32_api]
+    "step",
+    [
+        with_a_closure,
+        after_a_discarded_pass,
+        before_an_actors_loss_that_passes_through_it,
+        beside_a_saliency_and_a_copy,
+        under_the_newer_tf32_api,
+    ],
 )
 def test_a_habit_that_changes_no_weight_changes_no_score(tmp_path, plain, step):
     np.testing.assert_allclose(scores(ask(tmp_path, train(tmp_path, Policy(), step=step))), scores(plain), atol=1e-6)
@@ -287,22 +303,190 @@ def test_a_killed_loop_opens_at_its_last_saved_step_and_goes_on_from_there(tmp_p
     with pytest.raises(InputError, match="resume=True"):
         train(killed, network)
     with pytest.raises(InputError, match=r"bimpala\.load"):
-        train(killed, Policy(), resume=True)
+        train(killed, train(tmp_path / "other", Policy(), SGD, epochs=1), resume=True)
     answer = ask(killed, train(killed, network, epochs=1, resume=True))
     assert (answer.coverage.first, answer.coverage.last) == (0, 12) and answer.residual < 1e-2
 
 
-def test_the_size_is_said_first_and_the_budget_is_kept(tmp_path, capsys):
-    def size(folder):
-        return sum(file.stat().st_size for file in folder.glob("history/records/rank0/0*"))
+def test_a_resume_from_earlier_weights_sets_the_later_steps_aside(tmp_path):
+    network = train(tmp_path, Policy(), epochs=1)
+    earlier = copy.deepcopy(network)
+    train(tmp_path, network, epochs=2, resume=True)
+    train(tmp_path, earlier, partial(SGD, lr=0.1), epochs=1, resume=True)
+    assert ask(tmp_path, earlier).coverage.last == 8
+    aside = ask(tmp_path / "abandoned-0", bimpala.load(tmp_path / "abandoned-0", into=Policy()))
+    assert (aside.coverage.first, aside.coverage.last) == (4, 12)
+    assert aside.output == pytest.approx(first_action(*network(X)).mean().item(), abs=1e-6)
 
-    train(tmp_path / "all", Policy(), steps=12)
-    assert "Recording body.0, pi, v: about " in capsys.readouterr().err
-    network = train(tmp_path / "few", Policy(), budget=20_000, steps=1000)
-    assert "the budget of 20.0 kB keeps the last" in capsys.readouterr().err
-    assert size(tmp_path / "few") <= 20_000 < size(tmp_path / "all")
-    answer = ask(tmp_path / "few", network)
+
+def test_a_kill_between_the_first_shard_and_its_network_leaves_a_run_that_resumes(tmp_path):
+    def step(network, optimizer, ids):
+        shutil.copy(tmp_path / "agent.safetensors", tmp_path / "first")
+        update(network, optimizer, ids)
+
+    train(tmp_path, Policy(), step=step, epochs=1)
+    (tmp_path / "first").replace(tmp_path / "agent.safetensors")
+    network = train(tmp_path, bimpala.load(tmp_path, into=Policy()), epochs=1, resume=True)
+    assert ask(tmp_path, network).residual < 1e-2
+
+
+def test_a_resume_with_another_optimisers_momentum_still_adds_up(tmp_path):
+    network = train(tmp_path, Policy(), epochs=1)
+    optimizer = ADAM(network.parameters())
+    weights = copy.deepcopy(network.state_dict())
+    update(network, optimizer, BATCHES[0])
+    network.load_state_dict(weights)
+    with pytest.warns(UserWarning, match="momentum"):
+        answer = ask(tmp_path, train(tmp_path, network, optimizer, epochs=1, resume=True))
+    assert answer.residual < 1e-2 and abs(answer.unattributed) > 1e-4
+
+
+@pytest.mark.filterwarnings("ignore:.*(unattributed|no sample's)")
+def test_wherever_ctrl_c_lands_the_finished_steps_open(tmp_path, monkeypatch):
+    def calls_until(folder, limit):
+        """Trains five steps and saves. The fifth step closes a shard."""
+        calls = []
+
+        def count(frame, event, _):
+            if event == "call" and ("dual" in frame.f_code.co_filename or "optim" in frame.f_code.co_filename):
+                calls.append(frame)
+                if len(calls) == limit:
+                    raise KeyboardInterrupt
+
+        network = nn.Sequential(nn.Linear(4, 3))
+        optimizer = ADAM(network.parameters())
+        with suppress(KeyboardInterrupt), torch.enable_grad(), dual.record(network, optimizer, folder) as history:
+            for step in range(5):
+                sys.setprofile(count if step == 4 else None)
+                history.batch(BATCHES[0] + 4 * step)
+                optimizer.zero_grad()
+                network(X[:4]).square().mean().backward()
+                optimizer.step()
+            sys.setprofile(None)
+        return len(calls)
+
+    monkeypatch.setattr(recording, "_SHARD_STEPS", 5)
+    calls = calls_until(tmp_path / "whole", 0)
+    for limit in range(1, calls, calls // 24):
+        folder = tmp_path / str(limit)
+        calls_until(folder, limit)
+        network = bimpala.load(folder, into=nn.Sequential(nn.Linear(4, 3)))
+        (answer,) = dual.attribute(folder, dual.layer_output(network, "0", X[:1], 0))
+        assert answer.coverage.last in (4, 5) and answer.samples == 4 * answer.coverage.last
+        assert answer.residual < 1e-3
+
+
+def test_past_its_budget_a_loop_stops_with_every_step_and_resumes_with_a_larger_one(tmp_path):
+    network = Policy()
+    with pytest.raises(InputError, match="larger `budget`"):
+        train(tmp_path, network, budget=20_000)
+    stopped = ask(tmp_path, network).coverage
+    assert stopped.first == 0 < stopped.last < 12
+    resumed = ask(tmp_path, train(tmp_path, network, epochs=1, resume=True)).coverage
+    assert (resumed.first, resumed.last) == (0, stopped.last + 4)
+
+    with pytest.raises(InputError, match="would take about"):
+        train(tmp_path / "long", Policy(), budget=20_000, steps=1000)
+    network = train(tmp_path / "long", Policy(), budget=20_000, steps=1000, drop_oldest=True)
+    assert sum(file.stat().st_size for file in tmp_path.glob("long/history/records/rank0/0*")) <= 20_000
+    answer = ask(tmp_path / "long", network)
     assert 0 < answer.coverage.first < answer.coverage.last == 12 and answer.residual < 1e-2
+
+
+def test_saving_again_rewrites_no_part_of_the_history_and_a_long_text_is_stored_once(tmp_path):
+    def files():
+        return {file: file.stat().st_mtime_ns for file in tmp_path.glob("history/records/rank0/*")}
+
+    network = Policy()
+    optimizer = ADAM(network.parameters())
+    notes = ["x" * 100_000] + 23 * ["short"]
+    with dual.record(network, optimizer, tmp_path) as history:
+        for _ in range(2):
+            before = files()
+            history.batch(np.arange(24), note=notes)
+            update(network, optimizer, torch.arange(24))
+            history.save()
+            assert before.items() < files().items()
+    assert Batch.of(np.arange(24), {"note": notes}).nbytes < 1000
+    assert max(file.stat().st_size for file in files()) < 120_000
+    assert ask(tmp_path, network).table("sample")["note"].tolist() == notes
+
+
+def test_copies_and_pickles_of_a_recorded_network_hold_nothing_of_the_recorder(tmp_path, plain):
+    def step(network, optimizer, ids):
+        torch.save(network, saved := io.BytesIO())
+        assert b"bimpala" not in saved.getvalue()
+        assert not any(layer._forward_hooks or layer._forward_pre_hooks for layer in copy.deepcopy(network).modules())
+        update(network, optimizer, ids)
+
+    network = train(tmp_path, Policy(), step=step)
+    assert [set(vars(layer)) for layer in network.modules()] == [set(vars(layer)) for layer in Policy().modules()]
+    np.testing.assert_allclose(scores(ask(tmp_path, network)), scores(plain), atol=1e-6)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_step_that_a_grad_scaler_skips_gives_its_samples_no_credit(tmp_path, fused):
+    def step(network, optimizer, ids):
+        optimizer.zero_grad()
+        scaler.scale(losses(network, ids).mean() * (torch.inf if 4 in ids else 1)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    scaler = torch.amp.GradScaler("cpu")
+    answer = ask(tmp_path, train(tmp_path, Policy(), partial(ADAM, fused=fused), step))
+    assert answer.residual < 1e-2 and answer.unattributed == 0
+    assert answer.table("sample")["sample"].tolist() == [*range(4), *range(13, 24)]
+
+
+@pytest.mark.parametrize("column", ["episode", "colour", "observation"])
+@pytest.mark.parametrize("resumed", [False, True])
+def test_an_id_that_names_two_samples_is_refused(tmp_path, column, resumed):
+    network = train(tmp_path, Policy(), epochs=resumed)
+    ids = BATCHES[0]
+    with dual.record(network, ADAM(network.parameters()), tmp_path, resume=True) as history:
+        if not resumed:
+            history.batch(ids, **columns(ids))
+            history.batch(ids, **columns(ids) | {"advantage": 0.5})
+        with pytest.raises(InputError, match=f"id 0 has come before with another `{column}`"):
+            history.batch(ids, **columns(ids) | {column: columns(ids + 8)[column]})
+        history.batch(ids + 24, **columns(ids + 8))
+
+
+class Arranged(nn.Module):
+    def __init__(self, arrange):
+        super().__init__()
+        self.arrange = arrange
+        self.layer = nn.Linear(4, 1)
+
+    def forward(self, x):
+        return self.layer(self.arrange(x))
+
+
+def steps_of(x, axis):
+    return torch.stack([x + t for t in range(4)], axis)
+
+
+@pytest.mark.parametrize(
+    ("arrange", "call", "size", "refusal"),
+    [
+        (partial(steps_of, axis=1), "__call__", 4, None),
+        (lambda x: x - x.mean(0) + torch.randn_like(x), "__call__", 4, None),
+        (partial(steps_of, axis=0), "__call__", 4, "first axis"),
+        (lambda x: x.flip(0), "__call__", 4, "in their order"),
+        (partial(steps_of, axis=1), "forward", 4, "a batch of another size"),
+        (partial(steps_of, axis=1), "forward", 5, None),
+    ],
+)
+def test_the_rows_of_a_layers_input_are_tested_to_be_the_samples(tmp_path, arrange, call, size, refusal):
+    network = Arranged(arrange)
+    optimizer = ADAM(network.parameters())
+    outcome = pytest.raises(InputError, match=refusal) if refusal else nullcontext()
+    with outcome, dual.record(network, optimizer, tmp_path) as history:
+        history.batch(np.arange(size))
+        getattr(network, call)(X[:size]).sum().backward()
+        random = torch.get_rng_state()
+        optimizer.step()
+        assert random.equal(torch.get_rng_state()) and network.training
 
 
 def test_chosen_layers_answer_alone_and_another_optimisers_are_left_out(tmp_path):
@@ -323,7 +507,7 @@ def test_chosen_layers_answer_alone_and_another_optimisers_are_left_out(tmp_path
         ([0, 1], {"level": [[1], [2, 3]]}, "cannot be made into an array"),
         ([0, 1], {"score": 1}, "another name"),
         ([0, 1], {"level": "a"}, "the same columns"),
-        ([0, 1, 2], {"level": 1}, r"shape \[2, 8\] for a batch of 3"),
+        ([0, 1, 2], {"level": 0}, r"shape \[2, 4\] for a batch of 3"),
     ],
 )
 def test_a_bad_batch_is_refused(tmp_path, ids, given, cause):
@@ -356,7 +540,7 @@ def test_a_step_without_a_batch_and_other_misuses_are_refused(tmp_path):
         dual.record(Policy(), optimizer, tmp_path)
 
 
-def test_a_layer_that_stops_being_linear_is_refused_and_what_was_saved_before_opens(tmp_path, monkeypatch):
+def test_a_layer_that_stops_being_linear_is_refused_and_the_steps_before_open(tmp_path, monkeypatch):
     def step(network, optimizer, ids):
         update(network, optimizer, ids)
         if optimizer.state[network.pi.bias]["step"] == 6:
@@ -365,7 +549,9 @@ def test_a_layer_that_stops_being_linear_is_refused_and_what_was_saved_before_op
     monkeypatch.setattr(recording, "_SHARD_STEPS", 4)
     with pytest.raises(InputError, match="pi at optimiser step 6 is not W·x"):
         train(tmp_path, Policy(), step=step)
-    assert ask(tmp_path, bimpala.load(tmp_path, into=Policy())).coverage.last == 4
+    with pytest.warns(UserWarning, match="steps that the recorder refused"):
+        answer = ask(tmp_path, bimpala.load(tmp_path, into=Policy()))
+    assert answer.coverage.last == 6 and answer.residual < 1e-2
 
 
 def test_the_lightning_recorder_knows_a_wrapped_networks_head_and_its_tape_replays(tmp_path):
@@ -381,8 +567,9 @@ def test_the_lightning_recorder_knows_a_wrapped_networks_head_and_its_tape_repla
     np.testing.assert_allclose(scores(recorded), scores(replayed), atol=1e-6)
 
 
-def test_a_stored_history_keeps_its_answer_and_its_columns():
-    folder = Path(__file__).parent.parent / "stored" / "loop"
+@pytest.mark.parametrize("sample", ["loop", "loop3"])
+def test_a_stored_history_keeps_its_answer_and_its_columns(sample):
+    folder = Path(__file__).parent.parent / "stored" / sample
     answer = ask(folder, bimpala.load(folder, into=Policy()))
     levels = answer.table("level")
     assert levels["colour"].tolist() == ["red", "=blue", "green"]

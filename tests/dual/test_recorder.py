@@ -22,6 +22,7 @@ from bimpala.dual.core.layers import find
 from bimpala.dual.recording import history as recorded_module
 from bimpala.dual.recording import recording
 from bimpala.dual.recording.history import Recorded
+from bimpala.dual.recording.shards import SHARD_FORMAT
 from bimpala.dual.replay.history import distance
 from bimpala.nn import GatedConv2d, GatedLinear
 from bimpala.storage.tensors import read_tensors, write_tensors
@@ -124,9 +125,10 @@ def test_a_folded_and_resumed_history_is_exact_and_says_what_it_covers(tmp_path,
             if trainer.current_epoch == 4:
                 trainer.save_checkpoint(tmp_path / "5.ckpt")
 
-    fit(tmp_path, Model(optimizer), Recorder(LAYERS, budget=900_000), Save(), epochs=6)  # runs on past its checkpoint
+    recorder = partial(Recorder, LAYERS, budget=900_000, drop_oldest=True)
+    fit(tmp_path, Model(optimizer), recorder(), Save(), epochs=6)  # runs on past its checkpoint
     model = Model(optimizer)
-    fit(tmp_path, model, Recorder(LAYERS, budget=900_000), epochs=7, checkpoint=tmp_path / "5.ckpt")
+    fit(tmp_path, model, recorder(), epochs=7, checkpoint=tmp_path / "5.ckpt")
     assert_exact(tmp_path, model)
     last_outputs = [layer_output(model, "fc", QUERIES, 5), layer_output(model, "gate", QUERIES, 3)]
     assert imbalance(*attribute(tmp_path, last_outputs)) < ROUNDING
@@ -293,7 +295,7 @@ def shards(recorded, tmp_path):
 
 
 def test_zeroing_one_shards_errors_breaks_the_residual(recorded, shards, tmp_path):
-    tensors, metadata = read_tensors(shards[1], "shard", 1)
+    tensors, metadata = read_tensors(shards[1], "shard", SHARD_FORMAT)
     write_tensors(shards[1], {name: x * 0 if name.endswith("errors") else x for name, x in tensors.items()}, metadata)
     assert min(answer.residual for answer in ask(tmp_path, recorded[1], ["fc", "out"])) > 1e-2
 
@@ -302,12 +304,14 @@ def test_zeroing_one_shards_errors_breaks_the_residual(recorded, shards, tmp_pat
 @pytest.mark.parametrize("damage", ["missing", "cut", "flipped", "swapped"])
 def test_a_bad_shard_gives_an_error_and_no_answer(recorded, shards, tmp_path, which, damage):
     content = bytearray(shards[which].read_bytes())
-    tensors = read_tensors(shards[which], "shard", 1)[0]
+    tensors = read_tensors(shards[which], "shard", SHARD_FORMAT)[0]
     content[content.index(tensors["records/1/errors"].numpy().tobytes())] ^= 1
     shards[which].write_bytes({"cut": content[:-9], "swapped": shards[1].read_bytes()}.get(damage, content))
     if damage == "missing":
         shards[which].unlink()
-    with pytest.raises(InputError, match=f"{shards[which].name} (is missing|is damaged|belongs to another run)"):
+    with pytest.raises(
+        InputError, match=f"{shards[which].name} (is missing|is damaged|belongs to another run)|are missing"
+    ):
         ask(tmp_path, recorded[1], ["fc", "out"])
 
 
@@ -319,9 +323,22 @@ def test_other_layers_other_weights_and_other_formats_are_refused(recorded, shar
     with pytest.raises(InputError, match="already holds a history"):
         fit(tmp_path, Model(), Recorder(["out"]))
     index = shards[0].with_name("index.json")
-    index.write_text(json.dumps(json.loads(index.read_text()) | {"format": 2}))
+    index.write_text(json.dumps(json.loads(index.read_text()) | {"format": 99}))
     with pytest.raises(InputError, match="upgrade"):
         ask(tmp_path, recorded[1], ["out"])
+
+
+def test_after_an_exception_every_finished_step_opens(tmp_path):
+    class Fail(Callback):
+        def on_train_batch_start(self, trainer, *_):
+            if trainer.global_step == 7:
+                raise ZeroDivisionError
+
+    model = Model()
+    with pytest.raises(ZeroDivisionError):
+        fit(tmp_path, model, Recorder(["out"]), Fail())
+    answer = ask(tmp_path, model, ["out"])[0]
+    assert answer.coverage.last == 7 and imbalance(answer) < ROUNDING
 
 
 def test_ids_far_apart_give_the_same_answer_as_ids_close_together(recorded, tmp_path):

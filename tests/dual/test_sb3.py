@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from stable_baselines3 import A2C, DQN, PPO
+from stable_baselines3.common.callbacks import BaseCallback, CheckpointCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
@@ -217,10 +218,79 @@ def test_other_models_are_refused_for_their_true_cause(tmp_path, make, saved, li
         model.learn(5, callback=sb3.Recorder(tmp_path))
 
 
-def test_normalised_training_keeps_the_true_rewards_and_its_zip_warns(tmp_path):
-    model = A2C("MlpPolicy", VecNormalize(make_vec_env("CartPole-v1", seed=0)), policy_kwargs=dict(SMALL))
-    model.learn(10, callback=sb3.Recorder(tmp_path, layers=["logits"])).save(tmp_path / "model.zip")
-    with pytest.warns(UserWarning, match="VecNormalize"):
-        agent = bimpala.load(tmp_path / "model.zip")
-    (answer,) = dual.attribute(tmp_path, dual.decision(agent, np.ones(4, np.float32)))
+def test_the_agent_of_normalised_training_takes_raw_observations_and_the_history_keeps_them(tmp_path):
+    env = VecNormalize(make_vec_env("CartPole-v1", seed=0, wrapper_class=Logged))
+    model = A2C("MlpPolicy", env, policy_kwargs=dict(SMALL))
+    model.learn(10, callback=sb3.Recorder(tmp_path, layers=["logits"], observations=True)).save(tmp_path / "model.zip")
+    seen = np.array([step[0] for step in env.get_attr("steps")[0]])
+    values = model.policy.predict_values(torch.from_numpy(env.normalize_obs(seen)))[:, 0]
+    agent = bimpala.load(tmp_path)
+    torch.testing.assert_close(agent(seen)[1], values)
+    (answer,) = dual.attribute(tmp_path, dual.decision(agent, seen[0]))
     assert set(answer.table("sample")["reward"]) == {1}
+    assert all(np.array_equal(sample.frame, seen[sample.id]) for sample in answer.attended)
+
+    with pytest.raises(InputError, match=r"VecNormalize\.load"):
+        sb3.agent_of(A2C.load(tmp_path / "model.zip"))
+    env.save(tmp_path / "statistics.pkl")
+    again = VecNormalize.load(tmp_path / "statistics.pkl", make_vec_env("CartPole-v1"))
+    torch.testing.assert_close(sb3.agent_of(A2C.load(tmp_path / "model.zip", env=again))(seen)[1], values)
+
+
+class Stop(BaseCallback):
+    def __init__(self, calls, error=None):
+        super().__init__()
+        self.calls = calls
+        self.error = error
+
+    def _on_step(self):
+        if self.n_calls == self.calls and self.error:
+            raise self.error
+        return self.n_calls != self.calls
+
+
+def answer_in(folder):
+    return dual.attribute(folder, dual.decision(bimpala.load(folder), np.ones(4, np.float32)))[0]
+
+
+def test_ctrl_c_saves_the_history_and_ends_the_recording(tmp_path):
+    model = cartpole(A2C)
+    attributes = set(vars(model))
+    with pytest.raises(KeyboardInterrupt):
+        model.learn(99, callback=[sb3.Recorder(tmp_path), Stop(20, KeyboardInterrupt)])
+    assert set(vars(model)) - attributes <= {"_logger"}
+    model.learn(32, reset_num_timesteps=False)
+    answer = answer_in(tmp_path)
+    assert (answer.coverage.last, answer.samples) == (2, 32)
+
+
+@pytest.mark.parametrize("stop", [19, 22])
+def test_episodes_stay_true_when_a_rollout_is_stopped_or_an_epoch_ends_early(tmp_path, stop):
+    model = cartpole(PPO, target_kl=1e-9, learning_rate=0.1)
+    recorder = sb3.Recorder(tmp_path)
+    model.learn(99, callback=[recorder, Stop(stop)]).learn(32, callback=recorder, reset_num_timesteps=False)
+    counts = np.array([[step[2] for step in steps] for steps in model.env.get_attr("steps")]).T
+    episodes = np.maximum.accumulate(np.where(counts == 0, np.arange(counts.size).reshape(-1, 2), 0)).flatten()
+    answer = answer_in(tmp_path)
+    samples = answer.table("sample")
+    assert len(samples) < 64 and samples["episode"].tolist() == episodes[samples["sample"]].tolist()
+    table = answer.table("episode")
+    assert table["return"].tolist() == np.bincount(episodes)[table["episode"]].tolist()
+
+
+def test_a_model_loaded_from_a_checkpoint_goes_on_with_its_history(tmp_path):
+    cartpole(A2C).learn(48, callback=[sb3.Recorder(tmp_path / "run"), CheckpointCallback(20, tmp_path)])
+    model = A2C.load(tmp_path / "rl_model_40_steps.zip", env=make_vec_env("CartPole-v1", 2))
+    with pytest.raises(InputError, match="resume=True"):
+        model.learn(16, callback=sb3.Recorder(tmp_path / "run"), reset_num_timesteps=False)
+    model.learn(16, callback=sb3.Recorder(tmp_path / "run", resume=True), reset_num_timesteps=False)
+    answer = answer_in(tmp_path / "run")
+    assert answer.table("sample")["sample"].tolist() == list(range(48)) and answer.residual < 1e-3
+
+
+def test_a_compiled_policy_is_an_agent_and_keeps_its_modes():
+    model = cartpole(A2C)
+    model.policy.value_net.eval()
+    model.policy = torch.compile(model.policy, backend="eager")
+    assert_same_policy(sb3.agent_of(model), model, np.eye(4, dtype=np.float32))
+    assert model.policy.action_net.training and not model.policy.value_net.training

@@ -39,7 +39,8 @@ class Circles(LightningDataModule):
         check_range("batch_size", batch_size, 1, points)
         check_range("flipped", flipped, 0, points // 2)
         self.batch_size = batch_size
-        (self.points, self.labels), self.held_out = _draw(points, noise), _draw(points, noise)
+        self.points, self.labels = _draw(points, noise)
+        self.held_out = _draw(points, noise)
         distance = (self.points - torch.tensor([1.0, 0.0])).norm(dim=1).masked_fill(self.labels == 1, math.inf)
         self.flipped = distance.argsort()[:flipped]
         self.labels[self.flipped] = 1
@@ -54,13 +55,18 @@ class Circles(LightningDataModule):
 
 
 def _draw(count: int, noise: float) -> tuple[Float[Tensor, "point 2"], Int[Tensor, " point"]]:
-    labels, angles = torch.arange(count) % 2, 2 * math.pi * torch.rand(count)
+    labels = torch.arange(count) % 2
+    angles = 2 * math.pi * torch.rand(count)
     on_circle = torch.tensor(_RADII)[labels, None] * torch.stack([angles.cos(), angles.sin()], dim=1)
     return on_circle + noise * torch.randn(count, 2), labels
 
 
 class Classifier(LightningModule):
-    """Three tanh layers, `hidden0` to `hidden2`, and a linear layer `out` with a logit for each circle."""
+    """Three tanh layers, `hidden0` to `hidden2`, and a linear layer `out` with a logit for each circle.
+
+    Args:
+        width: Units in each hidden layer.
+    """
 
     def __init__(self, *, width: int = 32) -> None:
         super().__init__()
@@ -91,7 +97,8 @@ class DrawAttention(Callback):
 
     @torch.no_grad()
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        data, run = getattr(trainer, "datamodule", None), run_of(trainer)
+        data = getattr(trainer, "datamodule", None)
+        run = run_of(trainer)
         if not isinstance(data, Circles):
             raise InputError("DrawAttention needs the Circles data")
         if not trainer.is_global_zero or not run.history.is_dir():

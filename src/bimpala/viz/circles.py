@@ -20,7 +20,16 @@ def plot_circles(
     tests: Float[np.ndarray, "test 2"],
     attention: Mapping[str, Float[np.ndarray, "test point"]],
 ) -> Figure:
-    """A row for each test point: the data and the decision boundary, then each layer's standardised attention."""
+    """A row for each test point: the data and the decision boundary, then each layer's standardised attention.
+
+    Args:
+        points: The training points.
+        labels: Their classes, 0 or 1.
+        side: The coordinates of a square grid, along either axis.
+        chance: The probability of class 1 on that grid.
+        tests: The points whose attention is drawn.
+        attention: By layer, each test point's attention on each training point.
+    """
     figure, axes = grid(len(tests), 1 + len(attention), (2.6, 2.5), sharex=True, sharey=True)
     for i, (row, test) in enumerate(zip(axes, tests, strict=True)):
         row[0].scatter(*points.T, c=_CLASS_COLOURS[labels], s=5)

@@ -18,6 +18,7 @@ CAUSES = {
     "rounding": "its bias has no true gradient, as before BatchNorm, and the optimiser moves it on rounding noise",
     "state": "the optimiser's momentum was changed from outside",
     "weights": "its weights were changed outside the optimiser, as by clamping, averaging or loading",
+    "refused": "its weights were changed by steps that the recorder refused",
 }
 
 

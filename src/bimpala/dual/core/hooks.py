@@ -5,13 +5,43 @@ looking inside, so a hooked model compiles to one graph, as any other does.
 """
 
 import itertools
+from collections import OrderedDict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 _receivers: dict[int, Callable[..., None]] = {}
+
+
+class Uncopied:
+    """A hook on a module that copies and pickles of the module do not get."""
+
+    def __init__(self, module: nn.Module, handle: RemovableHandle) -> None:
+        self._module = module
+        self._handle = handle
+        # Both `pickle` and `copy` look for this method on the instance.
+        self._hidden: set[int] = vars(module).setdefault("__getstate__", partial(_state, module, set())).args[1]
+        self._hidden.add(handle.id)
+
+    def remove(self) -> None:
+        self._handle.remove()
+        self._hidden.discard(self._handle.id)
+        if not self._hidden:
+            vars(self._module).pop("__getstate__", None)
+
+
+def _state(module: nn.Module, hidden: set[int]) -> dict[str, Any]:
+    """A module's state without some of its hooks."""
+    state = type(module).__getstate__(module).copy()
+    del state["__getstate__"]
+    for kind in ("_forward_hooks", "_forward_pre_hooks"):
+        for table in (kind, f"{kind}_with_kwargs"):
+            state[table] = OrderedDict((key, value) for key, value in state[table].items() if key not in hidden)
+    return state
 
 
 class BackwardHook:
@@ -23,17 +53,19 @@ class BackwardHook:
     def __init__(
         self, module: nn.Module, receive: Callable[..., None] | None, tag: Callable[[], Tensor | None] | None = None
     ) -> None:
-        number = self._number = -1 if receive is None else next(n for n in itertools.count() if n not in _receivers)
+        number = -1
         if receive is not None:
+            number = next(free for free in itertools.count() if free not in _receivers)
             _receivers[number] = receive
+        self._number = number
 
-        def hook(own: nn.Module, inputs: tuple[Tensor, ...], named: dict[str, Tensor], output: Tensor) -> Tensor | None:
-            if own is not module or not output.requires_grad:  # a copy of a module has its hooks too
+        def hook(_: nn.Module, inputs: tuple[Tensor, ...], named: dict[str, Tensor], output: Tensor) -> Tensor | None:
+            if not output.requires_grad:
                 return None
             keys = (inputs or [*named.values()])[0].detach().to(output.dtype)  # as autocast rounded them
             return _Identity.apply(output, keys, None if tag is None else tag(), number)
 
-        self._handle = module.register_forward_hook(hook, with_kwargs=True)
+        self._handle = Uncopied(module, module.register_forward_hook(hook, with_kwargs=True))
 
     def remove(self) -> None:
         self._handle.remove()

@@ -84,9 +84,13 @@ class OptimiserSteps:
         self._counts = {name: int(state.get("step", "momentum_buffer" in state)) for name, state in states.items()}
 
     def notice_resets(self) -> None:
-        self._counts |= {
-            name: 0 for name, parameter in self.parameters.items() if not self.optimizer.state.get(parameter)
-        }
+        for name, parameter in self.parameters.items():
+            if not self.optimizer.state.get(parameter):
+                self._counts[name] = 0
+
+    def skipped(self) -> bool:
+        """Whether a GradScaler has had a fused optimiser skip the step just taken. With one, this waits."""
+        return bool(getattr(self.optimizer, "found_inf", False))
 
     def unbuffered(self, name: str) -> bool:
         """Whether m is the gradient itself, and so is not kept: RMSprop, or SGD without momentum."""
@@ -95,7 +99,16 @@ class OptimiserSteps:
     def coefficients(self) -> dict[str, Coefficients]:
         """Those of the step just taken, but for `clip`. Call this once a step."""
         groups = {id(parameter): group for group in self.optimizer.param_groups for parameter in group["params"]}
-        return {name: self._coefficients(name, groups.get(id(p))) for name, p in self.parameters.items()}
+        coefficients = dict.fromkeys(self.parameters, Coefficients())
+        if self.skipped():
+            return coefficients
+        counts = dict(self._counts)
+        for name, parameter in self.parameters.items():
+            if id(parameter) in groups and parameter.grad is not None:
+                counts[name] += 1
+                coefficients[name] = _coefficients(groups[id(parameter)], counts[name])
+        self._counts = counts
+        return coefficients
 
     def before_clipping(self) -> None:
         self._norms = self._gradient_norms()
@@ -118,16 +131,24 @@ class OptimiserSteps:
         gradients = (p.new_zeros(()) if p.grad is None else p.grad for p in self.parameters.values())
         return torch.stack([torch.linalg.vector_norm(gradient, dtype=torch.float64) for gradient in gradients])
 
-    def _coefficients(self, name: str, group: dict[str, Any] | None) -> Coefficients:
-        if group is None or self.parameters[name].grad is None:
-            return Coefficients()
-        self._counts[name] += 1
-        count, lr = self._counts[name], float(group["lr"])
-        if "alpha" in group:
-            return Coefficients(momentum=0.0, intake=1.0, beta2=group["alpha"], rate=lr, eps=group["eps"])
-        if "betas" not in group:
-            dampening = group["dampening"] if group["momentum"] and count > 1 else 0
-            return Coefficients(momentum=group["momentum"] * (count > 1), intake=1 - dampening, rate=lr)
-        beta1, beta2 = map(float, group["betas"])
-        rate, shrink = lr / (1 - beta1**count), 1 - lr * group["weight_decay"]
-        return Coefficients(beta1 * (count > 1), 1 - beta1, beta2, rate, 1 - beta2**count, group["eps"], shrink)
+
+def _coefficients(group: dict[str, Any], count: int) -> Coefficients:
+    """Those of a parameter's step number `count`, from 1."""
+    lr = float(group["lr"])
+    is_first = count == 1
+    if "alpha" in group:  # RMSprop
+        return Coefficients(momentum=0.0, intake=1.0, beta2=group["alpha"], rate=lr, eps=group["eps"])
+    if "betas" not in group:  # SGD
+        if is_first or not group["momentum"]:
+            return Coefficients(momentum=0.0, intake=1.0, rate=lr)
+        return Coefficients(momentum=group["momentum"], intake=1 - group["dampening"], rate=lr)
+    beta1, beta2 = map(float, group["betas"])
+    return Coefficients(
+        momentum=0.0 if is_first else beta1,
+        intake=1 - beta1,
+        beta2=beta2,
+        rate=lr / (1 - beta1**count),
+        correction=1 - beta2**count,
+        eps=group["eps"],
+        shrink=1 - lr * group["weight_decay"],
+    )

@@ -52,7 +52,7 @@ class Checked:
 
     def note(self, layer: str, cause: str, kind: str, name: str, change: Tensor) -> None:
         self.unattributed[kind][name] = self.unattributed[kind].get(name, 0) + change
-        self.causes[layer] = sorted({*self.causes.get(layer, ()), cause})
+        self.causes = self.causes | {layer: sorted({*self.causes.get(layer, ()), cause})}
 
     def set_clip(self, name: str, clip: float) -> None:
         self.coefficients[name] = self.coefficients[name]._replace(clip=clip)
@@ -65,7 +65,7 @@ def check_output(layer: Layer, step: Observed, layout: Layout) -> None:
     """Refuse a layer whose output is not W·x + b."""
     passes = step.passes_of(layer.name)
     weight, _ = layer.stack(layout.shaped(step.before[0]))
-    for each in passes:
+    for each in (each for each in passes if each.fault is None):
         keys = each.record.keys[each.rows].to(weight.dtype)
         if output_error(weight, keys, each.output, each.expected) > OUTPUT_ROUNDING[step.coarse(passes)]:
             raise not_linear(layer.name, f" at optimiser step {step.number:,}" if step.number else "")
@@ -154,6 +154,8 @@ def _records_as_they_count(layer: Layer, passes: list[Pass], step: Observed, lay
     records = []
     for each in passes:
         if all(factors[each.next_look :]):
+            if each.fault is not None:
+                raise InputError(each.fault)
             factor = math.prod(factors[each.next_look : len(step.between)])
             records.append(each.record if factor == 1 else each.record._replace(errors=factor * each.record.errors))
     return records

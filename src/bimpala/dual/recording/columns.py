@@ -1,9 +1,10 @@
 """What users say about their samples: columns such as level, action and advantage, and the observations.
 
 A shard holds them once for each of its samples, as the tensors `samples/ids` and `samples/columns/<name>`. Text is
-stored as numbers, and the shard's metadata has the words under `columns`.
+stored as numbers, and `samples/words` has the words that they stand for, as JSON.
 """
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,15 +16,17 @@ from torch import Tensor
 from bimpala.errors import InputError, first_line
 
 OBSERVATION = "observation"  # the one column whose entries may be arrays
-IDS, PREFIX = "samples/ids", "samples/columns/"
+IDS = "samples/ids"
+WORDS = "samples/words"
+PREFIX = "samples/columns/"
 _TAKEN = ("sample", "score", "attention", "samples", "episodes")  # by tables
-_MOST_COLUMNS = 256
+_REMEMBERED = 2**16  # samples. Ids that start again, as a buffer's rows do, come back to the first ones
 #: By column: the words that its numbers stand for, or None where it is no text.
 Words = dict[str, list[str] | None]
 
 
 class Batch(NamedTuple):
-    """Some samples, and a value of each column for each."""
+    """Some samples, and a value of each column for each. Text is held as Python's strings, each at its own length."""
 
     ids: Int[np.ndarray, " sample"]
     columns: dict[str, np.ndarray]
@@ -36,18 +39,19 @@ class Batch(NamedTuple):
             raise InputError(
                 f"ids must be a vector of whole numbers, one for each sample, not {ids.dtype} {list(ids.shape)}"
             )
-        if len(columns) > _MOST_COLUMNS:
-            raise InputError(f"a batch may have at most {_MOST_COLUMNS} columns, not {len(columns):,}")
         return cls(ids.astype(np.int64), {name: _column(name, values, len(ids)) for name, values in columns.items()})
 
     @property
     def nbytes(self) -> int:
         return self.ids.nbytes + sum(column.nbytes for column in self.columns.values())
 
+    def take(self, rows: Int[np.ndarray, " row"]) -> "Batch":
+        return Batch(self.ids[rows], {name: column[rows] for name, column in self.columns.items()})
+
     def kinds(self) -> dict[str, str]:
         """What must be the same in all batches."""
         return {
-            name: "text" if column.dtype.kind == "U" else f"numbers{list(column.shape[1:]) or ''}"
+            name: "text" if column.dtype == object else f"numbers{list(column.shape[1:]) or ''}"
             for name, column in sorted(self.columns.items())
         }
 
@@ -58,33 +62,67 @@ class Batch(NamedTuple):
         names = batches[0].columns
         return cls(ids, {name: np.concatenate([batch.columns[name] for batch in batches])[first] for name in names})
 
-    def stored(self) -> tuple[dict[str, Tensor], Words]:
+    def stored(self) -> dict[str, Tensor]:
         tensors = {IDS: torch.from_numpy(self.ids)}
         words: Words = dict.fromkeys(self.columns)
         for name, column in self.columns.items():
-            if column.dtype.kind == "U":
-                distinct, column = np.unique(column, return_inverse=True)
+            if column.dtype == object:
+                distinct, numbers = np.unique(column, return_inverse=True)
                 words[name] = distinct.tolist()
+                column = numbers.reshape(column.shape)
             tensors[PREFIX + name] = torch.from_numpy(column)
-        return tensors, words
+        tensors[WORDS] = torch.frombuffer(bytearray(json.dumps(words).encode()), dtype=torch.uint8)
+        return tensors
 
     @classmethod
     def restored(cls, tensors: Mapping[str, Tensor], words: Words) -> "Batch":
         columns = {}
         for name, own in words.items():
             numbers = tensors[PREFIX + name].numpy()
-            columns[name] = numbers if own is None else np.array(own)[numbers]
+            columns[name] = numbers if own is None else np.array(own, object)[numbers]
         return cls(tensors[IDS].numpy(), columns)
+
+
+class Identities:
+    """Tests that an id names one sample: when it comes again, so must its observation, text and whole numbers.
+
+    Other numbers, such as an advantage, may be computed anew for each pass.
+    """
+
+    def __init__(self) -> None:
+        self._values: dict[str, dict[int, Any]] = {}  # by column and id
+
+    @property
+    def is_full(self) -> bool:
+        return any(len(known) >= _REMEMBERED for known in self._values.values())
+
+    def add(self, batch: Batch) -> tuple[int, str] | None:
+        """Remember a batch. Returns an id that has come before with another value, and that column, if there is one."""
+        for name, column in batch.columns.items():
+            if column.dtype.kind == "f" and name != OBSERVATION:
+                continue
+            known = self._values.setdefault(name, {})
+            for sample, row in zip(batch.ids.tolist(), column if column.ndim > 1 else column.tolist(), strict=True):
+                if sample in known or len(known) < _REMEMBERED:
+                    value = _digest(row)
+                    if known.setdefault(sample, value) != value:
+                        return sample, name
+        return None
+
+
+def _digest(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return hash(tuple(value.flat) if value.dtype == object else value.tobytes())
+    return repr(value) if isinstance(value, float) else value  # NaN is not equal to itself
 
 
 def _column(name: str, values: Any, count: int) -> np.ndarray:
     if name in _TAKEN:
         raise InputError(f"tables have a column `{name}` of their own: give yours another name")
     column = _array(f"the column `{name}`", values)
-    if column.dtype.kind == "O" and all(isinstance(value, str) for value in column.flat):
-        column = column.astype(str)
-    if column.dtype.kind not in "biufU":
-        raise InputError(f"the column `{name}` must hold numbers, booleans or text, not {column.dtype}")
+    is_text = column.dtype == object and all(isinstance(value, str) for value in column.flat)
+    if not is_text and column.dtype.kind not in "biuf":
+        raise InputError(f"the column `{name}` must hold numbers, booleans or text, and only one of those")
     if column.ndim == 0:
         return np.full(count, column)
     if name != OBSERVATION and column.shape[1:] == (1,):
@@ -101,6 +139,8 @@ def _array(what: str, values: Any) -> np.ndarray:
     if isinstance(values, Tensor):
         values = (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
     try:
-        return np.array(values)
+        has_text = isinstance(values, list | tuple) and any(isinstance(value, str) for value in values)
+        array = np.array(values, object if has_text else None)  # NumPy would give every cell the longest one's length
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"{what} cannot be made into an array: {first_line(error)}") from error
+    return array.astype(object) if array.dtype.kind == "U" else array

@@ -37,27 +37,23 @@ class Recorded:
             way_out = "; a PPO run can --replay it" if run.tape().is_dir() else ": ask with one of those as the site"
             raise InputError(f"{missing[0]} was not recorded (only {', '.join(first.layers)}){way_out}")
 
-        # A killed run's history may go on past its last saved weights, and ranks may have folded unequally.
+        # A killed run's history may go on past its last saved weights, and ranks may have dropped unequally many.
         wanted = {name: layer_fingerprint(layer, self.final) for name, layer in self.layers.items()}
         ends = [entry.last for entry in first.entries if wanted.items() <= entry.after.items()]
         if not ends or any(first.layers[name] != layer for name, layer in self.layers.items()):
             hint = "; bimpala.load gives the agent of its last saved step" if run.agent_file.exists() else ""
             raise InputError(
-                f"the history in {run} belongs to other weights, or the steps that led to them are folded{hint}"
+                f"the history in {run} belongs to other weights, or the steps that led to them are missing{hint}"
             )
         self.total = ends[-1]
-        start = max(index.entries[0].first if index.entries else 0 for index in self.indexes)
+        start = max(index.first for index in self.indexes)
         self.shards = [
             [e for e in index.entries if start <= e.first and e.last <= self.total] for index in self.indexes
         ]
         self.edges = [start, *(entry.last for entry in self.shards[0])]
         for index, entries in zip(self.indexes, self.shards, strict=True):
-            joined = all(earlier.after == later.before for earlier, later in pairwise(entries))
-            if not (entries and joined and [(e.first, e.last) for e in entries] == list(pairwise(self.edges))):
-                raise InputError(f"the history's index in {index.folder} is damaged: it skips steps")
-            for entry in entries:
-                if not (index.folder / entry.file).is_file():
-                    raise InputError(f"the history shard {index.folder / entry.file} is missing")
+            if not entries or [(entry.first, entry.last) for entry in entries] != list(pairwise(self.edges)):
+                raise InputError(f"the history in {index.folder} lacks steps that another rank has")
         largest = [max(entry.largest_id for entry in entries) for entries in zip(*self.shards, strict=True)]
         self._largest_before = list(accumulate(largest, max, initial=-(2**63)))
         self._starts: tuple[int, dict[str, tuple[torch.Tensor, ...]]] = -1, {}  # of the segment last asked for
@@ -127,7 +123,7 @@ def has_layers(run: Run, question: Question) -> bool:
     """Whether the run recorded every layer that a question is about."""
     if not (run.records() / INDEX).is_file():
         return False
-    return {layer.name for layer in question.layers} <= Index.read(run.records()).layers.keys()
+    return {layer.name for layer in question.layers} <= Index.without_entries(run.records()).layers.keys()
 
 
 def _gradient(layer: Layer, step: Step) -> Weights:

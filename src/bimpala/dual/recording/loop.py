@@ -1,7 +1,6 @@
 """Recording a training loop of one's own."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
 from types import TracebackType
@@ -12,11 +11,14 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from bimpala.dual.core.hooks import Uncopied
 from bimpala.dual.core.layers import Site, sites
 from bimpala.dual.core.optimiser import RECORDED, optimiser_obstacle
-from bimpala.dual.recording.columns import Batch
-from bimpala.dual.recording.recording import BUDGET, Recording, Storage, find_sites
-from bimpala.dual.recording.shards import Index
+from bimpala.dual.recording.batch_axis import BatchAxis
+from bimpala.dual.recording.columns import Batch, Identities
+from bimpala.dual.recording.recording import Recording, find_sites, insist
+from bimpala.dual.recording.shards import INDEX, Index, layer_fingerprint, read_entries, shard_files
+from bimpala.dual.recording.writing import BUDGET, Storage
 from bimpala.errors import InputError, integer
 from bimpala.nn import save
 from bimpala.run import Run
@@ -32,16 +34,20 @@ def record(
     layers: str | Sequence[str] | None = None,
     dtype: str = "float32",
     budget: float = BUDGET,
+    drop_oldest: bool = False,
     steps: int | None = None,
     resume: bool = False,
 ) -> "LoopHistory":
     """Record the training that is done inside a `with` block, for `attribute`.
 
     Args:
+        network: The module that is trained.
+        optimizer: Its optimiser: SGD, RMSprop, Adam or AdamW.
         run_dir: Gets `history/`, and in `agent.safetensors` the network as of the last saved step.
         layers: Names of nn.Linear, nn.Conv2d or gate modules. By default all, but for those of another optimiser.
         dtype: How inputs are stored: float32, or bfloat16 at half the size.
-        budget: Bytes on disk. Past it, the oldest steps are folded into the base.
+        budget: Bytes on disk. Once they are used up, the next optimiser step raises an error, and all others are kept.
+        drop_oldest: Past the budget, delete the oldest steps instead. They become part of an answer's base.
         steps: How many optimiser steps you expect, so that the size can be given for the whole run.
         resume: Go on with the history in `run_dir`, from the saved step at which the network had these weights.
     """
@@ -51,9 +57,8 @@ def record(
         raise InputError(f"the recorder cannot account for {reason}")
     expected = math.inf if steps is None else integer("steps", steps, 1, 10**15)
     chosen = _choose_sites(network, optimizer, layers)
-    return LoopHistory(
-        network, chosen, optimizer, Run(run_dir, check=False), Storage.of(dtype, budget), expected, resume
-    )
+    storage = Storage.of(dtype, budget, drop_oldest)
+    return LoopHistory(network, chosen, optimizer, Run(run_dir, check=False), storage, expected, resume)
 
 
 class LoopHistory:
@@ -70,6 +75,7 @@ class LoopHistory:
         resume: bool,
     ) -> None:
         self.run = run
+        self._called = network
         self._network = getattr(network, "_orig_mod", network)  # what torch.compile wrapped
         self._sites = chosen
         self._optimizer = optimizer
@@ -78,6 +84,9 @@ class LoopHistory:
         self._resume = resume
         self._recording: Recording | None = None
         self._kinds: dict[str, str] | None = None  # of the columns
+        self._identities = Identities()
+        self._axis = BatchAxis(self._network, _call)
+        self._call: tuple[Any, ...] | None = None  # the network's arguments for the batch under way
 
     def __enter__(self) -> "LoopHistory":
         if self._recording is not None:
@@ -98,8 +107,12 @@ class LoopHistory:
                 overlapping=True,
             )
             stack.callback(recording.detach)
-            stack.enter_context(self._optimizer.register_step_pre_hook(lambda *_: recording.before_step()))
+            stack.enter_context(self._optimizer.register_step_pre_hook(self._before_step))
             stack.enter_context(self._optimizer.register_step_post_hook(self._after_step))
+            hook = self._called.register_forward_pre_hook(self._note_call, with_kwargs=True)
+            stack.callback(Uncopied(self._called, hook).remove)
+            save(self._network, self.run.agent_file)  # so that there is always a network to resume from
+            self._remember_samples(recording.index)
             self._undo = stack.pop_all()
         self._recording = recording
         return self
@@ -107,8 +120,7 @@ class LoopHistory:
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         with self._undo:
             try:
-                if error is None or self._live.is_whole:
-                    self.save()
+                insist(self.save)
             finally:
                 self._recording = None
 
@@ -116,65 +128,90 @@ class LoopHistory:
         """Say which samples come next. Call this before the forward pass of each batch that trains.
 
         Args:
-            ids: A whole number for each sample, the same whenever that sample is used again.
+            ids: A whole number for each sample: its own in the whole run, and the same whenever it is used again.
             columns: A number, boolean or text for each sample, or one for all. `level` and `episode` give tables of
                 their own. `observation` may hold an array for each sample, and is kept to be shown.
         """
-        recording = self._live
         batch = Batch.of(ids, columns)
         kinds = batch.kinds()
         if self._kinds is None:
             self._kinds = kinds
         if kinds != self._kinds:
             raise InputError(f"every batch needs the same columns: this has {kinds}, and the first had {self._kinds}")
-        recording.start_batch(torch.from_numpy(batch.ids), batch if columns else None)
+        if reused := self._identities.add(batch):
+            raise InputError(
+                f"the id {reused[0]} has come before with another `{reused[1]}`, but an id must name one sample in the "
+                "whole run. If your ids are a buffer's rows, add the number of samples that were collected before it"
+            )
+        self.start_batch(batch)
+
+    def start_batch(self, batch: Batch) -> None:
+        """Like `batch`, for samples that need no checking."""
+        self._call = None
+        self.recording.start_batch(torch.from_numpy(batch.ids))
+        if batch.columns:
+            self.recording.describe(batch)
 
     def save(self) -> None:
         """Put every finished step on disk, and then the network. Call this beside your own checkpoints."""
-        self._live.save()
-        if self._live.step:
-            save(self._network, self.run.agent_file)
+        self.recording.save()
+        save(self._network, self.run.agent_file)
 
     @property
-    def _live(self) -> Recording:
+    def recording(self) -> Recording:
         if self._recording is None:
             raise InputError("nothing is recorded outside the block of `with dual.record(…) as history:`")
         return self._recording
 
+    def _note_call(self, _: nn.Module, given: tuple[Any, ...], named: dict[str, Any]) -> None:
+        if not torch.compiler.is_compiling() and torch.is_grad_enabled() and self._call is None:
+            self._call = (given, named)
+
+    def _before_step(self, *_: Any) -> None:
+        self._axis.test(self.recording.observer.current.passes, self._call)
+        self.recording.before_step()
+
     def _after_step(self, *_: Any) -> None:
-        recording = self._live
-        recording.end_batch()
-        for layer in sorted(recording.ambiguous):
-            recording.confirm_batch_first(layer)
-            warnings.warn(
-                f"the input of {layer} has two axes of the batch's size, and the first is taken to be the batch",
-                stacklevel=1,
-            )
-        if recording.shard_is_full:  # so that the network on disk is always that of a saved step
+        self.recording.end_batch()
+        if self.recording.shard_is_full:  # so that the network on disk is always that of a saved step
             self.save()
+
+    def _remember_samples(self, index: Index) -> None:
+        """Those of the earlier part of a resumed history."""
+        for entry in index.entries:
+            if self._identities.is_full:
+                break
+            if words := index.column_words(entry):
+                self._identities.add(index.columns(entry, words))
 
     def _first_step(self) -> int:
         run = self.run
-        has_steps = any(run.records().glob("[0-9]*"))
-        is_another_run = run.config_file.exists() or run.tape().exists()
-        if is_another_run or (not self._resume and (has_steps or run.agent_file.exists())):
-            way_out = "" if is_another_run else ", or pass resume=True to go on with it"
-            raise InputError(f"{run} already holds a run: choose another run_dir{way_out}")
-        if not has_steps:
-            if run.agent_file.exists():
+        folder = run.records()
+        if run.config_file.exists() or run.tape().exists():
+            raise InputError(f"{run} already holds a run: choose another run_dir")
+        if not shard_files(folder):
+            if run.agent_file.exists() and not (folder / INDEX).exists():
                 raise InputError(f"{run} holds an agent but no history to go on with: choose another run_dir")
             return 0
-        index = Index.read(run.records())
-        if list(index.layers) != list(self._sites):
-            raise InputError(f"the history in {run} is of the layers {', '.join(index.layers)}: record the same ones")
-        now = index.fingerprints({name: x for site in self._sites.values() for name, x in site.parameters.items()})
-        ends = [entry.last for entry in index.entries if entry.after == now]
-        if not ends:
+        if not self._resume:
+            raise InputError(f"{run} already holds a run: choose another run_dir, or pass resume=True to go on with it")
+        entries = read_entries(folder)
+        if list(entries[0].before) != list(self._sites):
+            raise InputError(f"the history in {run} is of the layers {', '.join(entries[0].before)}: record the same")
+        now = {name: layer_fingerprint(site.layer, site.parameters) for name, site in self._sites.items()}
+        edges = [(entries[0].first, entries[0].before), *((entry.last, entry.after) for entry in entries)]
+        steps = [step for step, weights in edges if weights == now]
+        if not steps:
             raise InputError(
-                f"the network's weights are not those of any saved step in {run}: "
-                f"load the last with bimpala.load({str(run)!r}, into=network)"
+                f"the network's weights are not those of any saved step in {run}: load the last with "
+                f"bimpala.load({str(run)!r}, into=network), where for Stable-Baselines3 that is sb3.agent_of(model)"
             )
-        return ends[-1]
+        return steps[-1]
+
+
+def _call(network: nn.Module, arguments: tuple[tuple[Any, ...], dict[str, Any]]) -> object:
+    given, named = arguments
+    return network(*given, **named)
 
 
 def _choose_sites(network: nn.Module, optimizer: Optimizer, layers: str | Sequence[str] | None) -> dict[str, Site]:

@@ -1,7 +1,7 @@
 """Watching some layers from each backward pass to the optimiser's step. This only copies; `checks` judges."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,13 +13,15 @@ from torch.optim import Optimizer
 from bimpala.dual.core.history import Record
 from bimpala.dual.core.layers import Errors, Keys, Site, Weights
 from bimpala.dual.core.optimiser import Coefficients, OptimiserSteps
+from bimpala.dual.recording.columns import Batch
 from bimpala.hardware.tf32 import TF32
 
 FULL_STEPS = 3  # the first steps are checked in full, and at once
 Flat = Float[Tensor, " value"]  # a number for each value of each watched parameter
+State = Float[Tensor, "3 value"]  # the weights, the momentum and the variance
 Ids = Int[Tensor, " sample"]
-#: Gives the ids of a pass that trains a layer, from its keys and any ids that came with it. None leaves it out.
-Identify = Callable[[str, Keys, Ids | None], Ids | None]
+#: Gives the ids and the `fault` of a pass through a layer, from its keys and any ids that came with it.
+Identify = Callable[[str, Keys, Ids | None], tuple[Ids, str | None]]
 
 
 class Layout:
@@ -43,6 +45,7 @@ class Pass(NamedTuple):
     Attributes:
         rows: The samples of which the layer's `output` is kept, beside the W·x + b that is `expected` of it.
         next_look: The first of the step's looks that came after it.
+        fault: Why it cannot be recorded. That matters only if its gradient is not zeroed before the step.
     """
 
     record: Record
@@ -50,6 +53,7 @@ class Pass(NamedTuple):
     output: Tensor
     expected: Tensor
     next_look: int
+    fault: str | None
 
 
 class Look(NamedTuple):
@@ -69,6 +73,7 @@ class Observed:
         before, after: The weight, momentum and variance, on either side of the step.
         unbuffered: The parameters whose momentum is the gradient itself, which the optimiser does not keep.
         tf32: Whether float32 products may have been rounded.
+        batches: What the user said about samples since the step before.
     """
 
     number: int
@@ -77,10 +82,16 @@ class Observed:
     closing: list[Look]
     local: Flat
     coefficients: dict[str, Coefficients]
-    before: Float[Tensor, "3 value"]
-    after: Float[Tensor, "3 value"]
+    before: State
+    after: State
     unbuffered: set[str]
     tf32: bool
+    batches: list[Batch]
+
+    @property
+    def is_urgent(self) -> bool:
+        """Whether it is checked in full, and at once."""
+        return self.number < FULL_STEPS or any(each.fault for each in self.passes)
 
     @property
     def summed(self) -> Flat:
@@ -111,8 +122,24 @@ class _Arrival(NamedTuple):
     output: Tensor
 
 
+@dataclass
+class Current:
+    """What has been seen of the step under way. The fields that `Observed` has too mean the same."""
+
+    number: int
+    before: State
+    passes: list[Pass] = field(default_factory=list)
+    batches: list[Batch] = field(default_factory=list)
+    looks: list[Look] = field(default_factory=list)
+    looks_between: int = 0  # how many of them came before the last backward pass
+    backward: int | None = None  # autograd's number for that pass
+    local: Flat | None = None
+    is_stepping: bool = False
+    coefficients: dict[str, Coefficients] | None = None
+
+
 class Observer:
-    """Gives an `Observed` for each optimiser step, without ever waiting for the device."""
+    """Adds an `Observed` to `finished` for each optimiser step, without ever waiting for the device."""
 
     @torch.no_grad()
     def __init__(self, sites: Mapping[str, Site], optimizer: Optimizer, distributed: bool, identify: Identify) -> None:
@@ -121,23 +148,19 @@ class Observer:
         self.parameters = {name: site.parameters[name] for site in sites.values() for name in site.layer.parameters}
         self.layout = Layout(self.parameters)
         self.steps = OptimiserSteps(optimizer, self.parameters)
-        self.state = self._state()
-        self.number = 0
+        self.current = Current(0, self._state())
+        self.finished: list[Observed] = []
         self._identify = identify
         self._handles: dict[str, Any] = {}
-        self._seen = torch.zeros_like(self.state[0])  # the gradient, as of the last look or backward pass
+        self._arrivals: dict[str, list[_Arrival]] = {}
+        self._seen = torch.zeros_like(self.current.before[0])  # the gradient, as of the last look or backward pass
         self._seen_parts = self.layout.shaped(self._seen)
         self._zeros = self.layout.shaped(torch.zeros_like(self._seen))
-        self._start_step()
 
-    def _start_step(self) -> None:
-        self.passes: list[Pass] = []
-        self._arrivals: dict[str, list[_Arrival]] = {}
-        self._looks: list[Look] = []
-        self._looks_between = 0
-        self._backward: int | None = None
-        self._local: Flat | None = None
-        self._seen.zero_()
+    def inherit_momentum(self, momentum: Flat | None) -> None:
+        """Start from a history's last momentum, so that the checks see if an optimiser was restored to another."""
+        if momentum is not None and self.current.before[1].any():  # a new optimiser carries nothing over
+            self.current.before[1] = momentum
 
     def start_batch(self) -> None:
         self._arrivals.clear()
@@ -159,12 +182,13 @@ class Observer:
         if not len(keys):
             return
         backward = torch._C._current_graph_task_id()
-        is_averaging = self.distributed and self._local is None
-        if self.passes and backward != self._backward and not is_averaging:
+        current = self.current
+        is_averaging = self.distributed and current.local is None
+        if current.passes and backward != current.backward and not is_averaging:
             self.look()  # the gradient may have been scaled or zeroed since the last pass
-        self._backward = backward
-        row = self.number % len(keys)
-        rows = slice(None) if self.number < FULL_STEPS else slice(row, row + 1)
+        current.backward = backward
+        row = current.number % len(keys)
+        rows = slice(None) if current.number < FULL_STEPS else slice(row, row + 1)
         arrival = _Arrival(backward, ids, keys.clone(), errors.clone(), rows, output[rows].clone())
         self._arrivals.setdefault(layer, []).append(arrival)
 
@@ -178,66 +202,85 @@ class Observer:
                     self._count(layer, arrival)
         if parameter.grad is not None:
             self._seen_parts[name].copy_(parameter.grad)
-        self._looks_between = len(self._looks)
-        self._local = None
+        self.current.looks_between = len(self.current.looks)
+        self.current.local = None
 
     def _count(self, layer: str, arrival: _Arrival) -> None:
-        ids = self._identify(layer, arrival.keys, arrival.ids)
-        if ids is None:
-            return
+        ids, fault = self._identify(layer, arrival.keys, arrival.ids)
         site = self.sites[layer]
         weight, bias = site.layer.stack(site.parameters)
-        with torch.autocast(weight.device.type, enabled=False):
-            expected = site.layer.apply(arrival.keys[arrival.rows].to(weight.dtype), weight, bias)
+        expected = arrival.output
+        if fault is None:
+            with torch.autocast(weight.device.type, enabled=False):
+                expected = site.layer.apply(arrival.keys[arrival.rows].to(weight.dtype), weight, bias)
         record = Record(layer, ids, arrival.keys, arrival.errors)
-        self.passes.append(Pass(record, arrival.rows, arrival.output, expected, len(self._looks)))
+        self.current.passes.append(Pass(record, arrival.rows, arrival.output, expected, len(self.current.looks), fault))
 
     @torch.no_grad()
     def after_averaging(self) -> None:
         """The ranks' gradients have just been averaged."""
-        self._local = self._seen.clone()
+        self.current.local = self._seen.clone()
         self._seen.copy_(self._gradient())
 
     @torch.no_grad()
     def look(self) -> None:
         """Note what has become of the gradient. Changes that a look separates are told apart."""
         look = Look(self._seen.clone(), self._gradient())
-        self._looks.append(look)
+        self.current.looks.append(look)
         self._seen.copy_(look.now)
 
-    @torch.no_grad()
-    def after_step(self) -> Observed:
-        self.look()
-        closing = self._looks[self._looks_between :]
-        step = Observed(
-            number=self.number,
-            passes=self.passes,
-            between=self._looks[: self._looks_between],
-            closing=closing,
-            local=closing[0].before if self._local is None else self._local,
-            coefficients=self.steps.coefficients(),
-            before=self.state,
-            after=self._state(),
-            unbuffered={name for name in self.parameters if self.steps.unbuffered(name)},
-            tf32=TF32.current().rounds(self.state.device),
-        )
-        self.state = step.after
-        self.number += 1
-        self._start_step()
-        return step
+    def before_step(self) -> None:
+        self.steps.notice_resets()
+        self.current.is_stepping = True
 
     @torch.no_grad()
-    def catch_up(self) -> Weights:
-        """By how much each parameter has moved since the last step. They are followed from here on."""
-        weights = self.layout.flat(self.parameters.values()).to(self.state)
-        moves = (weights - self.state[0]).nan_to_num()
-        self.state = torch.cat([weights[None], self.state[1:]])
-        return self.layout.shaped(moves)
+    def after_step(self) -> None:
+        """If this is interrupted, calling it again completes it."""
+        if not self.finished or self.finished[-1].number != self.current.number:
+            self.finished.append(self._observed())
+        self._arrivals.clear()
+        self._seen.zero_()
+        self.current = Current(self.current.number + 1, self.finished[-1].after)
+
+    def finish_interrupted_step(self) -> None:
+        """Take a step that moved the weights before an exception came. The checks will find what it left undone."""
+        if self.current.is_stepping and not self.weights().to(self._seen).equal(self.current.before[0]):
+            self.after_step()
+
+    @torch.no_grad()
+    def weights(self) -> Flat:
+        return self.layout.flat(self.parameters.values())
+
+    def _observed(self) -> Observed:
+        current = self.current
+        if current.coefficients is None:
+            current.coefficients = self.steps.coefficients()
+        between = current.looks[: current.looks_between]
+        closing = [*current.looks[current.looks_between :], Look(self._seen.clone(), self._gradient())]
+        passes = current.passes
+        if self.steps.skipped():  # its gradient overflowed, and none of it was used
+            nothing = torch.zeros_like(self._seen)
+            between = []
+            closing = [Look(nothing, nothing)]
+            passes = []
+        return Observed(
+            number=current.number,
+            passes=passes,
+            between=between,
+            closing=closing,
+            local=closing[0].before if current.local is None else current.local,
+            coefficients=current.coefficients,
+            before=current.before,
+            after=self._state(),
+            unbuffered={name for name in self.parameters if self.steps.unbuffered(name)},
+            tf32=TF32.current().rounds(self._seen.device),
+            batches=current.batches,
+        )
 
     def _gradient(self) -> Flat:
         gradients = [(name, parameter.grad) for name, parameter in self.parameters.items()]
         return self.layout.flat(self._zeros[name] if gradient is None else gradient for name, gradient in gradients)
 
-    def _state(self) -> Float[Tensor, "3 value"]:
+    def _state(self) -> State:
         momenta, variances = zip(*map(self.steps.state, self.parameters), strict=True)
         return self.layout.flat([*self.parameters.values(), *momenta, *variances]).view(3, -1)

@@ -1,22 +1,23 @@
 """The Lightning callback that records the dual form. It only tells a `Recording` what the trainer is doing."""
 
 import inspect
-import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from lightning import Callback, LightningModule, Trainer
-from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torch.optim import Optimizer
 
-from bimpala.dual.core.layers import find
 from bimpala.dual.core.optimiser import RECORDED, obstacle
-from bimpala.dual.core.passes import private_copy
-from bimpala.dual.recording.recording import BUDGET, Ranks, Recording, Storage, find_sites
+from bimpala.dual.recording.batch_axis import BatchAxis
+from bimpala.dual.recording.recording import Ranks, Recording, find_sites, insist
+from bimpala.dual.recording.shards import shard_files
+from bimpala.dual.recording.writing import BUDGET, Storage
 from bimpala.errors import InputError
-from bimpala.run.writer import run_of
+from bimpala.ppo import PPO
+from bimpala.run.writer import callbacks_of, run_of
 
 
 class Recorder(Callback):
@@ -28,7 +29,9 @@ class Recorder(Callback):
     Args:
         layers: Names of nn.Linear, nn.Conv2d or gate modules. A `network.` prefix is left out.
         dtype: How inputs are stored: float32, or bfloat16 at half the size, which loses nothing under bf16-mixed.
-        budget: Bytes on disk, over all ranks. Past it, the oldest steps are folded into the base.
+        budget: Bytes on disk, over all ranks. Past it, a run with a `Tape` deletes its oldest records, which a replay
+            can give again. Any other run stops with an error, and keeps them all.
+        drop_oldest: Past the budget, delete the oldest records also without a tape.
         ids: The key or position in a batch that holds each sample's id. With None, samples are numbered as they come.
     """
 
@@ -40,16 +43,17 @@ class Recorder(Callback):
         *,
         dtype: str = "float32",
         budget: int = BUDGET,
+        drop_oldest: bool = False,
         ids: str | int | None = "id",
     ) -> None:
         self.layers = [layers] if isinstance(layers, str) else list(layers)
         if not self.layers:
             raise InputError("the recorder needs at least one layer")
-        storage = Storage.of(dtype, budget)
-        self.dtype = storage.dtype
-        self.budget = storage.budget
+        self._storage = Storage.of(dtype, budget, drop_oldest)
+        self.dtype = dtype
+        self.budget = self._storage.budget
+        self.drop_oldest = drop_oldest
         self.ids = ids
-        self.options = {"dtype": dtype}
         self._recording: Recording | None = None
         self._batch: Any = None
         self._numbered = 0
@@ -66,12 +70,18 @@ class Recorder(Callback):
         self.layers = list(self._sites)  # by their own names, as the tape needs them
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        run = run_of(trainer)
+        if trainer.global_step == 0 and shard_files(run.records(trainer.global_rank)):
+            raise InputError(f"{run} already holds a history: give the trainer another default_root_dir")
+        has_tape = any(getattr(callback, "config_key", None) == "tape" for callback in callbacks_of(trainer))
+        self._storage = replace(self._storage, has_tape=has_tape)
+        self._axis = BatchAxis(pl_module, _act if isinstance(pl_module, PPO) else _training_step)
         self._recording = Recording(
             pl_module,
             self._sites,
             trainer.optimizers[0],
-            run_of(trainer),
-            Storage(self.dtype, self.budget),
+            run,
+            self._storage,
             first=trainer.global_step + self._uncounted if trainer.global_step else 0,
             steps=lambda: trainer.estimated_stepping_batches,
             ranks=Ranks(trainer.global_rank, trainer.world_size, trainer.strategy.broadcast),
@@ -89,14 +99,7 @@ class Recorder(Callback):
         recording = self._live
         if trainer.world_size > 1:
             recording.observer.after_averaging()
-        for layer in sorted(recording.ambiguous):
-            assert recording.ids is not None
-            if not _batch_comes_first(pl_module, layer, self._batch, len(recording.ids)):
-                raise InputError(
-                    f"the first axis of the input of {layer} does not follow the batch's size: "
-                    "a recorded layer's input must have the batch on its first axis"
-                )
-            recording.confirm_batch_first(layer)
+        self._axis.test(recording.observer.current.passes, self._batch)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         self._live.before_step()
@@ -141,7 +144,12 @@ class Recorder(Callback):
             self._detach()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._detach()
+        try:
+            # A tape ends at a checkpoint, and several ranks may have stopped at different steps.
+            if self._recording is not None and not self._storage.has_tape and trainer.world_size == 1:
+                insist(lambda: self._save(trainer))
+        finally:
+            self._detach()
 
     def _detach(self) -> None:
         if self._recording is not None:
@@ -166,25 +174,10 @@ def _ids_in(batch: Any, key: str | int) -> Tensor:
     return ids.to(torch.long, copy=True)
 
 
-def _batch_comes_first(module: LightningModule, layer: str, batch: Any, size: int) -> bool:
-    """Where its shape cannot tell, run a copy of the module on a batch of one sample, as far as the layer."""
+def _training_step(module: LightningModule, batch: Any) -> object:
+    takes_an_index = len(inspect.signature(module.training_step).parameters) > 1
+    return module.training_step(batch, 0) if takes_an_index else module.training_step(batch)
 
-    class Reached(Exception):
-        pass
 
-    def stop(_: Any, inputs: tuple[Tensor, ...]) -> None:
-        raise Reached(len(inputs[0]))
-
-    def one(x: Tensor) -> Tensor:
-        return (x[:1] if x.ndim and len(x) == size else x).cpu()
-
-    copy = private_copy(module)
-    find(copy, layer).mapper.register_forward_pre_hook(stop)
-    arguments = [apply_to_collection(batch, Tensor, one), 0][: len(inspect.signature(copy.training_step).parameters)]
-    try:
-        with torch.random.fork_rng(devices=[]), torch.no_grad(), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            copy.training_step(*arguments)
-    except Exception as end:
-        return isinstance(end, Reached) and end.args == (1,)
-    return False
+def _act(module: PPO, batch: Mapping[str, Tensor]) -> object:
+    return module.network(batch["frames"])

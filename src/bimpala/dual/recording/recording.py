@@ -1,9 +1,13 @@
-"""A recording in progress: the one mechanism behind `record`, the Lightning callback and that of Stable-Baselines3."""
+"""A recording in progress: the one mechanism behind `record`, the Lightning callback and that of Stable-Baselines3.
 
+A step goes from the observer, through the checks, into a shard, and to the writer. Ctrl-C may land anywhere on that
+way. So each move is one append, a move that is made twice counts once, and `save` takes every step the rest of the way.
+"""
+
+import copy
 import math
 import sys
 import warnings
-from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,40 +17,27 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from tqdm import tqdm
 
-from bimpala.dual.core.history import CAUSES
+from bimpala.dual.core.history import CAUSES, Record
 from bimpala.dual.core.hooks import BackwardHook
-from bimpala.dual.core.layers import Keys, Site, find
+from bimpala.dual.core.layers import Keys, Site, Weights, find
 from bimpala.dual.core.optimiser import Coefficients
 from bimpala.dual.recording.checks import Checked
 from bimpala.dual.recording.columns import Batch
-from bimpala.dual.recording.observing import Ids, Observer
-from bimpala.dual.recording.screening import Checker
-from bimpala.dual.recording.shards import Index, Shard, Writer
-from bimpala.errors import InputError, RunError, check_range, choice
+from bimpala.dual.recording.observing import Ids, Observed, Observer
+from bimpala.dual.recording.screening import Checker, Window
+from bimpala.dual.recording.writing import Kept, Shard, Storage, Writer, open_index
+from bimpala.errors import InputError
 from bimpala.nn.sites import part
 from bimpala.run import Run
 
-BUDGET = 10_000_000_000
 _SHARD_BYTES = 32 * 2**20
 _SHARD_STEPS = 512
 _PATH_BYTES = 2**29  # a question about the whole network holds a shard's weights at every step
 _GAINS_SHARE = 1 / 8  # a layer's gains are stored if they add at most this to its records, which saves a scan one pass
-_BATCH_FIRST = "a recorded layer's input must have the batch on its first axis"
-
-
-@dataclass(frozen=True)
-class Storage:
-    """How inputs are stored, and in how many bytes at most over all ranks."""
-
-    dtype: torch.dtype
-    budget: int
-
-    @classmethod
-    def of(cls, dtype: str, budget: float) -> "Storage":
-        check_range("the recorder's budget, in bytes,", budget, 10_000, 10**15)
-        dtypes = {"float32": torch.float32, "bfloat16": torch.bfloat16}
-        return cls(dtypes[choice("recorder dtype", dtype, dtypes)], int(budget))
+_NO_IDS = torch.zeros(0, dtype=torch.long)
+_MORE_ROOM = "give the recorder a larger `budget` or fewer `layers`, or set `drop_oldest` to keep only the last steps"
 
 
 @dataclass(frozen=True)
@@ -56,6 +47,15 @@ class Ranks:
     own: int = 0
     count: int = 1
     broadcast: Callable[[int], int] = int
+
+
+def insist(save: Callable[[], None]) -> None:
+    """Save for the last time. If Ctrl-C or a refusal cuts that short, what can still be saved is."""
+    try:
+        save()
+    except (InputError, KeyboardInterrupt):
+        save()
+        raise
 
 
 def find_sites(model: nn.Module, layers: Sequence[str]) -> dict[str, Site]:
@@ -73,8 +73,6 @@ class Recording:
         overlapping: Whether a batch may start before the backward pass of the last. Ids then go with the forward pass.
 
     Attributes:
-        ambiguous: Layers whose inputs' shapes have not yet shown that the batch is their first axis.
-        is_whole: False if an exception has cut the keeping of a step short. Nothing more can be saved then.
         numbered: How many samples have come without ids.
     """
 
@@ -92,33 +90,31 @@ class Recording:
         overlapping: bool = False,
     ) -> None:
         self.observer = Observer(sites, optimizer, ranks.count > 1, self._identify)
-        self.ambiguous: set[str] = set()
-        self.is_whole = True
         self.numbered = 0
         self.ids: Ids | None = None
         self._model = model
         self._sites = sites
         self._storage = storage
         self._ranks = ranks
+        self._first = first
         self._steps = steps
-        self._overlapping = overlapping
         self._checker = Checker(self.observer)
-        self._in_batch = False
-        self._ids_are_given = False
-        self._batch_first: set[str] = set()
+        self._measured: Window | None = None
+        self._is_refused = False
+        self._numbers_samples = False
         self._warned: set[tuple[str, str]] = set()
         self._with_gains: list[str] = []
         self._shard_steps = 0  # known after the first step
-        self._batches: list[Batch] = []  # with columns, since the last step
-        self._unchecked: deque[tuple[list[Batch], Tensor]] = deque()  # each step's batches, and the state after it
         paths = {id(parameter): path for path, parameter in model.named_parameters()}
         self._getters = {name: attrgetter(paths[id(own)]) for name, own in self.observer.parameters.items()}
 
         layers = [site.layer for site in sites.values()]
-        index = Index.open(run.records(ranks.own), ranks.count, layers, first, self.observer.parameters)
-        self._writer = Writer(index, storage.budget // ranks.count)
-        self._shard = Shard(first, self.observer.layout, self.observer.state, self.observer.state)
-        tag = (lambda: self.ids) if overlapping else None
+        weights = self.observer.parameters | _buffers(model)
+        self.index = open_index(run, ranks.own, ranks.count, layers, first, weights, storage)
+        self.observer.inherit_momentum(self.index.last_momentum())
+        self._writer = Writer(self.index, self.observer.layout, storage)
+        self._shards = [Shard(first, self.observer.current.before)]  # the last is open; any others await the writer
+        tag = self._tag if overlapping else None
         self._undo: list[Any] = [
             BackwardHook(site.mapper, partial(self.observer.receive, name), tag) for name, site in sites.items()
         ]
@@ -127,11 +123,11 @@ class Recording:
     @property
     def step(self) -> int:
         """The number of the next optimiser step."""
-        return self._shard.first + len(self._shard.steps) + len(self._unchecked)
+        return self._shards[-1].last + len(self._unchecked())
 
     @property
     def shard_is_full(self) -> bool:
-        return self.step - self._shard.first >= self._shard_steps
+        return self.step - self._shards[-1].first >= self._shard_steps
 
     def follow(self, optimizer: Optimizer) -> None:
         # This hook alone sees the clipped gradient and the rate that was used: after it, the scheduler moves on.
@@ -139,51 +135,42 @@ class Recording:
         self._undo.append(optimizer.register_load_state_dict_post_hook(lambda _: self.observer.steps.recount()))
         self.observer.steps.follow(optimizer)
 
-    def start_batch(self, ids: Ids | None, columns: Batch | None = None) -> None:
+    def start_batch(self, ids: Ids | None) -> None:
         """Without ids, samples are numbered as they come."""
         self._refuse_replacements()
         self.observer.start_batch()
         self.ids = ids
-        self._ids_are_given = ids is not None
-        self._in_batch = True
-        if columns is not None:
-            self._batches.append(columns)
+        self._numbers_samples = ids is None
+
+    def describe(self, batch: Batch) -> None:
+        """Store some samples' columns, with the next step."""
+        self.observer.current.batches.append(batch)
 
     def end_batch(self) -> None:
         self.ids = None
-        self._in_batch = False
-
-    def confirm_batch_first(self, layer: str) -> None:
-        self._batch_first.add(layer)
-        self.ambiguous.discard(layer)
+        self._numbers_samples = False
 
     def before_step(self) -> None:
-        self.observer.steps.notice_resets()
-        if self._shard_steps:
-            return
-        called = {each.record.layer for each in self.observer.passes}
-        for name, site in self._sites.items():
-            gradients = [parameter.grad for parameter in site.parameters.values() if parameter.grad is not None]
-            if name not in called and any(gradient.any() for gradient in gradients):
-                raise InputError(f"{name} is trained without being called, so its samples cannot be recorded")
+        if self._writer.is_full:
+            raise InputError(
+                f"the history has filled its budget of {_size(self._storage.budget)} at optimiser step {self.step:,}. "
+                f"Every step so far is kept. To resume, {_MORE_ROOM}"
+            )
+        if not self._shard_steps:
+            self._refuse_uncalled_layers()
+        self.observer.before_step()
 
     def save(self) -> None:
         """Put every finished step on disk, and whatever has moved the weights since the last."""
-        self._begin_keeping()
-        for step in self._checker.finish():
-            self._keep(step)
-        moves = self.observer.catch_up()
-        moved = [(layer, name) for layer, site in self._sites.items() for name in site.parameters if moves[name].any()]
-        if moved and not self._shard.steps:
-            self._shard.steps.append(Checked([], dict.fromkeys(moves, Coefficients()), {}))
-        for layer, name in moved:
-            self._shard.steps[-1].note(layer, "weights", "weight", name, moves[name])
-        if moved:
-            self._warn(self._shard.steps[-1])
-        self._shard.end = self.observer.state
+        if not self._is_refused:
+            self.observer.finish_interrupted_step()
+            self._measured = None
+            if unchecked := self._unchecked():
+                self._keep(self._checker.measure(unchecked))
+        if self._shards[-1].last:  # before the first step there is no history for a change to belong to
+            self._catch_up()
         self._close_shard()
         self._writer.wait()
-        self.is_whole = True
 
     def detach(self) -> None:
         """Leave the model and the optimiser as they were."""
@@ -191,6 +178,13 @@ class Recording:
             handle.remove()
         self.observer.detach()
         self._writer.close()
+
+    def _refuse_uncalled_layers(self) -> None:
+        called = {each.record.layer for each in self.observer.current.passes}
+        for name, site in self._sites.items():
+            gradients = [parameter.grad for parameter in site.parameters.values() if parameter.grad is not None]
+            if name not in called and any(gradient.any() for gradient in gradients):
+                raise InputError(f"{name} is trained without being called, so its samples cannot be recorded")
 
     def _refuse_replacements(self) -> None:
         for name, parameter in self.observer.parameters.items():
@@ -201,112 +195,183 @@ class Recording:
             if not in_place and not any(parameter is other for other in self._model.parameters()):
                 raise InputError(f"{name} was replaced at step {self.step:,}: copy new values into it instead")
 
-    def _identify(self, layer: str, keys: Keys, ids: Ids | None) -> Ids | None:
-        """The ids of a backward pass that trains a layer."""
-        if self._overlapping and ids is None:
-            raise InputError(
-                f"{layer} is being trained at optimiser step {self.step:,} on samples that have no ids: "
-                "call history.batch(ids) before the forward pass of each step"
+    def _tag(self) -> Ids:
+        """The ids that go with a forward pass. Outside a batch there are none, whatever batch comes later."""
+        return _NO_IDS if self.ids is None else self.ids
+
+    def _identify(self, layer: str, keys: Keys, tagged: Ids | None) -> tuple[Ids, str | None]:
+        """The ids of a backward pass that reached a layer's weights, and why it must not train them, if so."""
+        if self._numbers_samples and self.ids is None:
+            self.ids = self._next_numbers(len(keys))
+        ids = self.ids if tagged is None else tagged
+        if ids is None or not len(ids):
+            return torch.arange(len(keys)), (
+                f"{layer} is being trained at optimiser step {self.step:,} on samples that have no ids: in a loop of "
+                "your own, call history.batch(ids) before the forward pass of each step"
             )
-        if ids is None:
-            if not self._in_batch:
-                return None
-            ids = self.ids = self._next_numbers(len(keys)) if self.ids is None else self.ids
         if keys.dtype == torch.float16:
-            raise InputError(f"the recorder cannot account for float16, in which {layer} is computed: use bfloat16")
-        is_conv = self._sites[layer].layer.conv is not None
-        if keys.ndim < (4 if is_conv else 2) or len(keys) != len(ids):
-            raise InputError(
-                f"{layer} got an input of shape {list(keys.shape)} for a batch of {len(ids)} samples: {_BATCH_FIRST}"
+            return ids, f"the recorder cannot account for float16, in which {layer} is computed: use bfloat16"
+        least_axes = 2 if self._sites[layer].layer.conv is None else 4
+        if keys.ndim < least_axes or len(keys) != len(ids):
+            return ids, (
+                f"{layer} got an input of shape {list(keys.shape)} for a batch of {len(ids)} samples: "
+                "a recorded layer's input must have the batch on its first axis"
             )
-        if not is_conv and keys.ndim > 2 and len(keys) > 1 and layer not in self._batch_first:
-            self.ambiguous.add(layer)
-            if self._ids_are_given and len(keys) not in keys.shape[1:-1]:
-                self.confirm_batch_first(layer)
-        return ids
+        return ids, None
 
     def _next_numbers(self, count: int) -> Ids:
         self.numbered += count
         return torch.arange(self.numbered - count, self.numbered) * self._ranks.count + self._ranks.own
 
+    def _unchecked(self) -> list[Observed]:
+        if self._is_refused:
+            return []
+        kept = self._shards[-1].last - self._first
+        return [step for step in self.observer.finished if step.number >= kept]
+
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
+        """Steps are measured a window at a time, and judged one window later, so that training never waits."""
         if optimizer is not self.observer.steps.optimizer:
             return
-        self._begin_keeping()
-        observed = self.observer.after_step()
-        self._unchecked.append((self._batches, observed.after))
-        self._batches = []
-        for step in self._checker.add(observed):
-            self._keep(step)
-        self.is_whole = True
+        if self._is_refused:
+            raise InputError("the recorder has refused an earlier step, so this history cannot go on")
+        self.observer.after_step()
+        fresh = self._unchecked()[len(self._measured.steps) if self._measured else 0 :]
+        is_urgent = fresh[-1].is_urgent
+        if not (is_urgent or self._checker.fills_a_window(fresh)):
+            return
+        if self._measured is not None:
+            self._keep(self._measured)
+        self._measured = self._checker.measure(fresh)
+        if is_urgent:
+            self._keep(self._measured)
 
-    def _begin_keeping(self) -> None:
-        if not self.is_whole:
-            raise RunError("an earlier error cut the recording of a step short, so the history cannot go on")
-        self.is_whole = False
+    def _keep(self, window: Window) -> None:
+        """Judge a window's steps, and add them to the open shard."""
+        self._measured = None
+        try:
+            for observed, checked in zip(window.steps, self._checker.judge(window), strict=True):
+                self._keep_step(observed, checked)
+        except InputError:
+            self._is_refused = True
+            raise
+        self.observer.finished[:] = self._unchecked()
 
-    def _keep(self, step: Checked) -> None:
-        batches, state = self._unchecked.popleft()
-        dtype = self._storage.dtype
-        for i, record in enumerate(step.records):
-            # Errors keep the precision that they were computed in: they cancel, so rounding them costs the most.
-            errors_dtype = dtype if record.errors.dtype == torch.bfloat16 else torch.float32
-            if (record.keys.dtype, record.errors.dtype) != (dtype, errors_dtype):
-                step.records[i] = record._replace(keys=record.keys.to(dtype), errors=record.errors.to(errors_dtype))
+    def _keep_step(self, observed: Observed, step: Checked) -> None:
+        step.records = [self._as_stored(record) for record in step.records]
         if not self._shard_steps:
-            self._plan(step, batches)
+            self._plan(step, observed.batches)
         step.gains = {name: step.gains[name].to(torch.float32, copy=True) for name in self._with_gains}
-        is_swollen = self._ranks.count == 1 and self._shard.unattributed_bytes > 8 * _SHARD_BYTES
-        if len(self._shard.steps) >= self._shard_steps or is_swollen:
+        is_swollen = self._ranks.count == 1 and self._shards[-1].unattributed_bytes > 8 * _SHARD_BYTES
+        if len(self._shards[-1].steps) >= self._shard_steps or is_swollen:
             self._close_shard()
-        self._shard.add(step, batches, state)
+        self._shards[-1].unattributed_bytes += step.unattributed_bytes
+        self._shards[-1].steps.append(Kept(step, observed.batches, observed.after))
         self._warn(step)
+
+    def _as_stored(self, record: Record) -> Record:
+        # Errors keep the precision that they were computed in: they cancel, so rounding them costs the most.
+        dtype = self._storage.dtype
+        errors_dtype = dtype if record.errors.dtype == torch.bfloat16 else torch.float32
+        if record.keys.dtype == dtype and record.errors.dtype == errors_dtype:
+            return record
+        return record._replace(keys=record.keys.to(dtype), errors=record.errors.to(errors_dtype))
+
+    def _catch_up(self) -> None:
+        """Add to the last step what has come since: changes of the weights, and the columns of further samples."""
+        shard = self._shards[-1]
+        layout = self.observer.layout
+        now = torch.cat([self.observer.weights()[None].to(shard.end), shard.end[1:]])
+        moves = layout.shaped((now[0] - shard.end[0]).nan_to_num())
+        moved = [(layer, name) for layer, site in self._sites.items() for name in site.parameters if moves[name].any()]
+        if moved and not shard.steps:
+            self._first += 1  # this step is none of the optimiser's
+            shard.steps.append(Kept(Checked([], dict.fromkeys(moves, Coefficients()), {}), [], shard.start))
+        if shard.steps:
+            last = shard.steps[-1]
+            checked = copy.copy(last.checked)
+            checked.unattributed = {kind: dict(changes) for kind, changes in checked.unattributed.items()}
+            for layer, name in moved:
+                checked.note(layer, "refused" if self._is_refused else "weights", "weight", name, moves[name])
+            shard.steps[-1] = Kept(checked, last.batches + self.observer.current.batches, now)
+            self.observer.current.batches = []
+            if not self._is_refused:
+                self._warn(checked)
+        self.observer.current.before = shard.end
 
     def _warn(self, step: Checked) -> None:
         for layer, cause in {(layer, cause) for layer, each in step.causes.items() for cause in each} - self._warned:
             self._warned.add((layer, cause))
-            when = f"at optimiser step {self._shard.first + len(self._shard.steps) - 1:,}"
+            when = f"at optimiser step {self._shards[-1].last - 1:,}"
             warnings.warn(f"{layer}, {when}: {CAUSES[cause]}. Answers list that part as `unattributed`", stacklevel=1)
 
     def _plan(self, first: Checked, batches: list[Batch]) -> None:
         """Size the shards and the whole history from the first step."""
-        keys: list[Tensor] = []
-        for record in first.records:
-            if not any(record.keys.equal(other) for other in keys):
-                keys.append(record.keys)
-        step = 1 + sum(x.nbytes for x in keys) + sum(r.errors.nbytes + r.ids.nbytes for r in first.records)
-        step += first.unattributed_bytes + sum(batch.nbytes for batch in batches)
-        for name, site in self._sites.items():
-            gains = 4 * sum(parameter.numel() for parameter in site.parameters.values())
-            if gains <= _GAINS_SHARE * sum(r.keys.nbytes + r.errors.nbytes for r in first.records if r.layer == name):
-                self._with_gains += site.parameters
-                step += gains
-        start = self.observer.state.nbytes
-        shard = min(max(_SHARD_BYTES, 8 * start), self._storage.budget // self._ranks.count // 8)
-        most = min(_SHARD_STEPS, max(32, 3 * _PATH_BYTES // start))
-        self._shard_steps = self._ranks.broadcast(max(1, min(shard // step, most)))
+        self._with_gains = [
+            name for site in self._sites.values() if _gains_are_cheap(site, first) for name in site.parameters
+        ]
+        gains = 4 * sum(self.observer.parameters[name].numel() for name in self._with_gains)
+        step = 1 + gains + _record_bytes(first, batches)
+        state = self.observer.current.before.nbytes
+        shard = min(max(_SHARD_BYTES, 8 * state), self._storage.budget // self._ranks.count // 8)
+        most = min(_SHARD_STEPS, max(32, 3 * _PATH_BYTES // state))
+        shard_steps = self._ranks.broadcast(max(1, min(shard // step, most)))
+        each = self._ranks.count * (step + 4 / 3 * state / shard_steps)
+        size = _forecast(each, self._steps(), self._storage)
         if self._ranks.own == 0:
-            size = _describe_size(self._ranks.count * (step + start / self._shard_steps), self._steps(), self._storage)
             print(f"\rRecording {', '.join(self._sites)}: {size}".ljust(100), file=sys.stderr)
+        self._shard_steps = shard_steps
 
     def _close_shard(self) -> None:
-        full = self._shard
-        if full.steps:
-            self._shard = Shard(full.first + len(full.steps), full.layout, full.end, full.end)
-            self._writer.add(full)
+        if self._shards[-1].steps:
+            self._shards.append(Shard(self._shards[-1].last, self._shards[-1].end))
+        while len(self._shards) > 1:
+            self._writer.add(self._shards[0])
+            del self._shards[0]
 
 
-def _describe_size(each: float, steps: float, storage: Storage) -> str:
-    budget = f"the budget of {_size(storage.budget)} keeps the last"
+def _buffers(model: nn.Module) -> Weights:
+    """Named as layers are."""
+    return {
+        name.removeprefix("network.").replace("_orig_mod.", ""): buffer.clone()
+        for name, buffer in model.named_buffers()
+    }
+
+
+def _gains_are_cheap(site: Site, step: Checked) -> bool:
+    gains = 4 * sum(parameter.numel() for parameter in site.parameters.values())
+    records = sum(each.keys.nbytes + each.errors.nbytes for each in step.records if each.layer == site.layer.name)
+    return gains <= _GAINS_SHARE * records
+
+
+def _record_bytes(step: Checked, batches: list[Batch]) -> int:
+    """What one step takes on disk. Layers that share an input store it once."""
+    keys: list[Tensor] = []
+    for record in step.records:
+        if not any(record.keys.equal(other) for other in keys):
+            keys.append(record.keys)
+    size = sum(each.nbytes for each in keys) + sum(each.errors.nbytes + each.ids.nbytes for each in step.records)
+    if batches:
+        samples = max((len(record.ids) for record in step.records), default=0)
+        size += samples * batches[-1].nbytes // len(batches[-1].ids)
+    return size + step.unattributed_bytes
+
+
+def _forecast(each: float, steps: float, storage: Storage) -> str:
+    """The history's size in words. A run that will clearly be stopped by its budget is refused now."""
+    budget = f"the budget of {_size(storage.budget)}"
     if math.isinf(steps):
-        return f"{_size(each)} a step, of which {budget} {storage.budget // each:,.0f} steps"
+        fate = "keeps the last" if storage.may_drop else "lasts for"
+        return f"{_size(each)} a step; {budget} {fate} {storage.budget // each:,.0f} steps"
     total = each * steps
-    if total > storage.budget:
-        return f"about {_size(total)}, of which {budget} {storage.budget / total:.0%} of the run"
-    return f"about {_size(total)}"
+    if total <= storage.budget:
+        return f"about {_size(total)}"
+    if storage.may_drop:
+        return f"about {_size(total)}, of which {budget} keeps the last {storage.budget / total:.0%} of the run"
+    if total > 2 * storage.budget:  # the first step is only a rough guide
+        raise InputError(f"the history would take about {_size(total)}, which is past {budget}: {_MORE_ROOM}")
+    return f"about {_size(total)}, so training may stop at {budget}"
 
 
 def _size(count: float) -> str:
-    if count >= 1e9:
-        return f"{count / 1e9:,.1f} GB"
-    return f"{count / 1e6:,.1f} MB" if count >= 1e5 else f"{count / 1e3:,.1f} kB"
+    return tqdm.format_sizeof(count, "B")

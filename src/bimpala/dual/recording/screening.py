@@ -6,7 +6,6 @@ at the first steps, and wherever this leaves a doubt. A GPU's numbers are read l
 """
 
 import math
-from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -19,12 +18,11 @@ from bimpala.dual.core.layers import Layer, Site, Weights
 from bimpala.dual.core.optimiser import Coefficients
 from bimpala.dual.recording import checks
 from bimpala.dual.recording.checks import Checked, Products, Sizes
-from bimpala.dual.recording.observing import FULL_STEPS, Observed, Observer, Pass
+from bimpala.dual.recording.observing import Observed, Observer, Pass
 
 _WINDOW_STEPS = 32
 _WINDOW_VALUES = 2**16  # steps × weights at a time, so that they stay in the cache
 _WINDOW_BYTES = 2**25  # of records
-_MOST_WAITING = 8  # windows
 
 
 class PassNumbers(NamedTuple):
@@ -45,7 +43,7 @@ class GradientNumbers(NamedTuple):
     local_local: float
 
 
-class _Window(NamedTuple):
+class Window(NamedTuple):
     """Steps whose numbers may still be on their way from the device."""
 
     steps: list[Observed]
@@ -74,6 +72,8 @@ class _Direction:
 
     def measure(self, each: Pass) -> list[Tensor]:
         """The fields of `PassNumbers`. The projection is found without forming the gradient."""
+        if each.fault is not None:  # its shape may be anything, and it goes to the checks in full
+            return list(self._along.new_zeros(5))
         keys = each.record.keys.to(self._along.dtype)
         errors = each.record.errors.to(self._along.dtype)
         mapped = self.layer.apply(keys, self._along, self._ones)
@@ -88,7 +88,7 @@ class _Direction:
 
 
 class Checker:
-    """Takes the steps of an observer, and gives them back checked, in order and some steps later."""
+    """Measures a window of steps on their device, and later judges them on the host."""
 
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
@@ -99,39 +99,16 @@ class Checker:
         self._signs = self._layout.flat(signs[name] for name in observer.parameters)
         self._sizes = torch.tensor(self._layout.sizes, device=self._signs.device)
         self._window_steps = max(1, min(_WINDOW_STEPS, _WINDOW_VALUES // len(self._signs)))
-        self._fresh: list[Observed] = []
-        self._fresh_bytes = 0
-        self._waiting: deque[_Window] = deque()
         self._doubted: set[str] = set()  # layers whose records once failed to sum to their gradient
 
-    def add(self, step: Observed) -> Iterator[Checked]:
-        """Take a step, and give those that are ready."""
-        self._fresh.append(step)
-        self._fresh_bytes += sum(each.record.keys.nbytes + each.record.errors.nbytes for each in step.passes)
-        if step.number < FULL_STEPS:
-            yield from self.finish()
-        elif len(self._fresh) >= self._window_steps or self._fresh_bytes > _WINDOW_BYTES:
-            self._measure()
-            while self._waiting and self._is_due(self._waiting[0]):
-                yield from self._judge(self._waiting.popleft())
-
-    def finish(self) -> Iterator[Checked]:
-        """Give all the steps that are left."""
-        if self._fresh:
-            self._measure()
-        while self._waiting:
-            yield from self._judge(self._waiting.popleft())
-
-    def _is_due(self, window: _Window) -> bool:
-        return window.arrival is None or window.arrival.query() or len(self._waiting) > _MOST_WAITING
+    def fills_a_window(self, steps: list[Observed]) -> bool:
+        latest = sum(each.record.keys.nbytes + each.record.errors.nbytes for each in steps[-1].passes)
+        return len(steps) >= self._window_steps or len(steps) * latest > _WINDOW_BYTES
 
     # On the device
 
     @torch.no_grad()
-    def _measure(self) -> None:
-        steps = self._fresh
-        self._fresh = []
-        self._fresh_bytes = 0
+    def measure(self, steps: list[Observed]) -> Window:
         device = self._signs.device
         with torch.autocast(device.type, enabled=False):
             used = _stack([step.used for step in steps])
@@ -139,7 +116,7 @@ class Checker:
             numbers = [self._measure_passes(steps), self._measure_gradients(steps, used), excess, _changes(steps)]
         passes, gradients, excess, changed = (x.to("cpu", non_blocking=x.is_cuda) for x in numbers)
         arrival = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
-        self._waiting.append(_Window(steps, gains, passes, gradients, excess, changed, arrival))
+        return Window(steps, gains, passes, gradients, excess, changed, arrival)
 
     def _measure_passes(self, steps: list[Observed]) -> Float[Tensor, "pass 5"]:
         passes = (each for step in steps for each in step.passes)
@@ -189,13 +166,10 @@ class Checker:
 
     # On the host
 
-    def _judge(self, window: _Window) -> list[Checked]:
+    def judge(self, window: Window) -> Iterator[Checked]:
+        """Its steps in order, up to any that is refused."""
         if window.arrival is not None:
             window.arrival.synchronize()
-        with torch.autocast(self._signs.device.type, enabled=False):
-            return list(self._check_steps(window))
-
-    def _check_steps(self, window: _Window) -> Iterator[Checked]:
         pass_rows = iter(window.passes.tolist())
         gains = {name: each.unbind() for name, each in self._layout.shaped(window.gains).items()}
         by_step = zip(window.gradients.tolist(), window.excess.tolist(), window.changed.tolist(), strict=True)
@@ -205,8 +179,9 @@ class Checker:
                 numbers[each.record.layer].append(PassNumbers(*next(pass_rows)))
             gradients = {name: GradientNumbers(*row) for name, row in zip(gains, gradient_rows, strict=True)}
             checked = Checked([], dict(step.coefficients), {name: each[t] for name, each in gains.items()})
-            for layer in self._layers:
-                self._check(layer, step, checked, numbers[layer.name], gradients, changed != 0, not excess <= 0)
+            with torch.autocast(self._signs.device.type, enabled=False):
+                for layer in self._layers:
+                    self._check(layer, step, checked, numbers[layer.name], gradients, changed != 0, not excess <= 0)
             if checked.causes:
                 self._observer.steps.recount()
             yield checked
@@ -226,7 +201,7 @@ class Checker:
         if any(each.output_miss > checks.OUTPUT_ROUNDING[coarse] * each.output_norm for each in numbers):
             checks.check_output(layer, step, self._layout)
 
-        in_doubt = step.number < FULL_STEPS or layer.name in self._doubted or changed_between_passes
+        in_doubt = step.is_urgent or layer.name in self._doubted or changed_between_passes
         clips = None if in_doubt else self._plain_factors(layer, step, passes, numbers, gradients)
         if clips is None:
             if checks.check_gradient(layer, step, self._layout, checked, self._observer.distributed):

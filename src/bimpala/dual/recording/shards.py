@@ -1,13 +1,14 @@
-"""The recorded history on disk: for each rank, `records/rank<r>/index.json` and the shards that it lists.
+"""The recorded history on disk, and reading it: for each rank, `records/rank<r>/index.json` beside the shards.
 
-A shard holds a run of optimiser steps, and the weights and moments from before them. So any shard can be the first,
-and folding old steps into the base is deleting their shards. Its tensors are:
+The index names the layers, and the first step that is kept. A shard holds a run of optimiser steps, and the weights and
+moments from before them. So any shard can be the first. Its tensors are:
 
     start/<parameter>/weight, …/momentum, …/variance
+    end/momentum                               of all parameters, end to end, for a resume
     coefficients                               float64 [step, parameter, 8], see `optimiser.Coefficients`
     records/<n>/ids, …/keys, …/errors          one backward pass through one layer
     gains/<parameter>                          float32 [step, ...], optional: the rest of the shard implies them
-    unattributed/<step>/<kind>/<parameter>     see `checks.Checked`; a shard that has these is of format 2
+    unattributed/<step>/<kind>/<parameter>     see `checks.Checked`
     samples/…                                  optional: what the user said about the samples, see `columns`
 
 Its metadata lists each record's layer, step and tensor names, and the parameters that have `gains`. Records with equal
@@ -15,16 +16,12 @@ ids or keys name the same tensor.
 """
 
 import json
-import os
+import mmap
 from collections.abc import Iterable, Mapping
-from concurrent.futures import Future
-from contextlib import nullcontext
-from dataclasses import asdict, dataclass, field
-from itertools import pairwise
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from jaxtyping import Float
 from torch import Tensor
 
@@ -32,41 +29,24 @@ from bimpala.dual.core.history import Record
 from bimpala.dual.core.layers import Layer, Weights
 from bimpala.dual.core.optimiser import Coefficients
 from bimpala.dual.recording.checks import Checked
-from bimpala.dual.recording.columns import IDS, PREFIX, Batch, Words
-from bimpala.dual.recording.observing import Layout
+from bimpala.dual.recording.columns import IDS, PREFIX, WORDS, Batch, Words
 from bimpala.errors import InputError, first_line
-from bimpala.hardware.devices import background
 from bimpala.storage.files import check_format, write_bytes
-from bimpala.storage.tensors import fingerprint, read_tensors, write_tensors
+from bimpala.storage.tensors import fingerprint, read_tensors
 
-FORMAT, SHARD_FORMAT = 1, 2
-INDEX, INITIAL = "index.json", "initial.safetensors"
+INDEX_FORMAT = 2
+INITIAL_FORMAT = 1
+SHARD_FORMAT = 3
+INDEX = "index.json"
+INITIAL = "initial.safetensors"
 MOMENTS = ("weight", "momentum", "variance")
+END_MOMENTUM = "end/momentum"
 _ADVICE_BYTES = 2**17  # Linux silently cuts one request to the disk's read-ahead size, which by default is this
-
-
-@dataclass
-class Shard:
-    """Steps `first`, `first + 1`, … in memory, and the state before and after them."""
-
-    first: int
-    layout: Layout
-    start: Float[Tensor, "moment value"]
-    end: Float[Tensor, "moment value"]
-    steps: list[Checked] = field(default_factory=list)
-    batches: list[Batch] = field(default_factory=list)
-    unattributed_bytes: int = 0
-
-    def add(self, step: Checked, batches: list[Batch], state: Float[Tensor, "moment value"]) -> None:
-        self.steps.append(step)
-        self.batches += batches
-        self.end = state
-        self.unattributed_bytes += step.unattributed_bytes
 
 
 @dataclass(frozen=True)
 class Entry:
-    """A shard in the index: steps `first` ≤ t < `last`, and each layer's fingerprint before and after them."""
+    """A shard's steps, `first` ≤ t < `last`, and each layer's fingerprint before and after them."""
 
     first: int
     last: int
@@ -76,22 +56,67 @@ class Entry:
 
     @property
     def file(self) -> str:
-        return f"{self.first:09d}-{self.last:09d}.safetensors"
+        return _file_name(self.first, self.last)
+
+
+def _file_name(first: int, last: int) -> str:
+    return f"{first:09d}-{last:09d}.safetensors"
+
+
+def shard_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("[0-9]*-[0-9]*.safetensors"))
+
+
+def read_entries(folder: Path, first: int | None = None) -> list[Entry]:
+    """The shards from step `first` on, by default all. They must follow each other without a gap."""
+    entries: list[Entry] = []
+    for file in shard_files(folder):
+        entry = Entry(**read_tensors(file, "history shard", SHARD_FORMAT, [], "entry")[1]["entry"])
+        if entry.file != file.name:
+            raise InputError(f"the history shard {file} belongs to another run")
+        if first is not None and entry.first < first:  # dropped, but a kill came before it was deleted
+            continue
+        expected = entries[-1].last if entries else first
+        if expected is not None and entry.first != expected:
+            raise InputError(f"the history shard {folder / _file_name(expected, entry.first)} is missing")
+        if entries and entry.before != entries[-1].after:
+            raise InputError(f"the history shard {file} belongs to another run than the shard before it")
+        entries.append(entry)
+    return entries
 
 
 @dataclass
 class Index:
+    """One rank's records.
+
+    Attributes:
+        first: The first optimiser step that is kept.
+    """
+
     folder: Path
     ranks: int
     layers: dict[str, Layer]
+    first: int
     entries: list[Entry]
 
     @property
     def parameters(self) -> list[str]:
         return [name for layer in self.layers.values() for name in layer.parameters]
 
+    @property
+    def last(self) -> int:
+        """The step that follows those on disk."""
+        return self.entries[-1].last if self.entries else self.first
+
     @classmethod
     def read(cls, folder: Path) -> "Index":
+        index = cls.without_entries(folder)
+        index.entries = read_entries(folder, index.first)
+        return index
+
+    @classmethod
+    def without_entries(cls, folder: Path) -> "Index":
+        """Only what index.json says. No shard is opened."""
         path = folder / INDEX
         if not path.is_file():
             raise InputError(
@@ -99,69 +124,54 @@ class Index:
                 "and a PPO run can answer with --replay"
             )
         try:
-            index = json.loads(path.read_bytes())
-            check_format(path, "history", index.get("format"), FORMAT)
-            layers = {layer["name"]: Layer(**layer) for layer in index["layers"]}
-            return cls(path.parent, int(index["ranks"]), layers, [Entry(**entry) for entry in index["shards"]])
+            stored = json.loads(path.read_bytes())
+            check_format(path, "history", stored.get("format"), INDEX_FORMAT)
+            if stored["format"] == 1:  # which listed the shards
+                stored["first"] = stored["shards"][0]["first"] if stored["shards"] else 0
+            layers = {layer["name"]: Layer(**layer) for layer in stored["layers"]}
+            return cls(folder, int(stored["ranks"]), layers, int(stored["first"]), [])
         except InputError:
             raise
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise InputError(f"the history's index {path} is damaged: {first_line(error)}") from error
 
-    @classmethod
-    def open(cls, folder: Path, ranks: int, layers: list[Layer], step: int, weights: Weights) -> "Index":
-        """A new index or, on a resume, that of the shards up to `step`. It is built from the shards themselves."""
-        index, files = cls(folder, ranks, {layer.name: layer for layer in layers}, []), sorted(folder.glob("[0-9]*"))
-        if files and step == 0:
-            raise InputError(f"{folder} already holds a history: give the trainer another default_root_dir")
-        found = [Entry(**read_tensors(file, "history shard", SHARD_FORMAT, [], "entry")[1]["entry"]) for file in files]
-        index.entries = [entry for entry in found if entry.first < step]
-        now, joins = index.fingerprints(weights), pairwise([*index.entries, *found[len(index.entries) :][:1]])
-        ends = [(entry.last, entry.after) for entry in index.entries[-1:]]
-        ends += [(step, entry.before) for entry in found if entry.first == step]
-        if any(end != (step, now) for end in ends) or any(list(entry.after) != list(now) for entry in found):
-            raise InputError(f"the history in {folder} does not lead to these layers and weights")
-        for earlier, _ in (pair for pair in joins if pair[0].last != pair[1].first):
-            raise InputError(
-                f"the history in {folder} lacks the shard after {earlier.file}: restore it, or move the rest"
-            )
-        if step == 0 or not (found or (folder / INITIAL).exists()):
-            write_tensors(folder / INITIAL, weights, {"format": FORMAT, "step": step})
-        index.write(dropped=found[len(index.entries) :])  # which are about to be trained again
-        return index
-
-    def write(self, dropped: Iterable[Entry] = ()) -> None:
-        """Write the index, and only then delete the shards that it has dropped."""
-        layers, shards = ([asdict(item) for item in items] for items in (self.layers.values(), self.entries))
-        index = {"format": FORMAT, "ranks": self.ranks, "layers": layers, "shards": shards}
-        write_bytes(self.folder / INDEX, json.dumps(index).encode())
-        for entry in dropped:
-            (self.folder / entry.file).unlink()
+    def write(self) -> None:
+        layers = [asdict(layer) for layer in self.layers.values()]
+        stored = {"format": INDEX_FORMAT, "ranks": self.ranks, "layers": layers, "first": self.first}
+        write_bytes(self.folder / INDEX, json.dumps(stored).encode())
 
     def fingerprints(self, weights: Mapping[str, Tensor]) -> dict[str, str]:
         return {name: layer_fingerprint(layer, weights) for name, layer in self.layers.items()}
 
     def initial_weights(self) -> Weights | None:
-        """Those with which training began, unless recording began later."""
+        """The recorded layers' weights and the network's buffers as training began, unless recording began later."""
         if not (self.folder / INITIAL).exists():
             return None
-        weights, header = read_tensors(self.folder / INITIAL, "history's first weights", FORMAT)
-        late = self.entries[0].first and self.entries[0].before == self.fingerprints(weights)
-        return None if header.get("step", late) else weights
+        weights, header = read_tensors(self.folder / INITIAL, "history's first weights", INITIAL_FORMAT)
+        if "step" not in header:  # the first release did not note it
+            oldest = self.entries[0]
+            header["step"] = oldest.first if oldest.before == self.fingerprints(weights) else 0
+        return weights if header["step"] == 0 else None
 
     def start(self, entry: Entry, layer: Layer) -> dict[str, tuple[Tensor, ...]]:
         names = [f"start/{name}/{moment}" for name in layer.parameters for moment in MOMENTS]
-        tensors = self._read(entry, names)[0]
+        tensors = self._tensors(entry, names)
         return {name: tuple(tensors[f"start/{name}/{moment}"] for moment in MOMENTS) for name in layer.parameters}
+
+    def last_momentum(self) -> Float[Tensor, " value"] | None:
+        """The optimiser's momentum after the last step on disk. Shards before format 3 do not have it."""
+        if not self.entries or self._header(self.entries[-1])["format"] < 3:
+            return None
+        return self._tensors(self.entries[-1], [END_MOMENTUM])[END_MOMENTUM]
 
     def steps(self, entry: Entry, layer: Layer) -> list[Checked]:
         """One layer's part of each step, by memory map. Their `gains` are empty if they were not stored."""
-        header = self._read(entry, [])[1]
+        header = self._header(entry)
         listed = [record for record in header["records"] if record["layer"] == layer.name]
-        gains = {name: f"gains/{name}" for name in layer.parameters if name in header.get("gains", ())}
-        others = [name for name in header.get("unattributed", ()) if name.split("/", 3)[3] in layer.parameters]
-        names = {"coefficients", *gains.values(), *others, *(name for record in listed for name in record["tensors"])}
-        tensors = self._read(entry, names)[0]
+        gains = {name: f"gains/{name}" for name in layer.parameters if name in header["gains"]}
+        others = [name for name in header["unattributed"] if name.split("/", 3)[3] in layer.parameters]
+        of_records = {name for record in listed for name in record["tensors"]}
+        tensors = self._tensors(entry, ["coefficients", *gains.values(), *others, *of_records])
         table = tensors["coefficients"][:, [self.parameters.index(name) for name in layer.parameters]].tolist()
         steps = [
             Checked(
@@ -176,114 +186,34 @@ class Index:
         for stored in others:
             _, t, kind, name = stored.split("/", 3)
             steps[int(t)].unattributed[kind][name] = tensors[stored]
-        for t, causes in header.get("causes", {}).items():
+        for t, causes in header["causes"].items():
             steps[int(t)].causes = causes
         return steps
 
     def column_words(self, entry: Entry) -> Words:
         """The user's columns in a shard."""
-        return self._read(entry, [])[1].get("columns", {})
+        header = self._header(entry)
+        if header["format"] < 3 or not header["columns"]:  # the words were in the header itself
+            return header["columns"]
+        return json.loads(self._tensors(entry, [WORDS])[WORDS].numpy().tobytes())
 
     def columns(self, entry: Entry, words: Words) -> Batch:
-        return Batch.restored(self._read(entry, [IDS, *(PREFIX + name for name in words)])[0], words)
+        return Batch.restored(self._tensors(entry, [IDS, *(PREFIX + name for name in words)]), words)
 
     def read_ahead(self, entry: Entry) -> None:
         """Have the kernel fetch a shard from disk in the background."""
-        with (self.folder / entry.file).open("rb") as file:
-            for offset in range(0, file.seek(0, os.SEEK_END), _ADVICE_BYTES):
-                os.posix_fadvise(file.fileno(), offset, _ADVICE_BYTES, os.POSIX_FADV_WILLNEED)
+        with (self.folder / entry.file).open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as mapped:
+            for offset in range(0, len(mapped), _ADVICE_BYTES):
+                mapped.madvise(mmap.MADV_WILLNEED, offset, _ADVICE_BYTES)
 
-    def _read(self, entry: Entry, names: Iterable[str]) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        tensors, metadata = read_tensors(self.folder / entry.file, "history shard", SHARD_FORMAT, names)
-        if metadata.get("entry") != vars(entry):
-            raise InputError(f"the history shard {self.folder / entry.file} belongs to another run")
-        return tensors, metadata
+    def _header(self, entry: Entry) -> dict[str, Any]:
+        """With the keys that earlier formats left out where they were empty."""
+        header = read_tensors(self.folder / entry.file, "history shard", SHARD_FORMAT, [])[1]
+        return {"gains": [], "unattributed": [], "causes": {}, "columns": {}} | header
+
+    def _tensors(self, entry: Entry, names: Iterable[str]) -> dict[str, Tensor]:
+        return read_tensors(self.folder / entry.file, "history shard", SHARD_FORMAT, names)[0]
 
 
 def layer_fingerprint(layer: Layer, weights: Mapping[str, Tensor]) -> str:
     return fingerprint({name: weights[name] for name in layer.parameters})
-
-
-class Writer:
-    """Writes shards off the training thread, one at a time, and keeps the newest within `budget` bytes."""
-
-    def __init__(self, index: Index, budget: int) -> None:
-        self.index, self.budget = index, budget
-        self._job: Future[None] | None = None
-
-    def add(self, shard: Shard) -> None:
-        self.wait()
-        device = shard.start.device
-        # On the training stream, each copy to the host would wait behind all the updates queued since.
-        stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        if stream is not None:
-            stream.wait_stream(torch.cuda.current_stream(device))
-
-        def write() -> None:
-            with nullcontext() if stream is None else torch.cuda.stream(stream):
-                self._write(shard)
-
-        # A new thread each time. One that lived on would keep its OpenMP team, which slows training on a CPU.
-        thread = background("history", device)
-        self._job = thread.submit(write)
-        thread.shutdown(wait=False)
-
-    def wait(self) -> None:
-        """Return once everything added is on disk, or raise what stopped it."""
-        self.close()
-        job, self._job = self._job, None
-        if job is not None:
-            job.result()
-
-    def close(self) -> None:
-        """Return once no write is under way."""
-        if self._job is not None:
-            self._job.exception()
-
-    def _write(self, shard: Shard) -> None:
-        index, steps = self.index, shard.steps
-        tensors = {
-            f"start/{name}/{k}": x.clone()
-            for name, state in shard.layout.shaped(shard.start).items()
-            for k, x in zip(MOMENTS, state, strict=True)
-        }
-        tensors["coefficients"] = torch.tensor([[*step.coefficients.values()] for step in steps], dtype=torch.float64)
-        gains = [name for name in steps[0].gains if name in steps[-1].gains]
-        tensors |= {f"gains/{name}": torch.stack([step.gains[name] for step in steps]) for name in gains}
-        others = {
-            f"unattributed/{t}/{kind}/{name}": x.clone()
-            for t, step in enumerate(steps)
-            for kind, each in step.unattributed.items()
-            for name, x in each.items()
-        }
-        listed: list[dict[str, Any]] = []
-        for step, records in enumerate(each.records for each in steps):
-            stored: dict[str, Tensor] = {}
-            for record in records:
-                names = []
-                for kind in ("ids", "keys", "errors"):
-                    tensor = getattr(record, kind).cpu()
-                    twins = (name for name, other in stored.items() if name.endswith(kind) and tensor.equal(other))
-                    names.append(next(twins, f"records/{len(listed)}/{kind}"))
-                    stored.setdefault(names[-1], tensor)
-                listed.append({"layer": record.layer, "step": step, "tensors": names})
-            tensors |= stored
-        before, after = (index.fingerprints(shard.layout.shaped(state[0])) for state in (shard.start, shard.end))
-        largest = max((int(ids.max()) for name, ids in tensors.items() if name.endswith("/ids")), default=-1)
-        entry = Entry(shard.first, shard.first + len(steps), before, after, largest)
-        metadata: dict[str, Any] = {"format": FORMAT, "entry": asdict(entry), "records": listed, "gains": gains}
-        if shard.batches:
-            columns, metadata["columns"] = Batch.merged(shard.batches).stored()
-            tensors |= columns
-        if others:
-            causes = {t: step.causes for t, step in enumerate(steps) if step.causes}
-            metadata |= {"format": SHARD_FORMAT, "unattributed": list(others), "causes": causes}
-        write_tensors(index.folder / entry.file, tensors | others, metadata, bulk=True)
-
-        index.entries.append(entry)
-        sizes = [(index.folder / kept.file).stat().st_size for kept in index.entries]
-        folded = []
-        while len(sizes) > 1 and sum(sizes) > self.budget:
-            del sizes[0]
-            folded.append(index.entries.pop(0))
-        index.write(dropped=folded)
