@@ -20,7 +20,7 @@ from bimpala.dual.recording.shards import Index
 from bimpala.dual.recording.writing import BUDGET, Storage
 from bimpala.errors import InputError
 from bimpala.nn.actor_critic import ACTIVATIONS, ActorCritic
-from bimpala.nn.stable_baselines import sizes
+from bimpala.policies.stable_baselines import sizes
 from bimpala.storage.paths import PathLike
 
 try:

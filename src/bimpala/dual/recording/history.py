@@ -58,6 +58,12 @@ class Recorded:
         self._largest_before = list(accumulate(largest, max, initial=-(2**63)))
         self._starts: tuple[int, dict[str, tuple[torch.Tensor, ...]]] = -1, {}  # of the segment last asked for
 
+    @property
+    def ends_outside_the_optimiser(self) -> bool:
+        """Whether the last change of the weights was no optimiser's, as when they are averaged after training."""
+        last_steps = (self.indexes[0].steps(self.shards[0][-1], layer)[-1] for layer in self.layers.values())
+        return any(step.unattributed["weight"] for step in last_steps)
+
     def initial(self) -> Weights | None:
         return self.indexes[0].initial_weights()
 
