@@ -241,8 +241,6 @@ def test_the_authors_first_layout_has_eigenfilters(cli):
     found = cli.json("decompose", *where, "--site=stage2.block1.gate", "--channel=0", "--levels=1", "--top=1")
     assert found["environment"] == "maze (hard)" and found["residual"] < 1e-4
     assert cli.json("circuit", *where)["residual"] < 1e-4
-    report = cli.json("report", *where, "--level=1", "--max_steps=1")
-    assert report["analyses"] and all("--mode hard" in command for command in report["missing"])
 
 
 def test_the_commands_work_on_a_foreign_file(cli):

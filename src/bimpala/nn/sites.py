@@ -27,21 +27,21 @@ class Network(nn.Module):
 
     origin = Origin()
     _example: Tensor | None = None  # the frames on which it is traced, if the usual ones do not suit it
-    _declared: tuple[str, ...] = ()
-    _built: tuple[str, ...] = ()  # its layers as it declared its sites
+    _declared_sites: tuple[str, ...] = ()
+    _built_layers: tuple[str, ...] = ()  # its layers as it declared its sites
     _traced: tuple[tuple[str, ...], Trace] | None = None  # its layers as it was traced, and what that found
 
     @property
     def sites(self) -> tuple[str, ...]:
         if self._is_as_built():
-            return self._declared
-        plumbing = set(self._built) - set(self._declared)
-        return tuple(site for site in self._trace().sites if site.partition("#")[0] not in plumbing)
+            return self._declared_sites
+        plumbing = set(self._built_layers) - set(self._declared_sites)
+        return tuple(site for site in self._find_sites().sites if site.partition("#")[0] not in plumbing)
 
     def declare_sites(self, sites: tuple[str, ...]) -> None:
         """For the end of a constructor. If a subclass adds layers or has its own `forward`, it is traced instead."""
-        self._declared = sites
-        self._built = self._layers()
+        self._declared_sites = sites
+        self._built_layers = _layer_names(self)
 
     def usual_frames(self) -> Tensor:
         """Two different observations of the kind that it takes."""
@@ -87,8 +87,11 @@ class Network(nn.Module):
         def keep(site: str) -> Callable[[Tensor], None]:
             return lambda output: cache.update({site: output.detach().clone()})
 
-        names = self.sites if sites is None else [sites] if isinstance(sites, str) else sites
-        with self.hooks({site: keep(site) for site in names}):
+        if sites is None:
+            sites = self.sites
+        elif isinstance(sites, str):
+            sites = [sites]
+        with self.hooks({site: keep(site) for site in sites}):
             return self(frames), cache
 
     def untrained(self) -> Any:
@@ -104,20 +107,17 @@ class Network(nn.Module):
     def _through(self, hook: Hook, layer: nn.Module, output: Tensor) -> Tensor:
         return output if (result := hook(output)) is None else result
 
-    def _layers(self) -> tuple[str, ...]:
-        return tuple(name for name, _ in self.named_modules() if ".edit" not in name)
-
     def _is_as_built(self) -> bool:
-        return _is_ours(self) and self._layers() == self._built
+        return _is_ours(self) and _layer_names(self) == self._built_layers
 
-    def _trace(self) -> Trace:
-        layers = self._layers()
+    def _find_sites(self) -> Trace:
+        layers = _layer_names(self)
         if self._traced is None or self._traced[0] != layers:
             frames = self.usual_frames() if self._example is None else self._example
-            self._traced = layers, self._trace_copy(copy_network(self).eval(), frames)
+            self._traced = layers, self._find_sites_in(copy_network(self).eval(), frames)
         return self._traced[1]
 
-    def _trace_copy(self, twin: Any, frames: Tensor) -> Trace:
+    def _find_sites_in(self, twin: Any, frames: Tensor) -> Trace:
         return trace(twin, frames.to(next(twin.parameters(), frames).device), Gate)
 
 
@@ -185,7 +185,7 @@ class Wrapped(Network):
     def _is_as_built(self) -> bool:
         return False
 
-    def _trace_copy(self, twin: Any, frames: Tensor) -> Trace:
+    def _find_sites_in(self, twin: Any, frames: Tensor) -> Trace:
         examine(twin, frames)
         self._reader.probabilities = twin._reader.probabilities
         return trace(twin, frames, Gate)
@@ -245,7 +245,7 @@ def admit(module: nn.Module, frames: Any = None) -> Any:
     network = wrap(module, example=frames)
     if isinstance(network, Wrapped):
         network._plays = True
-        network._trace()
+        network._find_sites()
     elif not network.examined:  # a subclass of one of ours, whose outputs nothing converts
         frames = network.usual_frames() if frames is None else as_tensor(frames)
         reader = Reader(network)
@@ -258,13 +258,13 @@ def admit(module: nn.Module, frames: Any = None) -> Any:
 def part(model: nn.Module, name: str) -> str:
     """The layer that is a model's `logits` or `value` head, or the gate `fc` that both read. Other names stay."""
     if isinstance(model, Wrapped) and name in ("logits", "value", "fc"):
-        return model._trace().parts.get(name, name)
+        return model._find_sites().parts.get(name, name)
     return name
 
 
 def lacks(model: nn.Module, name: str) -> bool:
     """Whether no layer plays that part, whatever its layers are called."""
-    return name not in model._trace().parts if isinstance(model, Wrapped) else not hasattr(model, name)
+    return name not in model._find_sites().parts if isinstance(model, Wrapped) else not hasattr(model, name)
 
 
 def is_hooked(model: nn.Module) -> bool:
@@ -279,6 +279,10 @@ def as_tensor(frames: Any) -> Tensor:
 def noise(shape: Sequence[int]) -> Tensor:
     """Two observations of random bytes, the same at every call."""
     return torch.from_numpy(np.random.default_rng(0).integers(256, size=(2, *shape), dtype=np.uint8))
+
+
+def _layer_names(network: nn.Module) -> tuple[str, ...]:
+    return tuple(name for name, _ in network.named_modules() if ".edit" not in name)
 
 
 def _is_ours(layer: nn.Module) -> bool:

@@ -143,8 +143,6 @@ class Player:
                 "play with `greedy`. If they are logits, say so by ending its `forward` with log_softmax"
             )
 
-    warn_if_unsure = refuse_q_values
-
     def _examine(self, frames: Shaped[Tensor, "batch ..."]) -> None:
         before = len(self._met)
         for frame in frames:

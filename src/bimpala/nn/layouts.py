@@ -1,2 +1,0 @@
-class HardMode(UserWarning):
-    """Unused."""
