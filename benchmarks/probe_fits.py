@@ -46,7 +46,8 @@ if __name__ == "__main__":
     args = parser(__doc__).parse_args()
     agent = bimpala.load("maze")
     split = Concept().examples(ProcGen.of(agent), pairs=20 if args.tiny else 1000).split()
-    targets, rows = split.targets[:, 0], {}
+    targets = split.targets[:, 0]
+    rows = {}
     for activations in collect(agent, split.frames, BLOCKS).values():
         x = activations.flatten(1) - activations[split.train].flatten(1).mean(dim=0)
         difference = targets[split.train].float() @ x[split.train]

@@ -85,3 +85,16 @@ def test_an_examples_file_is_never_unpickled(cheese, tmp_path):
     np.savez(tmp_path / "a.npz", frames=cheese.frames, labels=cheese.labels.astype(object), levels=cheese.levels)
     with pytest.raises(InputError, match="allow_pickle=False"):
         Examples.load(tmp_path / "a.npz")
+
+
+def test_the_pairs_that_test_a_probe_show_no_maze_that_it_was_fitted_on():
+    concept = Concept("distance")
+    env = ProcGen(backgrounds=False, max_size=3)
+    examples = concept.examples(env, pairs=30)
+    fitted_on = {frame.tobytes() for frame in examples.frames}
+
+    def repeated(pairs):
+        return sum(frame.tobytes() in fitted_on for pair in pairs for frame in render(pair))
+
+    assert repeated(concept.contrasts(env, pairs=10)) > 0
+    assert repeated(concept.contrasts(env, pairs=10, unlike=examples)) == 0

@@ -94,6 +94,11 @@ class Concept:
     def __str__(self) -> str:
         return concept_name(self.name, self.cell)
 
+    @property
+    def words(self) -> list[str]:
+        """Its name and its cell, for the name of a folder."""
+        return [self.name, *map(str, self.cell or ())]
+
     def choose_label(self, label: str | None) -> str | None:
         """One of `classes`, however it was typed. A concept without classes takes None."""
         if label is None and self.classes:
@@ -129,13 +134,17 @@ class Concept:
         levels = np.array([maze.level for maze in mazes])
         return Examples(render(mazes), np.array(labels), levels, source=self.source(env, pairs))
 
-    def contrasts(self, env: ProcGen, *, pairs: int = 100, label: str | None = None, seed: int = 0) -> list[Pair]:
+    def contrasts(
+        self, env: ProcGen, *, pairs: int = 100, label: str | None = None, unlike: Examples | None = None, seed: int = 0
+    ) -> list[Pair]:
         """Pairs (with the concept, without) from levels that `examples` never uses.
 
         Args:
             env: The game, whose mode and look the pairs have.
             pairs: How many. For a concept that is a number, the first of each has more of it.
             label: For a concept with classes, the one that the first of each is in, and the second is not.
+            unlike: The examples that a probe was fitted on, whose frames no pair will have. Without backgrounds,
+                small mazes recur under other level numbers.
             seed: For the levels, and for what is placed at random in them.
         """
         check_range("pairs", pairs, 1, MAX_EXAMPLES // 2)
@@ -146,7 +155,14 @@ class Concept:
                 raise InputError(f"{self} has no classes" if label else f"{self} has classes, so it needs a label")
             return answer if label is None else answer == label
 
-        drawn = islice(self._draw(env, HELD_OUT, seed, lambda first, second: amount(first) != amount(second)), pairs)
+        fitted_on = set() if unlike is None else {hash(frame.tobytes()) for frame in unlike.frames}
+
+        def wanted(first: Maze, second: Maze) -> bool:
+            if amount(first) == amount(second):
+                return False
+            return not fitted_on or fitted_on.isdisjoint(hash(frame.tobytes()) for frame in render([first, second]))
+
+        drawn = islice(self._draw(env, HELD_OUT, seed, wanted), pairs)
         return [(a, b) if amount(a) > amount(b) else (b, a) for a, b in drawn]
 
     def _check_game(self, env: ProcGen) -> None:

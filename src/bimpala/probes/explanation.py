@@ -199,7 +199,10 @@ def explain(
         max_steps: Steps allowed in each maze. By default, the game's timeout.
         seed: For the actions and the random controls.
     """
-    check_settings(agent, pairs, k=k, by=by, patch_sites=patch_sites, strength=strength)
+    if len(pairs) < 2 * causal.MIN_PAIRS:
+        raise InputError(f"ranking and testing need {2 * causal.MIN_PAIRS} pairs of mazes or more, not {len(pairs)}")
+    steered = causal.can_steer(pairs)
+    check_settings(agent, steered=steered, k=k, by=by, patch_sites=patch_sites, strength=strength)
     max_steps = scenes.step_limit(pairs[0][0], max_steps)
     reference, tested = pairs[: len(pairs) // 2], pairs[len(pairs) // 2 :]
     present, absent = (render(mazes) for mazes in zip(*reference, strict=True))
@@ -209,7 +212,7 @@ def explain(
     effects = causal.removal(agent, probe, found, tested, k=k, by=by, **playing)
     effects += [causal.patching(agent, site, tested, seed=seed) for site in patch_sites or [found.gate]]
     effects += [causal.patching(agent, probe, tested, label=label, seed=seed)]
-    if causal.can_steer(pairs):
+    if steered:
         strength = 1.0 if strength is None else strength
         effects += causal.steering(agent, probe, reference, tested, strength=strength, **playing)
 
@@ -244,18 +247,16 @@ def explain(
 
 
 def check_settings(
-    agent: Network, pairs: Sequence[Pair], *, k: int, by: str, patch_sites: Sequence[str] | None, strength: float | None
+    agent: Network, *, steered: bool, k: int, by: str, patch_sites: Sequence[str] | None, strength: float | None
 ) -> None:
     """Refuse bad options before the long work that comes ahead of their use."""
-    if len(pairs) < 2 * causal.MIN_PAIRS:
-        raise InputError(f"ranking and testing need {2 * causal.MIN_PAIRS} pairs of mazes or more, not {len(pairs)}")
     check_range("the number of eigenfilters to remove", k, 1, 10**6)
     choice("ranking", by, RANKINGS)
     for site in patch_sites or ():
         choice("site", site, agent.sites)
     if strength is not None:
         check_range("strength", strength, -causal.MAX_STRENGTH, causal.MAX_STRENGTH)
-        if not causal.can_steer(pairs):
+        if not steered:
             raise InputError("`strength` is for steering, which needs mazes with a cheese and without, as in cheese_at")
 
 

@@ -7,6 +7,7 @@ from bimpala import eigen, probes
 from bimpala.analyses.analysis import Analysis
 from bimpala.analyses.commands.probe import refuse_beside
 from bimpala.analyses.subject import Source, Subject
+from bimpala.envs import ProcGen
 from bimpala.errors import InputError, choice, integer
 from bimpala.nn import Agent
 from bimpala.nn.sites import Network
@@ -73,11 +74,10 @@ def explain(
         settings = question.source(env, PAIRS if pairs is None else pairs)
     else:
         refuse_beside("probe", {"concept": concept, "cell": cell, "pairs": pairs, "site": site})
-        fitted = _saved_probe(probe, network)
+        fitted = _saved_probe(probe, network, env)
         question = Concept(fitted.source["concept"], cell=fitted.source.get("cell"))
         site = fitted.site
-        settings = {name: fitted.source.get(name) for name in ("concept", "cell", "pairs", "mode", "backgrounds")}
-        settings["probe_weights"] = fingerprint(fitted.state_dict())
+        settings = question.source(env, fitted.source["pairs"]) | {"probe_weights": fingerprint(fitted.state_dict())}
 
     preceding_gate(network, site)
     label = question.choose_label(label)
@@ -86,14 +86,18 @@ def explain(
     rank_by = choice("ranking", rank_by, RANKINGS)
     patch = [patch] if isinstance(patch, str) else patch
     tests: dict[str, Any] = {"k": remove, "by": rank_by, "patch_sites": patch, "strength": strength}
-    contrasts = question.contrasts(env, pairs=2 * levels, label=label, seed=seed)
-    check_settings(network, contrasts, **tests)
+    check_settings(network, steered=question.name == "cheese_at", **tests)
     settings |= {"site": site, "label": label, "remove": remove, "rank_by": rank_by, "patch": patch, "seed": seed}
     settings |= {"strength": 1.0 if strength is None else strength, "levels": levels, "max_steps": max_steps}
-    destination = subject.destination(["explain", question, label, site], settings, out)
+    destination = subject.destination(["explain", *question.words, label, site], settings, out)
 
+    examples = None
     if fitted is None:
-        fitted = probes.fit_probe(network, question.examples(env, pairs=settings["pairs"], seed=seed), site, seed=seed)
+        examples = question.examples(env, pairs=settings["pairs"], seed=seed)
+        fitted = probes.fit_probe(network, examples, site, seed=seed)
+    elif not env.backgrounds:  # its mazes can recur, so they are drawn again, to be left out of the tests
+        examples = question.examples(env, pairs=settings["pairs"], seed=fitted.source["seed"])
+    contrasts = question.contrasts(env, pairs=2 * levels, label=label, unlike=examples, seed=seed)
     return destination.save(
         probes.explain(network, fitted, contrasts, label=label, max_steps=max_steps, seed=seed, **tests)
     )
@@ -105,9 +109,11 @@ def _usual_site(network: Network) -> str:
     return next(iter(eigen.bilinear_sites(network)), network.sites[0])
 
 
-def _saved_probe(file: PathLike, network: Network) -> Probe:
+def _saved_probe(file: PathLike, network: Network, env: ProcGen) -> Probe:
     fitted = Probe.load(file)
     check_probe(network, fitted)
     if fitted.source.get("concept") not in CONCEPTS:
         raise InputError(f"{file} was not fitted to a built-in concept: explain it with bimpala.probes.explain")
+    if fitted.source.get("mode") != env.mode:
+        raise InputError(f"{file} was fitted in {fitted.source.get('mode')} mode, and the tests would be in {env.mode}")
     return fitted

@@ -51,15 +51,14 @@ def probe(
         network = subject.agent
         env = environment(network, subject.given_env)
         question = Concept(concept or default_concept(env), cell=cell, env=env)
-        pairs = PAIRS if pairs is None else pairs
-        name = str(question)
-        settings = question.source(env, pairs)
+        name = question.words
+        settings = question.source(env, PAIRS if pairs is None else pairs)
     else:
         network = admit(subject.agent, examples.frames[:4])
-        name = Path(examples.source.get("examples", "examples")).stem
+        name = [Path(examples.source.get("examples", "examples")).stem]
         settings = {**examples.source, "examples_digest": examples.digest, "environment": None}
     sites = chosen_sites(network, sites)
-    destination = subject.destination(["probe", name], settings | {"probed": sites, "seed": seed}, out)
+    destination = subject.destination(["probe", *name], settings | {"probed": sites, "seed": seed}, out)
 
     if examples is None:
         examples = question.examples(env, pairs=settings["pairs"], seed=seed)
