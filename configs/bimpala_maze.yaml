@@ -7,6 +7,7 @@ data:
   rollout_steps: 64
   gamma: 0.99
   max_episode_steps: 128
+  bootstrap_at_limit: false # reaching the limit counts as a failure
 recorder:
   layers: [logits, value]
   dtype: bfloat16

@@ -1,5 +1,4 @@
 # ProcGen's standard PPO settings, which the other configs build on. `--print_config` shows every option.
-seed_everything: 1
 total_steps: 25e6
 model:
   class_path: bimpala.ppo.PPO

@@ -15,6 +15,7 @@ data:
   gamma: 0.85
   gae_lambda: 0.7
   max_episode_steps: 16
+  bootstrap_at_limit: false # reaching the limit counts as a failure
   overlap: true
   workers: 0
 optimizer:
@@ -29,10 +30,8 @@ recorder:
 only_if: # so that another game, or another class of network, can take the place of these
   - when: {data.env.game: maze}
     data:
-      env: {max_size: 7, random_start: true}
+      env: {max_size: 7, random_start: true, four_moves: true}
     held_out: {levels: 500, max_steps: 40}
   - when: {data.env.game: maze, model.network.class_path: bimpala.Agent}
-    data:
-      env: {four_moves: true}
     model:
       network: {actions: 4, crop: 28} # a patch of the stem for each cell

@@ -11,6 +11,7 @@ data:
   minibatch_size: 128
   gamma: 0.9
   max_episode_steps: 16
+  bootstrap_at_limit: false
 optimizer:
   lr: 1e-3
 trainer:

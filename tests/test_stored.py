@@ -45,7 +45,7 @@ def test_a_stored_config_has_the_values_of_its_release_for_later_options(cli, ru
     )
     cli.text("fit", "--config", run / "config.yaml", "--seed_everything=2", "--trainer.max_epochs=2", "--run_dir=new")
     (group,) = compare.compare_runs([run, "new"]).groups
-    assert (group.game, group.label, len(group.runs)) == ("maze", "bilinear", 2)
+    assert (group.label, len(group.runs)) == ("bilinear", 2)
 
 
 def test_a_stored_run_in_small_mazes_keeps_its_levels_and_its_answer_and_resumes(cli):

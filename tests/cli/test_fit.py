@@ -186,9 +186,9 @@ def test_a_config_as_people_save_it_reads_like_a_clean_one(cli, tmp_path):
     ("text", "cause"),
     [
         ("", "must hold settings"),
-        ("base: ppo\ndata: {}\ndata: {}", "line 3 is not valid YAML: 'data' is given twice"),
+        ("base: ppo\ndata: {}\ndata: {}", "line 3 is not valid YAML: found duplicate key"),
         ("base: mine.yaml", "its own base"),
-        ("base: ppo\nformat: 2", "upgrade"),
+        ("base: ppo\nformat: 99", "upgrade"),
         ("base: ppo\nmodel: &m [*m]", "expands"),
         (
             "a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{9 * f'*a{i},'}]\n" for i in range(11)) + "? *a11\n: 1",

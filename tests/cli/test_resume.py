@@ -5,8 +5,9 @@ import signal
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
+import numpy as np
+import psutil
 import pytest
 import torch
 from plugins import Colours, MeanColour
@@ -14,16 +15,17 @@ from training import ROOT, ROUNDING, TINY, accident, events, imbalance, same_wei
 
 import bimpala
 from bimpala import dual
+from bimpala.dual.replay.experience import Experience
 
 LONGER = ["--total_steps=512", "--tape.every=3"]  # as `small_run`
 
 
 def group_is_gone(process):
-    stats = []
-    for pid in [path for path in Path("/proc").iterdir() if path.name.isdigit()]:
-        with contextlib.suppress(OSError):
-            stats.append((pid / "stat").read_text().rsplit(")")[-1].split())
-    return not any(int(stat[2]) == process.pid and stat[0] != "Z" for stat in stats)
+    for other in psutil.process_iter():
+        with contextlib.suppress(OSError, psutil.Error):
+            if os.getpgid(other.pid) == process.pid and other.status() != psutil.STATUS_ZOMBIE:
+                return False
+    return True
 
 
 def assert_whole(run, frames):
@@ -42,12 +44,12 @@ def test_a_stopped_run_leaves_no_worker_and_resumes_to_the_same_weights(cli, sma
     process = start(run, *TINY, *LONGER, "--data.workers=1", *accident(run, stop.name))
     err = process.communicate(timeout=120)[1]
     assert process.returncode == (-stop if stop == signal.SIGKILL else 128 + stop), err
-    assert "Traceback" not in err and (stop == signal.SIGKILL or f"--resume {run}" in err)
+    assert "Traceback" not in err and (stop == signal.SIGKILL or f"--resume {run} --allow_import plugins" in err)
     wait_for(lambda: group_is_gone(process), 20)
     assert bimpala.load(run).origin.steps == 256
     assert imbalance(*dual.attribute(run, dual.decision(bimpala.load(run), frames[:1]))) < ROUNDING
 
-    cli.text("fit", "--resume", run, "--data.workers=0")
+    cli.text("fit", "--resume", run, "--data.workers=0", "--allow_import=plugins")
     assert same_weights(run, small_run)
     assert_whole(run, frames)
 
@@ -75,7 +77,7 @@ def test_a_failed_run_says_why_and_resumes_from_its_last_good_checkpoint(
     assert bimpala.load(run / "checkpoints" / "last.ckpt").origin.steps == 320
     assert not list(run.rglob(".partial*"))
 
-    cli.text("fit", "--resume", run)
+    cli.text("fit", "--resume", run, "--allow_import=plugins")
     assert same_weights(run, unbroken)
     assert_whole(run, frames)
 
@@ -83,7 +85,7 @@ def test_a_failed_run_says_why_and_resumes_from_its_last_good_checkpoint(
 def test_a_run_stopped_before_its_first_checkpoint_starts_over(cli, small_run, tmp_path, frames):
     run = tmp_path / "run"
     assert cli.run("fit", *TINY, *LONGER, "--run_dir", run, *accident(run, "nan", step=2))[0] == 1
-    cli.text("fit", "--resume", run)
+    cli.text("fit", "--resume", run, "--allow_import=plugins")
     assert same_weights(run, small_run)
     assert_whole(run, frames)
 
@@ -145,12 +147,17 @@ def test_two_processes_learn_resume_and_attribute_and_two_nodes_make_the_same_ru
     assert "give --run_dir" in cli.refusal("fit", *options)
     with socket.create_server(("127.0.0.1", 0)) as free:
         meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
-    for process in (start(broken, "--resume"), *(start(whole, *options, NODE_RANK=rank, **meeting) for rank in "10")):
+    for process in (
+        start(broken, "--resume", "--allow_import=plugins"),
+        *(start(whole, *options, NODE_RANK=rank, **meeting) for rank in "10"),
+    ):
         err = process.communicate(timeout=600)[1]
         assert process.returncode == 0, err
 
     agent = bimpala.load(broken, into=MeanColour())
     assert torch.equal(agent.logits.weight, bimpala.load(whole, into=MeanColour()).logits.weight)
+    taped = Experience(bimpala.Run(broken), Colours()).describe(np.arange(2048))["level"]
+    assert bimpala.Run(broken).met().levels.tolist() == sorted(set(taped))
     returns = events(broken).Scalars("charts/episodic_return")
     assert [event.step for event in returns] == list(range(128, 2049, 128))
     assert returns[0].value < 0.5 and returns[-1].value > 0.9

@@ -163,9 +163,7 @@ def test_drift_shows_in_the_residual_and_too_much_is_refused(
         assert answer.drift == pytest.approx(error, rel=0.5) and imbalance(answer) > ROUNDING
 
 
-def test_a_tape_with_a_gap_other_weights_or_another_optimiser_is_refused(
-    small_run, agent, frames, tmp_path, train, maze
-):
+def test_a_tape_with_a_gap_or_of_other_weights_is_refused(small_run, agent, frames, tmp_path, maze):
     run = shutil.copytree(small_run, tmp_path / "run")
     with pytest.raises(InputError, match="belongs to other weights"):
         attribute(run, decision(maze, frames[:1]), replay=True)
@@ -173,9 +171,6 @@ def test_a_tape_with_a_gap_other_weights_or_another_optimiser_is_refused(
     for replay in (False, True):
         with pytest.raises(InputError, match="missing the piece"):
             attribute(run, decision(agent, frames[:1]), replay=replay)
-    run = train("--optimizer=RMSprop", "--recorder=null", "--total_steps=64")
-    with pytest.raises(InputError, match="RMSprop"):
-        attribute(run, decision(bimpala.load(run), frames[:1]), replay=True)
 
 
 def test_a_hooked_agent_and_another_runs_tape_are_refused(small_run, agent, frames, tmp_path, train):
@@ -262,9 +257,7 @@ def test_an_attention_map_is_the_sample_table_by_action_and_time(small_run, agen
     assert 0.9 < np.nanmax(found.cosine) <= 1 + 1e-6
 
 
-def test_on_another_machine_only_the_first_segment_can_refuse_and_later_drift_warns(
-    small_run, agent, frames, monkeypatch
-):
+def test_on_another_machine_any_segment_that_drifts_far_is_refused(small_run, agent, frames, monkeypatch):
     step, taken, drifting = Learner.step, [], range(8)
 
     def rounding_otherwise(self, update):
@@ -279,8 +272,8 @@ def test_on_another_machine_only_the_first_segment_can_refuse_and_later_drift_wa
         ask()
     assert set(taken) == {6, 7}
     drifting = range(3)
-    with pytest.warns(UserWarning, match="trained elsewhere"):
-        assert ask()[0].drift > 0.05
+    with pytest.raises(InputError, match=r"steps 0 to 192 drifted.*round differently.*code of PPO's loss"):
+        ask()
 
 
 @pytest.mark.parametrize(("spare", "snapshots"), [(10**8, [0, 4]), (0, [0])])

@@ -57,7 +57,7 @@ def test_frames_that_differ_name_the_procgen_that_made_the_run(tmp_path, monkeyp
     experience.env = ProcGen("coinrun", backgrounds=False)
     with pytest.raises(InputError, match="the environment is not the run's"):
         experience.frame(3)
-    monkeypatch.setattr("bimpala.dual.replay.experience.package", lambda: "procgen-other 1")
+    monkeypatch.setattr("bimpala.envs.ProcGen.drawn_by", "procgen-other 1")
     with pytest.raises(InputError, match=f"made with {experience.settings.procgen}, and this is procgen-other 1"):
         experience.frame(3)
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from bimpala.ppo.advantages import RewardScale, advantages
-from bimpala.ppo.loss import STATISTICS, ppo_loss
+from bimpala.ppo.collect import RewardScale, advantages
+from bimpala.ppo.learn import STATISTICS, ppo_loss
 
 
 def test_advantages_of_a_constant_reward_are_a_geometric_series():

@@ -1,15 +1,15 @@
 """What users change in PPO, and scripts as they write them."""
 
 import runpy
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
-from lightning import Trainer
+from lightning import Callback, Trainer
 from plugins import Colours, MeanColour
-from training import ROUNDING, imbalance
 
-from bimpala import Agent, InputError, dual, envs
+from bimpala import Agent, InputError, dual
 from bimpala.hardware.tf32 import TF32
 from bimpala.ppo import PPO, Rollouts
 from bimpala.ppo.actor import graph_obstacle
@@ -38,41 +38,29 @@ def test_the_settings_are_attributes():
     assert PPO.load_from_checkpoint(module.run.checkpoint, network=MeanColour()).value_weight == 0
 
 
-def test_a_subclass_keeps_its_own_attributes_of_common_names():
-    class Mine(envs.ProcGen):
-        def __init__(self):
-            super().__init__(backgrounds=False)
-            self.task = self.mix = self.training_levels = "mine"
-
-        def make(self, seed):
-            game = super().make_level(1_000_000 + seed % 2)
-            game.view = "mine"
-            return game
-
-    module = PPO(Agent(channels=2, hidden=4, stride=4), total_steps=8)
-    module.policy = module.progress = module.statistics = "mine"
-    data = Rollouts(Mine(), num_envs=2, rollout_steps=2, minibatch_size=4, passes=1)
-    Trainer(accelerator="cpu", default_root_dir="run", logger=False, enable_progress_bar=False).fit(module, data)
-    assert module.policy == module.progress == module.statistics == "mine"
-    assert module.run.agent().origin.steps == 8 and module.run.task.levels is None
-
-
-def test_forward_acts_trains_and_replays():
+def test_a_subclass_may_not_change_the_policy_outside_its_network():
     class Sharper(PPO):
         def forward(self, frames):
             logits, value = self.network(frames)
-            return logits * (1 + self.env_steps // 1000 + self.factor), value
+            return 30 * logits, value
 
-        factor = 0.0
+    with pytest.raises(InputError, match="into the network's own `forward`"):
+        fit(Sharper(MeanColour(), total_steps=16))
+    assert not Path("run").exists()
 
-    module = Sharper(MeanColour(), total_steps=48)
-    module.factor = 30.0
-    with pytest.warns(UserWarning, match="its network alone"):
-        curves = fit(module).run.curves
-    assert curves["losses/entropy"].values.max() < 0.6 and abs(curves["losses/old_approx_kl"].values).max() < 1e-5
-    assert imbalance(replay(module, module=module)) < ROUNDING
-    with pytest.raises(InputError, match="pass module=Sharper"):
-        replay(module)
+
+def test_a_subclass_may_add_callbacks_but_not_drop_those_of_a_run():
+    class More(PPO):
+        def configure_callbacks(self):
+            return [*super().configure_callbacks(), Callback()]
+
+    class Only(PPO):
+        def configure_callbacks(self):
+            return [Callback()]
+
+    with pytest.raises(InputError, match=r"super\(\).configure_callbacks"):
+        fit(Only(MeanColour(), total_steps=16))
+    assert fit(More(MeanColour(), total_steps=16)).run.checkpoint.exists()
 
 
 @pytest.mark.parametrize("hook", ["on_train_epoch_start", "on_train_batch_start", "on_before_zero_grad"])
@@ -100,24 +88,24 @@ def test_the_rounding_of_matrix_products_is_taped_and_replayed():
 
 
 @pytest.mark.slow
-def test_a_loss_term_that_follows_the_steps_compiles_once(monkeypatch):
-    monkeypatch.setattr("bimpala.ppo.base.check_compiler", lambda _: None)  # this backend needs none
+def test_a_loss_term_that_follows_the_steps_is_not_compiled_again(monkeypatch):
     graphs = []
+    counts = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
 
     class Fading(PPO):
         def extra_loss(self, batch, logits, value):
+            counts.append(len(graphs))
             return value.square() * max(0, 1 - self.env_steps / 1000)
 
-        def prepare(self):
-            def backend(graph, _):
-                graphs.append(graph)
-                return graph
-
-            super().prepare(lambda function: torch.compile(function, backend=backend, dynamic=False))
-            self._compile = False  # the actor need not compile
-
-    assert len(fit(Fading(MeanColour(), total_steps=64, compile=True)).run.curves["losses/extra_loss"].steps) == 4
-    assert len(graphs) == 1
+    counting = partial(torch.compile, backend=backend, dynamic=False)
+    monkeypatch.setattr(torch, "compile", lambda function, **_: counting(function))
+    monkeypatch.setattr("bimpala.ppo.run_module.check_compiler", lambda _: None)  # this backend needs none
+    assert fit(Fading(MeanColour(), total_steps=64, compile=True)).run.curves["losses/extra_loss"].values.min() > 0
+    assert 0 < counts[1] == counts[3] == len(graphs)
 
 
 @pytest.mark.parametrize(

@@ -112,7 +112,7 @@ def test_the_seed_alone_decides_the_weights(train):
 
 
 def test_a_network_that_does_not_fit_the_environment_is_refused():
-    with pytest.raises(InputError, match=r"shaped \[\[4, 15\], \[4\]\], but it returns \[\[4, 3\], \[4\]\]"):
+    with pytest.raises(InputError, match="returns 3 logits, but the task has 15 actions"):
         fit(MeanColour(), Rollouts(ProcGen(), **SMALL), 32)
 
 

@@ -1,6 +1,5 @@
-"""What a fit does to a folder: as a table, and over random sequences of calls."""
+"""What a fit does to a folder: in each second call, and over random sequences of calls."""
 
-import itertools
 import shutil
 import tempfile
 from pathlib import Path
@@ -18,27 +17,8 @@ import bimpala
 from bimpala import InputError, Run, dual
 from bimpala.ppo import PPO, Rollouts
 from bimpala.run.claim import claimed
-from bimpala.run.placement import Holds, Start, place
 
 pytestmark = [pytest.mark.usefixtures("cli"), pytest.mark.filterwarnings("ignore:.*already holds a run")]
-
-# Columns are what the folder holds. Each cell is for --run_dir, then for a Trainer's root, where + means "inside it".
-TABLE = """
-            NOTHING        OTHER_FILES    LOOKALIKES      BEGUN_RUN              RUN             RUN_WITHOUT_CHECKPOINT  RUNNING
-NOTHING     NEW/NEW        REFUSE/NEW     REFUSE/NEW+     REFUSE/NEW+            REFUSE/NEW+     REFUSE/NEW+     REFUSE/NEW+
-RESUME      NEW/NEW        REFUSE/NEW     REFUSE/NEW+     START_OVER/START_OVER  RESUME/RESUME   REFUSE/REFUSE   REFUSE/REFUSE
-TIP         RESUME/RESUME  RESUME/RESUME  RESUME/RESUME   RESUME/RESUME          RESUME/RESUME   RESUME/RESUME   REFUSE/REFUSE
-CHECKPOINT  BRANCH/BRANCH  REFUSE/BRANCH  REFUSE/BRANCH+  REFUSE/BRANCH+         REFUSE/BRANCH+  REFUSE/BRANCH+  REFUSE/BRANCH+
-"""  # noqa: E501
-
-
-def test_every_start_in_every_folder():
-    columns, *rows = (line.split() for line in TABLE.strip().splitlines())
-    table = {(row[0], column): cell for row in rows for column, cell in zip(columns, row[1:], strict=True)}
-    for start, holds in itertools.product(Start, Holds):
-        placements = (place(holds, start, exact=exact) for exact in (True, False))
-        found = "/".join(each.action.name + "+" * each.inside for each in placements)
-        assert found == table.get((start.name, holds.name), "REFUSE/REFUSE"), (start, holds)
 
 
 class Killed(Exception):
@@ -192,9 +172,9 @@ TestNotebook.settings = settings(
 def test_a_run_that_is_going_on_is_neither_resumed_nor_joined():
     first = new_trainer("root", history=False)
     fit(first, module := PPO(MeanColour(), total_steps=8), data := new_data())
-    with claimed(Run("root"), Start.RESUME, exact=True), pytest.raises(InputError, match="still going"):
+    with claimed(Run("root"), resume=True), pytest.raises(InputError, match="still going"):
         fit(first, module, data)
-    with claimed(Run("free", check=False), Start.NOTHING, exact=True):
+    with claimed(Run("free", check=False), resume=False):
         fit(new_trainer("free", history=False), module, data)
     assert module.run == Run("free/runs/version_0")
 
@@ -211,15 +191,12 @@ def test_runs_that_share_a_data_module_are_those_of_a_new_one_with_the_seed_of_t
     assert Run("b").curves["charts/learning_rate"].values == pytest.approx([5e-4, 3.75e-4, 2.5e-4, 1.25e-4])
 
 
-def test_a_data_module_keeps_the_seed_that_it_was_made_with_or_given():
+def test_a_run_takes_the_seed_that_is_set_as_it_starts():
     seed_everything(3)
-    made, given = new_data(), new_data()
-    given.seed = 5
+    data = new_data()
     seed_everything(7)
-    with pytest.warns(UserWarning, match="has the seed 3, which was set when its Rollouts were made, and not 7"):
-        fit(new_trainer("made", history=False), PPO(MeanColour(), total_steps=8), made)
-    fit(new_trainer("given", history=False), PPO(MeanColour(), total_steps=8), given)
-    assert [Run(name).config["seed_everything"] for name in ("made", "given")] == [3, 5]
+    fit(new_trainer("late", history=False), PPO(MeanColour(), total_steps=8), data)
+    assert Run("late").config["seed_everything"] == 7
 
 
 def maze_data(first):
@@ -242,7 +219,7 @@ def test_weights_take_their_training_levels_to_a_new_run_and_a_run_keeps_its_ran
 def test_weights_that_name_no_levels_leave_none_held_out(quickstart_run):
     torch.save(bimpala.load(quickstart_run).state_dict(), "bare.pt")
     run = bimpala.fit((), [*SMALL[1:], "--total_steps=64", "--weights_from=bare.pt"], start_from=quickstart_run)
-    assert run.task.levels is None
+    assert run.task.levels is None and run.met() is None
 
 
 def test_a_milestones_agent_is_there_before_its_checkpoint(monkeypatch):
@@ -264,7 +241,7 @@ def test_from_begins_a_new_run_with_the_weights_and_the_settings_of_another(cli,
     run = Run("new")
     assert same_weights(run.saved_agents()[0], source) and not same_weights(run, source) and saved(source) == before
     changed = {key for key, value in run.settings.items() if value != source.settings[key]}
-    assert changed == {"total_steps", "optimizer.lr", "weights_from", "trainer.max_epochs"}
+    assert changed == {"total_steps", "optimizer.lr", "weights_from", "trainer.max_epochs", "seed_everything"}
     shutil.rmtree(source)
     cli.text("fit", "--resume", run, "--trainer.max_epochs=2")
     (answer,) = dual.attribute(run, dual.decision(run.agent(), run.env.make_level(1).frame), replay=True)

@@ -59,7 +59,8 @@ def test_a_plain_trainer_makes_a_run_that_every_command_takes_and_that_resumes(c
     assert not cli.json("report", "whole", "--level=1", "--max_steps=2", "--replay")["skipped"]
 
 
-@pytest.mark.parametrize(("given", "expected"), [(None, 5000), (1000, 1000)])
+@pytest.mark.filterwarnings("ignore:max_epochs = 1000 is Lightning's default")
+@pytest.mark.parametrize(("given", "expected"), [(None, 5000), (-1, 5000), (999, 999)])
 def test_only_a_limit_that_the_user_gave_shortens_a_run(given, expected):
     module = PPO(MeanColour(), total_steps=32 * 5000)
     module.on_before_backward = lambda _: setattr(module.trainer, "should_stop", True)
@@ -128,8 +129,8 @@ def test_subclasses_that_compute_something_else_are_never_taken_for_ours():
     fit(PPO(tiny(Doubled), total_steps=32), env=Shifted())
     with pytest.raises(InputError, match="into"):
         bimpala.load("run")
-    with pytest.warns(UserWarning, match="trained in Shifted"):
-        assert ProcGen.of(bimpala.load("run", into=tiny(Doubled))).game == "maze"
+    with pytest.raises(InputError, match="trained in Shifted"):
+        _ = Run("run").env
 
 
 def test_lightnings_callbacks_see_the_metrics_and_a_checkpoint_gives_the_module_back(frames):
@@ -139,7 +140,7 @@ def test_lightnings_callbacks_see_the_metrics_and_a_checkpoint_gives_the_module_
     trainer = fit(module, callbacks=[best, stopping, HeldOut(levels=1, times=5, max_steps=2)])
     assert trainer.current_epoch == 3 and best.best_model_score is not None
     loaded = PPO.load_from_checkpoint("run/checkpoints/last.ckpt")
-    assert loaded(frames)[0].allclose(module(frames)[0]) and loaded.hparams.clip == loaded.loss_settings["clip"] == 0.3
+    assert loaded(frames)[0].allclose(module(frames)[0]) and loaded.hparams.clip == loaded.clip == 0.3
     assert PPO.load_from_checkpoint(best.best_model_path).network.options["gate"] == "silu"
     with pytest.raises(InputError, match="gate = silu, but this one has bilinear"):
         PPO.load_from_checkpoint(best.best_model_path, network=tiny())
@@ -186,7 +187,7 @@ def test_ckpt_path_branches_a_run_and_leaves_it_as_it_was(cli, train, small_run,
 
 
 def test_a_watching_callback_that_fails_only_warns(monkeypatch):
-    monkeypatch.setattr("bimpala.callbacks.held_out.evaluate", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("bimpala.callbacks.held_out.evaluate_on", lambda *_, **__: 1 / 0)
     monkeypatch.setattr("bimpala.callbacks.spectra.survey", lambda *_: [][0])
     module = PPO(tiny(), total_steps=64)
     with warnings.catch_warnings(record=True) as caught:
@@ -213,7 +214,7 @@ def test_numpys_integers_are_integers(small_run, frames):
     bimpala.save(Agent(channels=one, hidden=one + 1, crop=np.int32(32)), "a.safetensors")
     assert bimpala.load("a.safetensors").options["crop"] == 32
     assert dual.layer_output(agent, "fc", frames[:1], one).labels == ["output 1 of fc"]
-    assert dual.eigenvalue(agent, "fc", one, index=one).labels == ["eigenvalue 1 of channel 1 at fc"]
+    assert dual.eigenvalue(agent, "fc", "value", index=one).labels[0].startswith("eigenvalue 1 of")
     assert bimpala.analyses.evaluate(agent, levels=one, start_level=one, max_steps=one, seed=one)["levels"] == 1
     with pytest.raises(InputError, match="whole number"):
         Rollouts(num_envs=2.5)

@@ -14,7 +14,12 @@ class Watcher(Callback):
     """Looks at a run after each iteration. If looking fails, it warns, and training goes on."""
 
     def watch(self, trainer: Trainer, module: Any) -> None:
-        """Override this."""
+        """Override this. It is called after each iteration.
+
+        Args:
+            trainer: The run's.
+            module: What it trains.
+        """
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         try:
@@ -26,8 +31,9 @@ class Watcher(Callback):
 
 def due(module: PPO, times: int) -> bool:
     """Whether the iteration that just ended is one of `times` evenly spaced ones, or the last."""
-    done = module.rollouts.iteration
-    last = done == module.trainer.max_epochs or module.trainer.should_stop
+    trainer = module.trainer
+    done = module.progress.iteration
+    last = done == trainer.max_epochs or trainer.global_step == trainer.max_steps or trainer.should_stop
     return last or done * times // module.iterations > (done - 1) * times // module.iterations
 
 

@@ -14,6 +14,7 @@ def run_fit(argv: list[str]) -> None:
     parser.add_argument("--resume", nargs="?", const="true", default="false")
     parser.add_argument("--ckpt_path")
     parser.add_argument("--from", dest="start_from")
+    parser.add_argument("--allow_import", action="append", default=[])
     args, overrides = parser.parse_known_args(argv)
     resume = args.resume.lower() != "false"
     resumed = None if args.resume.lower() in ("true", "false") else args.resume
@@ -25,4 +26,12 @@ def run_fit(argv: list[str]) -> None:
     folder = args.run_dir or resumed
     with lasting_imports():
         fit = bimpala.fit
-    fit(args.config, overrides, run_dir=folder, resume=resume, ckpt_path=args.ckpt_path, start_from=args.start_from)
+    fit(
+        args.config,
+        overrides,
+        run_dir=folder,
+        resume=resume,
+        ckpt_path=args.ckpt_path,
+        start_from=args.start_from,
+        allow_import=args.allow_import,
+    )

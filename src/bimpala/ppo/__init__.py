@@ -1,7 +1,7 @@
-"""Proximal policy optimisation, as a LightningModule over a DataModule that collects rollouts."""
+"""Proximal policy optimisation. Read `collect.py`, which plays, and then `learn.py`, which updates the weights."""
 
-from bimpala.ppo.data import Rollouts
+from bimpala.ppo.collect import Rollouts
+from bimpala.ppo.learn import PPO
 from bimpala.ppo.level_replay import LevelReplay
-from bimpala.ppo.module import PPO
 
 __all__ = ["PPO", "LevelReplay", "Rollouts"]

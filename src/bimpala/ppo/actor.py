@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from jaxtyping import Float, Shaped
-from lightning import LightningModule
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -18,7 +17,6 @@ from bimpala.errors import InputError
 from bimpala.hardware.devices import compile_exactly
 from bimpala.nn.sites import Wrapped
 from bimpala.policies.contract import Reader, copy_network, examine
-from bimpala.run.progress import Progress
 
 _PLAYED = 32  # steps of random play, among whose frames some should differ
 
@@ -28,7 +26,7 @@ def check_outputs(network: nn.Module, env: Environment, games: int) -> None:
     """Refuse a network that does not fit the environment."""
     device = next(network.parameters()).device
     frames = torch.zeros(games, *env.shape, dtype=getattr(torch, env.dtype), device=device)
-    if not getattr(network, "examined", False) and not isinstance(network, LightningModule):
+    if not getattr(network, "examined", False):
         _check_foreign(network, torch.from_numpy(env.random_frames(_PLAYED)[:: _PLAYED // 4].copy()).to(device))
     outputs = copy_network(network).eval()(frames)
     several = outputs if isinstance(outputs, tuple | list) else [outputs]
@@ -39,6 +37,11 @@ def check_outputs(network: nn.Module, env: Environment, games: int) -> None:
             f"this agent was trained with four_moves {str(four).lower()}, but here are {env.actions} actions: "
             "give it the agent's own settings, as `bimpala fit --from RUN` does"
         )
+    if isinstance(shapes[0], list) and len(shapes[0]) == 2 and shapes[0][1] != env.actions:
+        remedy = f"give the network {env.actions} logits (for one of ours, --model.network.actions {env.actions})"
+        if getattr(env, "four_moves", False):
+            remedy += ", or the game all its actions with --data.env.four_moves false"
+        raise InputError(f"the network returns {shapes[0][1]} logits, but the task has {env.actions} actions: {remedy}")
     if shapes != (expected := [[games, env.actions], [games]]):
         raise InputError(
             f"the network must return logits and values shaped {expected}, but it returns {shapes}; "
@@ -76,8 +79,6 @@ class _HostReads(TorchDispatchMode):
 @torch.no_grad()
 def graph_obstacle(network: nn.Module, frames: Shaped[Tensor, "game ..."]) -> str | None:
     """Why a CUDA graph, which repeats fixed work on the device, cannot stand in for this network."""
-    if isinstance(network, LightningModule):
-        return "it has a `forward` of its own, which may read numbers that change"
     with _HostReads() as reads:
         network(frames)
     return f"it needs the host for {reads.found[0]}" if reads.found else None
@@ -119,9 +120,6 @@ class Actor:
     def load(self, network: nn.Module, weights: Mapping[str, Tensor] | None = None) -> None:
         """Copy the network's weights in, or these. Later acting waits for that, and for all work queued before it."""
         self.network.load_state_dict(weights or network.state_dict())
-        if isinstance(network, LightningModule):  # its `forward` may follow a schedule
-            own = {name: value for name, value in vars(network).items() if isinstance(value, int | float | Progress)}
-            vars(self.network).update(own | {"training": False})
         if self._stream is not None:
             self._stream.wait_stream(torch.cuda.current_stream(self.device))
 

@@ -12,7 +12,7 @@ from jaxtyping import Float
 from lightning import Trainer
 from torch import Tensor
 
-from bimpala.ppo.collector import Rollout
+from bimpala.ppo.collect import Rollout
 
 _RECENT_EPISODES = 500
 _FEWEST_RECENT = 20

@@ -1,60 +1,65 @@
-"""Looking at a folder, and doing to it what `place` decides."""
+"""Taking a folder for a run. Nothing changes what an earlier training saved, except continuing that very run."""
 
 import contextlib
 import fcntl
 import itertools
 import shutil
 from collections.abc import Iterator
-from pathlib import Path
 
 from bimpala.errors import InputError
 from bimpala.run import curves
 from bimpala.run.folder import Run
-from bimpala.run.placement import Action, Holds, Start, place
 from bimpala.storage.files import write_bytes
 
 #: All that a run leaves if it ends before its first step: the lock, and what Lightning's logger writes as it opens.
 _OPENING = (".lock", ".partial-", "events.out.tfevents", "hparams.yaml")
 
 
-def survey(run: Run) -> Holds:
-    """What a folder holds, apart from whether a run is going on in it."""
-    if run.config_file.exists() and (run.lock_file.exists() or run.checkpoint.exists()):
-        if run.checkpoint.exists():
-            return Holds.RUN
-        return Holds.RUN_WITHOUT_CHECKPOINT if len(run.saved_agents()) > 1 else Holds.BEGUN_RUN
-    if run.exists() or run.curves_file.exists() or run.saved_agents():
-        return Holds.LOOKALIKES
-    opening = _OPENING if run.lock_file.exists() else ()
-    entries = run.path.iterdir() if run.path.exists() else ()
-    return Holds.NOTHING if all(entry.name.startswith(opening) for entry in entries) else Holds.OTHER_FILES
+@contextlib.contextmanager
+def claimed(run: Run, *, resume: bool) -> Iterator[Run]:
+    """Lock this very folder, which must be empty or, to `resume`, hold a run. If training never starts, it is freed."""
+    with contextlib.ExitStack() as stack:
+        _check_usable(run, resume)
+        if not take_lock(run, stack):
+            raise InputError(f"{run} is in use by a run that is still going")
+        _check_usable(run, resume)  # another process may have been quicker
+        try:
+            _check_room(run)
+            _remove_scraps(run)
+            yield run
+        except (InputError, OSError):
+            if not run.config_file.exists():
+                _free(run)
+            raise
 
 
 @contextlib.contextmanager
-def claimed(folder: Run, start: Start, *, exact: bool) -> Iterator[tuple[Run, Action]]:
-    """The run to write, locked against other processes. If training never starts, a free folder is left free."""
+def claimed_in(root: Run) -> Iterator[Run]:
+    """Lock a trainer's root folder for a new run or, if a run's files are there, a new folder inside it."""
     with contextlib.ExitStack() as stack:
-        placement = place(survey(folder), start, exact=exact)
-        if placement.action is not Action.REFUSE and not placement.inside:
-            # Another process may have been quicker, so the look that counts comes after taking the lock.
-            placement = place(survey(folder) if take_lock(folder, stack) else Holds.RUNNING, start, exact=exact)
-        if placement.action is Action.REFUSE:
-            raise InputError(placement.reason.format(folder=folder))
-        run = folder
-        if placement.inside:
+        run = root
+        if _has_run_files(root) or not take_lock(root, stack) or _has_run_files(root):  # another may have been quicker
             stack.close()
-            run = Run.new(folder.path / "runs")
+            run = Run.new(root.path / "runs")
             take_lock(run, stack)
-        try:
-            write_bytes(run.path / ".partial-room", bytes(2**20))  # a logger's thread would not say it as well
-            (run.path / ".partial-room").unlink()
-            if placement.action in (Action.RESUME, Action.START_OVER):
-                _remove_scraps(run)
-            yield run, placement.action
-        except (InputError, OSError):
-            if exact and not run.config_file.exists():
-                _free(run)
-            raise
+        _check_room(run)
+        yield run
+
+
+def take_lock(run: Run, stack: contextlib.ExitStack) -> bool:
+    """Whether the lock was free. It ends with this process, however that ends."""
+    run.path.mkdir(parents=True, exist_ok=True)
+    try:
+        fcntl.flock(stack.enter_context(run.lock_file.open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def check_resumable(run: Run) -> None:
+    """A run that stopped before its first checkpoint can start over. One that went further needs its checkpoint."""
+    if not run.checkpoint.exists() and len(run.saved_agents()) > 1:
+        raise InputError(f"{run} cannot be resumed: checkpoints/last.ckpt is missing")
 
 
 def set_history_aside(run: Run) -> None:
@@ -71,20 +76,30 @@ def copy_history(source: Run, run: Run) -> None:
     curves.write(run.curves_file, source.curves)
 
 
-def take_lock(run: Run, stack: contextlib.ExitStack) -> bool:
-    """Whether the lock was free. It ends with this process, however that ends."""
-    run.path.mkdir(parents=True, exist_ok=True)
-    try:
-        fcntl.flock(stack.enter_context(run.lock_file.open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+def _check_usable(run: Run, resume: bool) -> None:
+    if run.config_file.exists() and (run.lock_file.exists() or run.checkpoint.exists()):
+        if not resume:
+            raise InputError(f"{run} already holds a run: continue it with --resume, or choose another --run_dir")
+        return
+    opening = _OPENING if run.lock_file.exists() else ()
+    if run.path.exists() and not all(entry.name.startswith(opening) for entry in run.path.iterdir()):
+        raise InputError(f"{run} is not empty: choose another --run_dir")
+
+
+def _has_run_files(run: Run) -> bool:
+    """They may also be another program's, of the same names."""
+    return run.exists() or run.curves_file.exists() or run.met_file.exists() or bool(run.saved_agents())
+
+
+def _check_room(run: Run) -> None:
+    """Meet a full disk here, since a logger's thread would not say it as well."""
+    write_bytes(run.path / ".partial-room", bytes(2**20))
+    (run.path / ".partial-room").unlink()
 
 
 def _remove_scraps(run: Run) -> None:
     """Those of writes that a kill cut short. Other runs may be at work in folders within this one."""
-    folders: list[Path] = [run.path, run.checkpoint.parent, run.path / "agents", *run.history.glob("*/rank*")]
-    for folder in folders:
+    for folder in [run.path, run.checkpoint.parent, run.path / "agents", *run.history.glob("*/rank*")]:
         for scrap in folder.glob(".partial-*"):
             scrap.unlink()
 

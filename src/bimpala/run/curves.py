@@ -3,10 +3,7 @@
 The file has one JSON object a line: first {"format": 1}, and then {"step": …, tag: value, …} for each iteration.
 """
 
-import contextlib
-import csv
 import json
-import logging
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -32,7 +29,7 @@ def read(file: Path) -> dict[str, Curve]:
     try:
         header, *rows = map(json.loads, file.read_bytes().split(b"\n")[:-1])  # a kill can cut the last line short
         check_format(file, "file of curves", header.get("format"), FORMAT)
-        return _gathered(rows)
+        return gathered(rows)
     except InputError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -54,26 +51,7 @@ def append(file: Path, step: int, metrics: Mapping[str, float]) -> None:
         lines.write(f"{json.dumps({**rounded, 'step': step})}\n")
 
 
-def from_loggers(folder: Path) -> dict[str, Curve]:
-    """For a run without that file: what Lightning's CSV and TensorBoard loggers left in its folder."""
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-    rows: list[dict[str, Any]] = []
-    for file in sorted(folder.rglob("metrics.csv"), key=lambda file: file.stat().st_mtime):
-        with file.open(newline="") as lines, contextlib.suppress(ValueError, TypeError):  # it may be the user's own
-            table = [{tag: float(cell) for tag, cell in row.items() if cell} for row in csv.DictReader(lines)]
-            rows += [row for row in table if "step" in row]
-    logger = logging.getLogger("tensorboard")  # it warns of a crash at every resume
-    disabled, logger.disabled = logger.disabled, True
-    try:
-        events = EventAccumulator(str(folder), size_guidance={"scalars": 0, "images": 1}).Reload()
-    finally:
-        logger.disabled = disabled
-    rows += [{tag: e.value, "step": e.step} for tag in events.Tags()["scalars"] for e in events.Scalars(tag)]
-    return _gathered(rows)
-
-
-def _gathered(rows: Iterable[Mapping[str, Any]]) -> dict[str, Curve]:
+def gathered(rows: Iterable[Mapping[str, Any]]) -> dict[str, Curve]:
     points: dict[str, dict[int, float]] = defaultdict(dict)
     for row in rows:
         for tag in row.keys() - {"step"}:

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,15 @@ import yaml
 from torch import nn
 
 from bimpala.envs import ProcGen
+from bimpala.envs.met import Met
 from bimpala.envs.origins import make_again
 from bimpala.envs.task import Task
 from bimpala.errors import InputError
 from bimpala.nn import Origin
 from bimpala.nn.file import read_agent, read_description
-from bimpala.run import config_file, curves
-from bimpala.run.settings import FORMAT, completed, task_in
-from bimpala.storage.files import check_format, write_bytes
+from bimpala.run import config_file, curves, formats
+from bimpala.run.settings import flatten
+from bimpala.storage.files import write_bytes
 from bimpala.storage.paths import PathLike, as_path
 
 
@@ -31,11 +33,15 @@ class Run:
 
     def __init__(self, path: PathLike, *, check: bool = True) -> None:
         self.path = as_path(path)
-        self.config_file, self.curves_file = self.path / "config.yaml", self.path / "curves.jsonl"
-        self.agent_file, self.probe_file = self.path / "agent.safetensors", self.path / "probe.safetensors"
+        self.config_file = self.path / "config.yaml"
+        self.curves_file = self.path / "curves.jsonl"
+        self.agent_file = self.path / "agent.safetensors"
+        self.met_file = self.path / "met.safetensors"
+        self.probe_file = self.path / "probe.safetensors"
         self.checkpoint = self.path / "checkpoints" / "last.ckpt"
         self.extra_checkpoints = self.path / "checkpoints" / "extra"  # those of a user's ModelCheckpoint
-        self.history, self.analyses = self.path / "history", self.path / "analyses"
+        self.history = self.path / "history"
+        self.analyses = self.path / "analyses"
         self.lock_file = self.path / ".lock"
         if check and not self.exists():
             raise InputError(f"{self} is not a run folder: it has no config.yaml, agent.safetensors or history")
@@ -64,14 +70,12 @@ class Run:
         """Every setting, nested as in config.yaml."""
         if not self.config_file.is_file():
             raise InputError(f"{self} has no config.yaml, so its settings and curves are not known")
-        config = config_file.read(self.config_file)
-        check_format(self.config_file, "config", config.get("format"), FORMAT)
-        return config
+        return formats.config(self.config_file, config_file.read(self.config_file))
 
     @property
     def settings(self) -> dict[str, Any]:
         """Every setting, under the name that the command line knows it by, such as `data.env.game`."""
-        return completed(self.config)
+        return dict(flatten(self.config))
 
     @property
     def task(self) -> Task | None:
@@ -80,7 +84,7 @@ class Run:
         task = Origin.from_stored(about).task
         if about.get("task") or not self.config_file.exists():
             return task
-        return task_in(self.settings, task)
+        return formats.task(self, task)
 
     @property
     def env(self) -> Any:
@@ -88,23 +92,37 @@ class Run:
         task = self.task
         if task is None or (env := make_again(task)) is None:
             raise InputError(f"the environment of {self} needs imports, and a stored run never imports: make your own")
-        ProcGen.warn_of_subclass(task.subclass)
+        ProcGen.refuse_subclass(task.subclass)
         return env
 
     @property
     def curves(self) -> dict[str, curves.Curve]:
         """What it logged, by tag, whichever logger it had. A resumed run has each step once."""
-        return curves.read(self.curves_file) if self.curves_file.exists() else curves.from_loggers(self.path)
+        return curves.read(self.curves_file) if self.curves_file.exists() else formats.logged_curves(self.path)
 
     def agent(self, step: int | None = None, *, into: nn.Module | None = None) -> Any:
-        """The last agent, or the last one saved at or before an environment step. See `bimpala.load` for `into`."""
+        """One of its agents.
+
+        Args:
+            step: The last agent saved at or before this environment step. By default, the last of all.
+            into: For a network of your own class, an instance to fill.
+        """
         return self.stamp(read_agent(self.agent_file_at(step), into))
 
     def stamp(self, agent: Any) -> Any:
-        """Tell one of its agents which levels trained, if an earlier release did not."""
+        """Tell one of its agents which levels trained it. An early agent is told of the whole run's."""
         if agent.origin.task and agent.origin.task.levels is None:
             agent.origin = replace(agent.origin, task=self.task)
+        agent.origin = replace(agent.origin, met=Run(self.path.absolute(), check=False).met)
         return agent
+
+    def met(self) -> Met | None:
+        """All the levels that its weights have trained on. None if they are not known."""
+        return Met.load(self.met_file) if self.met_file.exists() else self._met_on_tape
+
+    @cached_property
+    def _met_on_tape(self) -> Met | None:
+        return formats.met(self)
 
     def agent_file_at(self, step: int | None) -> Path:
         if step is None:
@@ -155,7 +173,7 @@ class Run:
         return cls(parent / f"version_{max(found)}", check=False)
 
     def write_config(self, config: dict[str, Any]) -> None:
-        write_bytes(self.config_file, yaml.safe_dump({"format": FORMAT} | config, sort_keys=False).encode())
+        write_bytes(self.config_file, yaml.safe_dump({"format": formats.CONFIG} | config, sort_keys=False).encode())
 
 
 def _versions(parent: Path) -> list[int]:

@@ -6,29 +6,22 @@ import re
 import shlex
 import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
-from bimpala.envs import ProcGen
-from bimpala.envs.levels import TrainingLevels
-from bimpala.envs.task import Task
 from bimpala.errors import InputError
 from bimpala.storage.plain import is_plain, plain
 
-FORMAT = 1
-#: Options that configs of earlier releases lack, with the values that those releases had, under a key that they name.
-_LATER: dict[str, dict[str, Any]] = {
-    "model.network.kernel": {"crop": 64, "stride": 1, "whiten": False, "normalise": False, "centre": True},
-    "data.env.game": {"four_moves": False, "random_start": False, "vary_start": False}
-    | dict.fromkeys(["min_size", "max_size", "corner_share", "without_levels", "more_of"])
-    | {"more_share": 0.5},
-    "data.env.id": {"without_levels": None, "more_of": None, "more_share": 0.5},
-}
-#: Settings that may differ when a run is resumed, because the checkpoint does not depend on them.
-_FREE_ON_RESUME = re.compile(
-    r"(total_steps|checkpoint_seconds|weights_from|threads|data\.workers|model\.compile|held_out|spectra|attention_maps"
-    r"|trainer\.(max_\w+|accelerator|devices|precision|logger|enable_\w+|profiler|log_every_n_steps))(\.|$)"
+#: Settings that do not decide what is learnt, beyond rounding: what is logged and saved, where, and on which machine.
+_INCIDENTAL = re.compile(
+    r"(format|only_in_python|checkpoint_seconds|threads|data\.workers|model\.compile"
+    r"|recorder|tape|held_out|spectra|attention_maps"
+    r"|trainer\.(accelerator|deterministic|benchmark|default_root_dir|logger|enable_\w+|profiler|log_every_n_steps))"
+    r"(\.|$)"
 )
+#: A resume may also change these, since its checkpoint does not depend on them.
+_FREE_ON_RESUME = re.compile(r"(total_steps|weights_from|trainer\.(max_\w+|devices|precision))$")
+#: But not these, or the run's history would have two halves that do not fit.
+_HISTORY = ("recorder", "tape")
 _OF_THE_TRAINER = ("gradient_clip_val", "gradient_clip_algorithm", "accumulate_grad_batches", "precision", "num_nodes")
 
 
@@ -41,36 +34,29 @@ def flatten(settings: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
         yield from flatten(value, prefix if key == "init_args" else f"{prefix}.{key}".lstrip("."))
 
 
-def completed(settings: Any) -> dict[str, Any]:
-    """A run's flattened settings, with those that its release had no option for."""
-    flat = dict(flatten(settings))
-    if "data.num_envs" in flat and not any(key.startswith("data.level_replay") for key in flat):
-        flat["data.level_replay"] = None
-    for known in _LATER.keys() & flat.keys():
-        flat = {f"{known.rpartition('.')[0]}.{name}": value for name, value in _LATER[known].items()} | flat
-    return flat
+def deciding(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a run's flattened settings that decide what it learns."""
+    return {key: value for key, value in settings.items() if not _INCIDENTAL.match(key)}
 
 
-def task_in(settings: Mapping[str, Any], known: Task | None) -> Task | None:
-    """The task of a run from before agents held theirs, from its flattened settings and what its agent does say."""
-    if "data.env.game" not in settings:
-        if known is None or "num_levels" not in known.init_args:
-            return known
-        return replace(known, levels=TrainingLevels(0, known.init_args["num_levels"]))
-    options = {name: settings[key] for name in ProcGen().options if (key := f"data.env.{name}") in settings}
-    task = ProcGen(**options).as_task()
-    return replace(task, subclass=known.subclass, levels=None) if known and known.subclass else task
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """The settings that decide what is learnt and on which two runs differ, each with its two values.
+
+    >>> differences({"optimizer.lr": 1, "threads": 1}, {"optimizer.lr": 2, "threads": 8})
+    {'optimizer.lr': (1, 2)}
+    """
+    return _changes(deciding(before), deciding(now))
 
 
-def differences(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """The settings on which a checkpoint depends and two configs differ, each with its two values."""
-    before = completed(saved)
-    now = completed(given)
-    # A setting that only one side names is an option that another release of a library added or dropped.
-    changed = [key for key in before if key in now and not _same(before[key], now[key])]
-    switched = [key for a, b in ((before, now), (now, before)) for key in a if a[key] is None and key not in b]
-    changed += [key for key in switched if any(other.startswith(f"{key}.") for other in before | now)]
-    return {key: (before.get(key, "on"), now.get(key, "on")) for key in changed if not _FREE_ON_RESUME.match(key)}
+def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """A setting that only one side names belongs to another class or release, or to a part that the other has off."""
+    changed = {key: (before[key], now[key]) for key in before if key in now and not _same(before[key], now[key])}
+    changed |= {key: (None, "on") for key in before if before[key] is None and _has_part(now, key)}
+    return changed | {key: ("on", None) for key in now if now[key] is None and _has_part(before, key)}
+
+
+def _has_part(settings: Mapping[str, Any], part: str) -> bool:
+    return any(key.startswith(f"{part}.") for key in settings)
 
 
 def _same(one: Any, other: Any) -> bool:
@@ -79,19 +65,22 @@ def _same(one: Any, other: Any) -> bool:
     return one == other or (paths and os.path.realpath(one) == os.path.realpath(other))
 
 
-def check_same(folder: object, saved: dict[str, Any], given: dict[str, Any]) -> None:
+def check_same(folder: object, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     """Refuse to resume under other settings: the checkpoint would silently win over some, and break on others."""
-    if changed := differences(saved, given):
-        key, (before, now) = next(iter(changed.items()))
+    history = [key for key in _changes(before, now) if key.startswith(_HISTORY)]
+    learning = [key for key in differences(before, now) if not _FREE_ON_RESUME.match(key)]
+    if learning or history:
+        key = [*learning, *history][0]
         raise InputError(
-            f"cannot resume {folder} with {key} = {now}: the run has {'it on' if before == 'on' else before}. "
+            f"cannot resume {folder} with {key} = {now.get(key, 'on')}: the run has {before.get(key, 'it on')}. "
             f"To continue with the run's own settings, pass only --resume {shlex.quote(str(folder))}"
         )
 
 
 def config_of(trainer: Any) -> dict[str, Any]:
     """The config of a run that a user's own Trainer makes. `only_in_python` lists what a config cannot say of it."""
-    module, optimizer = trainer.lightning_module, trainer.optimizers[0]
+    module = trainer.lightning_module
+    optimizer = trainer.optimizers[0]
     unsaid: list[str] = []
 
     def described(thing: Any, **known: Any) -> dict[str, Any]:
@@ -107,7 +96,7 @@ def config_of(trainer: Any) -> dict[str, Any]:
         return {"class_path": class_path(type(thing)), "init_args": arguments}
 
     config = {
-        "seed_everything": trainer.datamodule.seed % 2**32,
+        "seed_everything": trainer.datamodule.progress.seed % 2**32,
         "total_steps": module.total_steps,
         "model": described(module, network=module.network),
         "data": described(trainer.datamodule),

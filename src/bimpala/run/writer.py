@@ -20,17 +20,16 @@ from bimpala.errors import InputError, RunError, check_range
 from bimpala.hardware.devices import deterministic
 from bimpala.nn import save
 from bimpala.nn.file import FORMAT as AGENT_FORMAT
-from bimpala.run import curves
-from bimpala.run.claim import claimed, copy_history
+from bimpala.run import curves, formats
+from bimpala.run.claim import claimed, claimed_in, copy_history
 from bimpala.run.folder import Run
-from bimpala.run.placement import Start
-from bimpala.run.progress import progress_of
-from bimpala.run.settings import config_of, differences
+from bimpala.run.progress import LevelsMet, progress_of
+from bimpala.run.settings import config_of, differences, flatten
 from bimpala.storage.files import check_format, write_bytes
 from bimpala.storage.paths import PathLike
 from bimpala.storage.tensors import fingerprint, read_tensors
 
-FORMAT = 2
+PARTIAL_CHECKPOINT = "the checkpoint was saved in the middle of an iteration, whose samples it does not hold"
 
 
 def callbacks_of(trainer: Trainer, kind: Any = object) -> list[Any]:
@@ -102,6 +101,7 @@ class RunWriter(Checkpoint):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._loaded: _Loaded | None = None
         self._whole_epoch = True
+        self._saved_levels: object = None
         self._agent: Any = pl_module if hasattr(pl_module, "stamped") else None  # a module that trains an agent
         progress_of(trainer)  # which takes its seed now
         if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:  # a subclass is the user's choice
@@ -109,15 +109,19 @@ class RunWriter(Checkpoint):
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         own = checkpoint.get("bimpala", {})
-        check_format(Path(str(trainer.ckpt_path)), "checkpoint", own.get("format", 1), FORMAT)
+        check_format(Path(str(trainer.ckpt_path)), "checkpoint", own.get("format", 1), formats.CHECKPOINT)
         progress = progress_of(trainer)
         progress.epoch_seed = own.get("seed", progress.epoch_seed)
         steps = checkpoint.get("bimpala_agent", {}).get("steps", 0)
         self._loaded = _Loaded(own.get("place"), steps, checkpoint.get("whole_iteration", True))
+        if self._agent:
+            source = self._source(trainer)
+            progress.met = LevelsMet(self._agent.rollouts.env, source.met() if source else None)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._save_levels(trainer)  # a user's own ModelCheckpoint may be saving
         place = os.path.relpath(run_of(trainer).path, trainer.default_root_dir)
-        checkpoint["bimpala"] = {"format": FORMAT, "seed": progress_of(trainer).epoch_seed, "place": place}
+        checkpoint["bimpala"] = {"format": formats.CHECKPOINT, "seed": progress_of(trainer).epoch_seed, "place": place}
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # The other callbacks have accepted their settings by now, so a refused run leaves its folder free.
@@ -157,29 +161,36 @@ class RunWriter(Checkpoint):
 
     def _claim(self, trainer: Trainer, source: Run | None) -> Run:
         root = Run(trainer.default_root_dir, check=False)
-        folder, start = self._start(trainer, source, root)
-        run, _ = self._during_fit.enter_context(claimed(folder, start, exact=False))
-        if run != folder:
+        if continued := self._continued(trainer, source, root):
+            return self._during_fit.enter_context(claimed(continued, resume=True))
+        run = self._during_fit.enter_context(claimed_in(root))
+        if run != root:
             warnings.warn(f"{root} already holds a run, which stays as it is: this one goes to {run}", stacklevel=1)
         return run
 
-    def _start(self, trainer: Trainer, source: Run | None, root: Run) -> tuple[Run, Start]:
-        """What this fit starts from, and the folder that this is said of."""
+    def _continued(self, trainer: Trainer, source: Run | None, root: Run) -> Run | None:
+        """The run that this fit goes on with, from just where that stands. None if it makes a new one."""
         weights = fingerprint(self._agent.network.state_dict())
         if self._loaded is not None:
             if not self._loaded.whole_iteration:
-                return root, Start.PARTIAL_CHECKPOINT
+                raise InputError(PARTIAL_CHECKPOINT)
             if source and _within(source, root) and _continues(source, self._loaded.steps, weights, config_of(trainer)):
-                return source, Start.TIP
-            return root, Start.CHECKPOINT
+                return source
+            return None
         if self.run is None:
-            return root, Start.NOTHING
+            return None
         if self._ended is None:
-            return self.run, Start.INTERRUPTED_TRAINER
+            raise InputError(
+                "this trainer stopped in the middle of an iteration: to go on, pass the last checkpoint in "
+                f"{self.run} as `ckpt_path`; to start again, make a new Trainer"
+            )
         same = self._ended.data is self._agent.rollouts and self._ended.weights == weights
-        if same and self.run.agent_file.exists() and _saved_agent(self.run)[1] == weights:
-            return self.run, Start.TIP
-        return self.run, Start.SPENT_TRAINER
+        if not (same and self.run.agent_file.exists() and _saved_agent(self.run)[1] == weights):
+            raise InputError(
+                f"this trainer has already trained the run in {self.run}, and the weights or the data are no longer "
+                "that run's: make a new Trainer for a new run"
+            )
+        return self.run
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._clock = time.monotonic()
@@ -189,6 +200,7 @@ class RunWriter(Checkpoint):
             curves.write(run.curves_file, run.curves if steps else {}, until=steps)
             for file in (file for saved_at, file in run.saved_agents().items() if saved_at > steps):
                 file.unlink()
+        self._save_levels(trainer)
         if trainer.global_step == 0:
             self._keep_agent(trainer)
         self._save_agent(trainer)
@@ -216,6 +228,7 @@ class RunWriter(Checkpoint):
             return
         if not all(weight.isfinite().all() for weight in pl_module.parameters()):
             raise RunError(f"the weights are not finite after epoch {epochs}")
+        self._save_levels(trainer)
         if milestone:  # before the checkpoint, since a resume does not come back to this epoch
             self._keep_agent(trainer)
         trainer.save_checkpoint(run_of(trainer).checkpoint, weights_only=False)
@@ -223,6 +236,7 @@ class RunWriter(Checkpoint):
         self._clock = time.monotonic()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._save_levels(trainer)
         self._keep_agent(trainer)
         self._save_agent(trainer)
         if self._agent and self._whole_epoch:
@@ -231,6 +245,15 @@ class RunWriter(Checkpoint):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._during_fit.close()
+
+    def _save_levels(self, trainer: Trainer) -> None:
+        """Before any weights are saved, so that none has trained on a level that the run does not name."""
+        if not (self._agent and self.run and trainer.is_global_zero):
+            return
+        met = progress_of(trainer).met()
+        if met is not None and met is not self._saved_levels:
+            met.save(self.run.met_file)
+            self._saved_levels = met
 
     def _keep_agent(self, trainer: Trainer) -> None:
         if self._agent and trainer.is_global_zero:
@@ -258,4 +281,4 @@ def _continues(run: Run, steps: int, weights: str, config: dict[str, Any]) -> bo
     saved_steps, saved_weights = _saved_agent(run)
     if saved_steps > steps or (saved_steps == steps and saved_weights != weights):
         return False
-    return not any(key.startswith(("data.", "model.")) for key in differences(run.config, config))
+    return not any(key.startswith(("data.", "model.")) for key in differences(run.settings, dict(flatten(config))))

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from bimpala.errors import InputError
+from bimpala.run import formats
 from bimpala.run.agents import bundled_agents
 from bimpala.run.config_file import read
-from bimpala.run.settings import FORMAT, flatten
-from bimpala.storage.files import check_format
+from bimpala.run.settings import flatten
 from bimpala.storage.paths import as_path
 
 BUNDLED = Path(__file__).parent.parent / "configs"
@@ -36,7 +36,9 @@ def layers(path: Path, above: tuple[Path, ...] = ()) -> list[dict[str, Any]]:
     if path.resolve() in above:
         raise InputError(f"{path} is its own base")
     settings = read(path)
-    check_format(path, "config", settings.pop("format", FORMAT), FORMAT)
+    if "format" in settings:  # a run wrote it
+        settings = formats.config(path, settings)
+        del settings["format"]
     if unsaid := settings.get("only_in_python"):
         raise InputError(f"{path} cannot say all of its run, such as {unsaid[0]}: go on in Python, with `ckpt_path`")
     parts = settings.get("only_if", [])

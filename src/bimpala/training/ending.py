@@ -10,7 +10,7 @@ from lightning import Trainer
 
 from bimpala.callbacks.held_out import HeldOut
 from bimpala.dual import Recorder
-from bimpala.envs.base import HELD_OUT
+from bimpala.envs.levels import HELD_OUT
 from bimpala.envs.origins import can_make
 from bimpala.nn.file import kind_of
 from bimpala.ppo import PPO
@@ -24,12 +24,13 @@ def ending(trainer: Trainer, run: Run) -> str:
     module = trainer.lightning_module
     if not isinstance(module, PPO):
         return f"Finished. The run is in {run}"
-    recent = "" if module.recent_return is None else f", with a recent return of {module.recent_return:.2f}"
+    recent_return = module.statistics.recent_return
+    recent = "" if recent_return is None else f", with a recent return of {recent_return:.2f}"
     how = f"Finished at step {module.env_steps:,}"
     if module.env_steps < module.total_steps:
         how = f"Stopped at step {module.env_steps:,} of {module.total_steps:,}"
     lines = [f"{how}{recent}. The run is in {run}"]
-    lines += [line for callback in callbacks_of(trainer, HeldOut) for line in _held_out(callback)]
+    lines += [line for callback in callbacks_of(trainer, HeldOut) for line in _held_out(callback, module.env_steps)]
     if kind_of(module.network) and can_make(module.rollouts.env.as_task()):
         if any("logits" in recorder.layers for recorder in callbacks_of(trainer, Recorder)):
             lines += ["Next, trace a decision to the training behind it:"]
@@ -51,12 +52,12 @@ def command(*words: object) -> str:
     return shlex.join([*program, *map(str, words)])
 
 
-def _held_out(callback: HeldOut) -> list[str]:
-    if callback.result is None or callback.random is None:
+def _held_out(callback: HeldOut, step: int) -> list[str]:
+    """Nothing if the last evaluation is of earlier weights."""
+    if callback.step != step or callback.result is None or callback.random is None:
         return []
-    limit = "" if callback.limit is None else f", with {callback.limit:,} steps for each"
-    rows = {"the agent": callback.result, "random actions": callback.random}
-    return [
-        f"On {callback.unseen}{limit} (95% intervals in brackets):",
-        *(f"  {name:15} solved {row.solved:.1%}, return {row.mean_return:.2f}" for name, row in rows.items()),
-    ]
+    lines = [f"On {callback.result.title}, with {callback.limit:,} steps for each (95% intervals in brackets):"]
+    for name, played in (("the agent", callback.result), ("random actions", callback.random)):
+        solved = "" if played.solved is None else f"solved {played.solved:.1%}, "
+        lines.append(f"  {name:15} {solved}return {played.mean_return:.2f}")
+    return lines

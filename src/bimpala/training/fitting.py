@@ -1,7 +1,6 @@
 """Train an agent, or any other Lightning module, from a config."""
 
 import contextlib
-import json
 import logging
 import os
 import shlex
@@ -20,23 +19,20 @@ from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 from torch.utils.tensorboard.summary import hparams
 
-from bimpala.envs.level_lists import read_levels
-from bimpala.envs.levels import MAX_SEED
 from bimpala.errors import InputError, RunError, first_line
 from bimpala.hardware import tf32
 from bimpala.hardware.cores import usable_cores
 from bimpala.nn.file import read_checkpoint
 from bimpala.ppo import PPO
-from bimpala.run import Run, config_file, writer
-from bimpala.run.claim import claimed, set_history_aside
-from bimpala.run.placement import Action, Start
-from bimpala.run.settings import check_same, class_path, flatten
+from bimpala.run import Run, formats
+from bimpala.run.claim import check_resumable, claimed, set_history_aside
+from bimpala.run.settings import check_same, flatten
+from bimpala.run.writer import PARTIAL_CHECKPOINT
 from bimpala.storage.files import check_format
 from bimpala.storage.paths import PathLike
-from bimpala.storage.plain import is_plain, plain
-from bimpala.training import configs
+from bimpala.training import configs, stored
 from bimpala.training.ending import command, ending
-from bimpala.training.request import Request, read_request
+from bimpala.training.request import Overrides, Request, read_request
 from bimpala.training.trainer import FitCLI
 
 _FOLDER_VARIABLE = "BIMPALA_RUN_DIR"  # tells the processes that Lightning starts which folder rank 0 chose
@@ -51,12 +47,13 @@ _QUIET = (
 
 def fit(
     config: PathLike | Sequence[PathLike] = (),
-    overrides: Mapping[str, Any] | Sequence[str] = (),
+    overrides: Overrides = (),
     *,
     run_dir: PathLike | None = None,
     resume: bool = False,
     ckpt_path: PathLike | None = None,
     start_from: PathLike | None = None,
+    allow_import: str | Sequence[str] = (),
 ) -> Run:
     """Train as `bimpala fit` does, to the same weights, and return the run.
 
@@ -67,15 +64,17 @@ def fit(
         resume: Continue the run in `run_dir`. Without a config, it has its own settings.
         ckpt_path: Continue from this checkpoint in a new run, and leave the checkpoint's own run as it is.
         start_from: Begin a new run at step 0, with this run's last weights and, under any others given, its settings.
+            Unless a seed is given it gets a new one, and so meets new levels.
+        allow_import: Your own modules, which the settings of a stored run may import.
     """
     if _FOLDER_VARIABLE in os.environ and _rank():
         run_dir = os.environ[_FOLDER_VARIABLE]
-    request = read_request(config, run_dir, resume, ckpt_path, start_from)
-    words = _words(overrides)
-    if not request.layers and not any(word.startswith(("--model", "--help", "-h")) for word in words):
+    allowed = [allow_import] if isinstance(allow_import, str) else allow_import
+    request = read_request(config, overrides, run_dir, resume, ckpt_path, start_from, allowed)
+    if not request.layers and not any(word.startswith(("--model", "--help", "-h")) for word in request.words):
         raise InputError(f"give --config: a YAML file, or one of {', '.join(configs.bundled())}")
     with _quiet(), contextlib.ExitStack() as stack:
-        cli = FitCLI(request.layers, words)
+        cli = FitCLI(request.layers, request.words)
         nodes = cli.config.trainer.num_nodes
         launched = max(int(os.environ.get(name, 1)) for name in ("WORLD_SIZE", "SLURM_NTASKS"))
         if request.run is None and max(nodes, launched) > 1:
@@ -85,14 +84,7 @@ def fit(
         saved = read_checkpoint(checkpoint) if checkpoint else None
         # Until there is a trainer, Lightning takes the first process of every node for rank 0.
         if _rank() == 0 and (nodes == 1 or int(os.environ.get("NODE_RANK", 0)) == 0):
-            _, action = stack.enter_context(claimed(run, _start(request, saved), exact=True))
-            earlier = request.source or run
-            if earlier.config_file.exists():
-                check_same(earlier, earlier.config, cli.settings)
-            if action is Action.START_OVER:
-                set_history_aside(run)
-            os.environ[_FOLDER_VARIABLE] = str(run.path.resolve())
-            stack.callback(os.environ.pop, _FOLDER_VARIABLE)
+            _claim(stack, run, request, cli)
         resumed_step = -1 if request.resume else None
         if checkpoint and saved:
             resumed_step = _reached(checkpoint, saved, cli)
@@ -102,26 +94,17 @@ def fit(
     return run
 
 
-def _start(request: Request, checkpoint: Mapping[str, Any] | None) -> Start:
-    if checkpoint and not checkpoint.get("whole_iteration", True):
-        return Start.PARTIAL_CHECKPOINT
-    if request.resume:
-        return Start.RESUME
-    return Start.CHECKPOINT if checkpoint else Start.NOTHING
-
-
-def _words(overrides: Mapping[str, Any] | Sequence[str]) -> list[str]:
-    def word(key: str, value: Any) -> str:
-        if key.endswith(("without_levels", "more_of")) and not (is_plain(value) or isinstance(value, os.PathLike)):
-            value = read_levels(value, MAX_SEED - 1)  # a table, a set or a range
-        value = class_path(value) if isinstance(value, type) else plain(value)
-        if not is_plain(value):
-            raise InputError(f"{key} must be plain data or a class; to train objects, use a lightning.Trainer")
-        whole = isinstance(value, float) and value.is_integer()
-        return f"--{key}={value if isinstance(value, str) else json.dumps(int(value) if whole else value)}"
-
-    words = [word(*item) for item in overrides.items()] if isinstance(overrides, Mapping) else overrides
-    return ["=".join(str(config_file.number(part)) for part in word.split("=")) for word in words]
+def _claim(stack: contextlib.ExitStack, run: Run, request: Request, cli: FitCLI) -> None:
+    """Lock the run's folder, and tell the processes that Lightning starts which it is."""
+    stack.enter_context(claimed(run, resume=request.resume))
+    check_resumable(run)
+    earlier = request.source or run
+    if earlier.config_file.exists():
+        check_same(earlier, earlier.settings, dict(flatten(cli.settings)))
+    if not run.checkpoint.exists():
+        set_history_aside(run)  # that of a run which stopped before its first checkpoint, and starts over
+    os.environ[_FOLDER_VARIABLE] = str(run.path.resolve())
+    stack.callback(os.environ.pop, _FOLDER_VARIABLE)
 
 
 def _rank() -> int:
@@ -130,7 +113,9 @@ def _rank() -> int:
 
 def _reached(path: Path, checkpoint: Mapping[str, Any], cli: FitCLI) -> int:
     """The step that a checkpoint's curves had reached, if training can go on from there."""
-    check_format(path, "checkpoint", checkpoint.get("bimpala", {}).get("format", 1), writer.FORMAT)
+    check_format(path, "checkpoint", checkpoint.get("bimpala", {}).get("format", 1), formats.CHECKPOINT)
+    if not checkpoint.get("whole_iteration", True):
+        raise InputError(PARTIAL_CHECKPOINT)
     if not checkpoint.get("optimizer_states"):
         raise InputError(f"{path} holds only weights: to start from them, use --weights_from")
     step = checkpoint.get("bimpala_agent", {}).get("steps", checkpoint["global_step"] - 1)
@@ -147,7 +132,9 @@ def _train(cli: FitCLI, trainer: Trainer, run: Run, checkpoint: Path | None) -> 
     tf32.allow_in_convolutions(False)  # 32-true should be float32, or convolutions cannot be attributed exactly
     opening = LambdaCallback(on_train_start=lambda *_: _announce(cli.settings, trainer, run))
     trainer.callbacks.insert(0, opening)  # type: ignore[attr-defined]
-    interrupt, threads = signal.getsignal(signal.SIGINT), torch.get_num_threads()
+    interrupt = signal.getsignal(signal.SIGINT)
+    threads = torch.get_num_threads()
+    resuming = ["fit", "--resume", run, *stored.permission(stored.imports(cli.settings))]
     beside_gpu = trainer.strategy.root_device.type == "cuda"  # where the cores are for the games
     torch.set_num_threads(cli.config.threads or (1 if beside_gpu else min(threads, usable_cores())))
     try:
@@ -156,8 +143,18 @@ def _train(cli: FitCLI, trainer: Trainer, run: Run, checkpoint: Path | None) -> 
         raise InputError(first_line(error)) from error
     except RunError as error:
         raise RunError(f"{error}; the last good checkpoint in {run} is kept") from error
+    except RuntimeError as error:
+        kernel, found, _ = str(error).partition(" does not have a deterministic implementation")
+        if not found:
+            raise
+        remedy = "--trainer.deterministic=warn"
+        how = f"continue with: {command(*resuming, remedy)}" if run.config_file.exists() else f"add {remedy}"
+        raise InputError(
+            f"the network needs {kernel}, which has no deterministic kernel, so a resume or a replay would not give "
+            f"the same weights. To train it all the same, {how}"
+        ) from error
     except SystemExit as exit:  # Lightning turns Ctrl-C into status 1, and SIGTERM into status 0
-        advice = f"continue with: {command('fit', '--resume', run)}"
+        advice = f"continue with: {command(*resuming)}"
         if isinstance(exit.__context__, KeyboardInterrupt):
             raise KeyboardInterrupt(f"stopped by SIGINT; {advice}") from None
         if not isinstance(exit, SIGTERMException):
@@ -196,5 +193,8 @@ def _quiet() -> Iterator[None]:
         for logger in (logging.getLogger(f"lightning.{part}") for part in ("pytorch", "fabric")):
             undo.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.WARNING)
-        undo.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
+        warned = torch.is_deterministic_algorithms_warn_only_enabled()
+        undo.callback(
+            torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled(), warn_only=warned
+        )
         yield

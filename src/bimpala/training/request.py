@@ -1,16 +1,24 @@
 """What the arguments of `fit` ask for: which settings, which folder, and what to start from."""
 
+import json
 import os
-from collections.abc import Sequence
+import zlib
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from bimpala.envs.level_files import read_levels
+from bimpala.envs.levels import MAX_SEED
 from bimpala.errors import InputError
-from bimpala.run import Run
-from bimpala.run.settings import flatten
+from bimpala.run import Run, config_file
+from bimpala.run.agents import locate
+from bimpala.run.settings import class_path, flatten
 from bimpala.storage.paths import PathLike, as_path
-from bimpala.training import configs
+from bimpala.storage.plain import is_plain, plain
+from bimpala.training import configs, stored
+
+Overrides = Mapping[str, Any] | Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -18,11 +26,13 @@ class Request:
     """
     Attributes:
         layers: Configs, the later over the earlier.
+        words: The overrides, each as `--key=value`. They are over all the layers.
         run: The folder, if one is named. Otherwise it is the next version in `logs`.
         source: The run of the `checkpoint`, whose settings must be kept.
     """
 
     layers: list[dict[str, Any]]
+    words: list[str]
     run: Run | None
     logs: Path
     resume: bool
@@ -32,10 +42,12 @@ class Request:
 
 def read_request(
     config: PathLike | Sequence[PathLike],
+    overrides: Overrides,
     run_dir: PathLike | None,
     resume: bool,
     ckpt_path: PathLike | None,
     start_from: PathLike | None,
+    allow_import: Collection[str],
 ) -> Request:
     files = [configs.find(os.fspath(each)) for each in ([config] if isinstance(config, str | os.PathLike) else config)]
     logs = Path("logs", files[-1].stem if files else "fit")
@@ -48,37 +60,65 @@ def read_request(
     if checkpoint and run and checkpoint.resolve() == run.checkpoint.resolve():
         resume = True
         checkpoint = None
-        files = files or [run.config_file]
     if resume and checkpoint:
         raise InputError("--resume continues a run where it stopped, and --ckpt_path starts a new one: give only one")
-
-    source = Run.holding(checkpoint) if checkpoint else None
-    if source and not files:
-        files = [source.config_file]
-    if resume and not files and start_from is None:
-        run = run or Run.latest(logs)
-        if not run.config_file.is_file():
-            raise InputError(f"{run} holds no run to resume")
-        files = [run.config_file]
 
     layers = [layer for file in files for layer in configs.layers(file)]
     for layer in reversed(layers):
         written = layer.pop("run_dir", None) or dict(flatten(layer)).get("trainer.default_root_dir")
         if written and run is None and checkpoint is None:
             run = Run(str(written), check=False)
-    if start_from is not None:
-        layers = [*_settings_of(Run(start_from)), *layers]
     if resume:
         run = run or Run.latest(logs)
-    return Request(layers, run, logs, resume, checkpoint, source)
+    source = Run.holding(checkpoint) if checkpoint else None
+    if start_from is not None:
+        layers = [*_starting_from(Run(start_from), allow_import), *layers]
+    elif source and not files:
+        layers = [stored.settings_of(source, allow_import)]
+    elif run and resume and not files:
+        if not run.config_file.is_file():
+            raise InputError(f"{run} holds no run to resume")
+        layers = [stored.settings_of(run, allow_import)]
+    words = _words(overrides)
+    return Request([*_own_seed(layers, words), *layers], words, run, logs, resume, checkpoint, source)
 
 
-def _settings_of(run: Run) -> list[dict[str, Any]]:
-    """Those for a new run that begins with its weights. Where it went, and where it was stopped, are left out."""
-    if not run.config_file.is_file():
-        raise InputError(f"{run} has no config.yaml: to begin with its weights alone, use --config and --weights_from")
+def _starting_from(run: Run, allow_import: Collection[str]) -> list[dict[str, Any]]:
+    """Settings for a new run with this one's weights. Its seed, its folder and where it was stopped are left out."""
+    settings = stored.settings_of(run, allow_import)
+    if "data.num_envs" not in run.settings:
+        raise InputError(f"{run} is not a run of PPO")
+    settings.pop("seed_everything", None)
     stops = {"default_root_dir": None, "max_epochs": None, "max_steps": -1, "max_time": None}
-    own = {"weights_from": str(run.agent_file_at(None).resolve())}
-    if "data.num_envs" in run.settings:
-        return [*configs.layers(run.config_file), own | {"trainer": stops}]
-    raise InputError(f"{run} is not a run of PPO")
+    return [settings, {"weights_from": str(run.agent_file_at(None).resolve()), "trainer": stops}]
+
+
+def _own_seed(layers: list[dict[str, Any]], words: list[str]) -> list[dict[str, Any]]:
+    """Unless a seed is given, trained weights get a new one. With their first they would meet the same levels."""
+    given = {key: value for layer in layers for key, value in flatten(layer)}
+    given |= dict(word.removeprefix("--").replace(".init_args", "").split("=", 1) for word in words if "=" in word)
+    weights = given.get("weights_from") or given.get("model.network.source")
+    if "seed_everything" in given or weights in (None, "null"):
+        return []
+    return [{"seed_everything": zlib.crc32(locate(str(weights)).read_bytes())}]
+
+
+def _words(overrides: Overrides) -> list[str]:
+    words: list[str] = []
+    for word in [_word(*item) for item in overrides.items()] if isinstance(overrides, Mapping) else overrides:
+        if words and words[-1].startswith("--") and "=" not in words[-1] and not word.startswith("--"):
+            words[-1] += f"={word}"
+        else:
+            words.append(word)
+    return ["=".join(str(config_file.number(part)) for part in word.split("=")) for word in words]
+
+
+def _word(key: str, value: Any) -> str:
+    if key.endswith(("without_levels", "more_of")) and not (is_plain(value) or isinstance(value, os.PathLike)):
+        value = read_levels(value, MAX_SEED - 1)  # a table, a set or a range
+    value = class_path(value) if isinstance(value, type) else plain(value)
+    if not is_plain(value):
+        raise InputError(f"{key} must be plain data or a class; to train objects, use a lightning.Trainer")
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return f"--{key}={value if isinstance(value, str) else json.dumps(value)}"

@@ -20,7 +20,8 @@ from bimpala.envs.mixing import Mixing
 from bimpala.errors import InputError, check_range, first_line, imported
 from bimpala.nn.mlp import MLP, sizes_for
 from bimpala.ppo import Rollouts
-from bimpala.ppo.module import PPO, TOTAL_STEPS
+from bimpala.ppo.learn import PPO, TOTAL_STEPS
+from bimpala.ppo.run_module import Iterations
 from bimpala.run import Run, load
 from bimpala.run.settings import flatten
 from bimpala.run.writer import RunWriter
@@ -32,6 +33,7 @@ CALLBACKS: dict[str, type[Callback]] = {
 }
 
 _NAMING = ("--model", "--model.class_path", "--help", "-h")
+_SWITCHES = {*CALLBACKS, "level_replay"}  # parts with settings of their own, which `true` and `false` turn on and off
 
 
 class TimeLimit(Timer):
@@ -51,7 +53,8 @@ class FitCLI(LightningCLI):
 
     def __init__(self, layers: list[dict[str, Any]], words: list[str]) -> None:
         """`layers` are configs, the later over the earlier, and `words` the command line, which is over them all."""
-        self._layers, self._words = layers, words
+        self._layers = layers
+        self._words = [_as_parsed(word) for word in words]
         super().__init__(
             args=[],
             run=False,
@@ -69,7 +72,8 @@ class FitCLI(LightningCLI):
             "--run_dir DIR sets the run folder (default: logs/<config>/version_<n>). "
             "--resume [DIR] continues a run (default: --run_dir, or the config's latest version). "
             "--ckpt_path FILE continues from a checkpoint in a new run. "
-            "--from RUN begins a new run with that run's weights and settings."
+            "--from RUN begins a new run with that run's weights and settings. "
+            "--allow_import MODULE lets a stored run's settings import your code."
         )
         parser.add_argument("--total_steps", type=int | None, help="Environment steps to train for, under PPO.")
         parser.link_arguments("total_steps", "model.init_args.total_steps", lambda n: TOTAL_STEPS if n is None else n)
@@ -81,7 +85,7 @@ class FitCLI(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         def arguments(settings: dict[str, Any] | None) -> list[str]:
-            return [f"--config={json.dumps(layer, default=str)}" for layer in chosen(self._layers, settings)]
+            return [_as_option(layer) for layer in chosen(self._layers, settings)]
 
         given = {key: value for layer in self._layers for key, value in flatten(layer)}
         named = {"model.class_path", "model"} & given.keys() or any(
@@ -133,7 +137,14 @@ class FitCLI(LightningCLI):
             return
         if not isinstance(self.model, PPO):
             raise InputError("weights_from is for PPO")
-        load(self.config.weights_from, into=self.model.network).train()
+        network = self.model.network
+        scale = network.get_buffer("scale").clone() if isinstance(network, MLP) else None
+        load(self.config.weights_from, into=network).train()
+        if scale is not None and not torch.allclose(scale, trained := network.get_buffer("scale")):
+            raise InputError(
+                "these weights were trained with another scale of the inputs, which they keep: "
+                f"give --model.network.scale '{json.dumps(trained.tolist())}'"
+            )
         if isinstance(self.datamodule, Rollouts):  # unless the weights say more, they may have met any level
             self.model.earlier_task = replace(self.datamodule.env.as_task(), levels=None)
 
@@ -145,6 +156,8 @@ class FitCLI(LightningCLI):
         given = self.config_init.trainer
         callbacks = [*_listed(given.callbacks), *filter(None, (self.config_init[key] for key in CALLBACKS))]
         options: dict[str, Any] = {"default_root_dir": str(run), "max_time": None}
+        if given.accelerator == "auto":  # on a Mac, Lightning would choose MPS, which has no float64
+            options["accelerator"] = "cuda" if torch.cuda.is_available() else "cpu"
         check_range("accumulate_grad_batches", given.accumulate_grad_batches, 1, 10**6)
         if any(word in str(given.strategy) for word in ("spawn", "fork", "notebook")):
             raise InputError(f"the strategy {given.strategy} is not supported: use ddp")
@@ -160,6 +173,8 @@ class FitCLI(LightningCLI):
             purge = None if resumed_step is None else resumed_step + 1
             options["logger"] = TensorBoardLogger(run.path, "", "", default_hp_metric=False, purge_step=purge)
         if isinstance(self.model, PPO):
+            options["max_epochs"] = -1 if given.max_epochs is None else given.max_epochs
+            callbacks.append(Iterations(1 if given.fast_dev_run else options["max_epochs"]))
             options["log_every_n_steps"] = 1  # only quiets a warning: PPO logs once an iteration
             options["gradient_clip_val"] = given.gradient_clip_val or 0  # in a config, null means no clipping
             if given.precision is None and given.accelerator in ("auto", "gpu", "cuda") and _has_bfloat16_gpu():
@@ -180,6 +195,32 @@ class FitCLI(LightningCLI):
                 if group["fused"] is None and not group["foreach"]:
                     group["fused"] = True
         return LightningCLI.configure_optimizers(lightning_module, optimizer, lr_scheduler)
+
+
+def _as_option(settings: dict[str, Any]) -> str:
+    return f"--config={json.dumps(_switched(settings), default=str)}"
+
+
+def _as_parsed(word: str) -> str:
+    """On a command line the parser would take `null` for text wherever text is allowed, but not in a config."""
+    key, _, value = word.removeprefix("--").partition("=")
+    *parents, name = key.split(".")
+    is_switch = name in _SWITCHES and value.lower() in ("true", "false")
+    if not (is_switch or (value == "null" and not {"kwargs", "dict_kwargs"} & set(parents))):
+        return word
+    settings = {name: json.loads(value.lower())}
+    for parent in reversed(parents):
+        settings = {parent: settings}
+    return _as_option(settings)
+
+
+def _switched(value: Any, key: str = "") -> Any:
+    """With `true` and `false` for a switch turned into its default settings and null."""
+    if isinstance(value, dict):
+        return {name: _switched(item, str(name).rpartition(".")[2]) for name, item in value.items()}
+    if key in _SWITCHES and isinstance(value, bool):
+        return {} if value else None
+    return value
 
 
 def _dumped(parser: LightningArgumentParser, parsed: Namespace) -> dict[str, Any]:

@@ -25,7 +25,6 @@ from bimpala.envs.base import Frame
 from bimpala.envs.gymnasium_env import as_environment
 from bimpala.envs.origins import make_again
 from bimpala.envs.pictures import is_image, shown
-from bimpala.envs.procgen_game import package
 from bimpala.errors import InputError
 from bimpala.run import Run
 from bimpala.storage.tensors import fingerprint, read_tensors
@@ -142,7 +141,7 @@ class Experience:
         about = {name: int(column[0]) for name, column in self.describe(np.array([sample])).items()}
         if getattr(self.env, "vary_start", False):
             return self._frame_from_snapshot(self.env, sample, about["checksum"])
-        game = self.env.fastest().make_level(about["level"])
+        game = self.env.make_level(about["level"])
         if isinstance(self.env, ProcGen) and self.env.game == "dodgeball" and not self.env.four_moves:
             # Dodgeball throws in the direction of the last move, even if an earlier episode made it.
             game.step(self._last_move(about["episode"]))
@@ -165,7 +164,7 @@ class Experience:
         iteration, within = divmod(sample, self.per_iteration)
         rank, (step, number) = within // self._per_rollout, divmod(within % self._per_rollout, self.games)
         start = max(i for i in self.snapshots if i <= iteration)
-        game = env.fastest().make(0)
+        game = env.make(0)
         state = self.snapshot(start, rank, [name := f"games/{number}"])[0][name]
         game.set_state(zlib.decompress(state.numpy().tobytes()))
         taped = self.describe(self._earlier(sample, np.arange((iteration - start) * self.steps + step, -1, -1)))
@@ -186,11 +185,10 @@ class Experience:
         cause = "the environment is not the run's"
         if subclass := self.settings.task and self.settings.task.subclass:
             cause += f", which was a {subclass}: pass one as `env`"
-        if isinstance(self.env, ProcGen) and (made_by := self.settings.procgen) != (here := package()):
+        if isinstance(self.env, ProcGen) and (made_by := self.settings.procgen) != (here := self.env.drawn_by):
             cause = (
                 f"the run was made with {made_by or 'a ProcGen package that it does not name'}, and this is {here}. "
-                "procgen (for Python 3.10) and procgen-mirror (3.11 and later) draw caveflyer, coinrun, jumper and "
-                "ninja differently"
+                "The packages procgen, procgen-mirror and procgen-gym draw some games differently"
             )
         raise InputError(f"a regenerated frame differs from the one trained on: {cause}")
 

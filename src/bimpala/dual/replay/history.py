@@ -27,7 +27,8 @@ from bimpala.dual.replay.updates import Update, Updates
 from bimpala.errors import InputError
 from bimpala.ppo import PPO
 
-MAX_DRIFT, _ROUNDING_DRIFT = 0.05, 1e-4
+MAX_DRIFT = 0.05
+_ROUNDING_DRIFT = 1e-4
 _KEPT_BYTES = 2**30  # of a segment's records
 
 
@@ -168,12 +169,11 @@ class Replayed:
         trained = self.learner.settings
         alike = _rounds_alike(trained, self.device)
         limit = _drift_limit(trained) if alike else MAX_DRIFT
-        # Elsewhere only the first segment can refuse, so that nobody waits for a refusal. Later drift is warned of.
-        if not drift <= (limit if alike or segment == len(self.edges) - 2 else math.inf):
+        if not drift <= limit:
             first, last = (i * self.experience.per_iteration for i in self.iterations[segment : segment + 2])
             raise InputError(
                 f"replaying steps {first:,} to {last:,} drifted by {100 * drift:.3g}% of their weight change, past the "
-                f"limit of {100 * limit:g}%: {_cause_of_drift(trained, alike)}"
+                f"limit of {100 * limit:g}%; {_cause_of_drift(trained, alike)}"
             )
         self.drift = max(self.drift or 0.0, drift)
 
@@ -193,12 +193,18 @@ def _drift_limit(trained: Settings) -> float:
 
 
 def _cause_of_drift(trained: Settings, alike: bool) -> str:
+    """The tape cannot tell these apart, so all that are possible are named."""
+    causes = ["the code of PPO's loss or of the network has changed since the run (replay with the code that trained)"]
     if trained.own_loss:
-        return f"`module` must equal the run's {trained.module}, which may change the loss only in `extra_loss`"
-    if alike:
-        suspects = "dropout or a callback" if trained.module == "PPO" else f"a method of {trained.module}"
-        return f"something that the tape does not hold changed training, such as {suspects}"
-    return f"replay as the run was trained ({trained.device}, {trained.threads} threads, {trained.machine})"
+        causes.append(f"`module` differs from the run's {trained.module}")
+    if trained.module != "PPO":
+        causes.append(f"a method of {trained.module} other than `extra_loss` changed training")
+    causes.append("a callback changed the weights, as by averaging them")
+    causes.append("the network draws random numbers as it trains")
+    if not alike:
+        machine = f"{trained.device}, {trained.threads} threads, {trained.machine}"
+        causes.insert(0, f"sums round differently here (replay where the run was trained: {machine})")
+    return f"one of these is the cause: {'; '.join(causes)}"
 
 
 def distance(a: Weights, b: Weights) -> float:

@@ -109,7 +109,7 @@ class Learner:
                     BackwardHook(find(self.network, name).mapper, None)  # so that the compiler fuses as it did then
                     self._tapped.add(name)
             compiler = compile_exactly if settings.keeps_casts else partial(torch.compile, dynamic=False)
-            self.module.prepare(compiler, compiled)
+            self._loss = compiler(self.module.loss) if compiled else self.module.loss
             self._prepared = compiled, settings.keeps_casts
         self.module.loss_settings = dict(settings.loss)
         self.settings = settings
@@ -122,9 +122,9 @@ class Learner:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed, cache_enabled=False)
 
     def losses(self, batch: dict[str, Tensor], update: Update) -> Float[Tensor, " sample"]:
-        self.module.run_progress = Progress(iteration=update.plan.iteration + 1, per_iteration=update.per_iteration)
-        with self.autocast():
-            return self.module.loss(batch)[0]
+        self.module.progress = Progress(iteration=update.plan.iteration + 1, per_iteration=update.per_iteration)
+        losses, _ = self._loss(batch, mixed=self.mixed)
+        return losses
 
     def backward(self, update: Update, dropped: Int[Tensor, " id"] | None = None) -> list[Record]:
         """Leave the update's gradient in the network. A dropped sample's loss counts as zero."""
@@ -143,17 +143,16 @@ class Learner:
     def log_probs(self, samples: dict[str, Tensor]) -> Float[Tensor, " sample"]:
         """Of a rollout's actions, under the present weights."""
         with torch.no_grad(), self.autocast():
-            logits = torch.cat([self.module(frames)[0] for frames in samples["frames"].split(_ACTING_BATCH)])
+            logits = torch.cat([self.network(frames)[0] for frames in samples["frames"].split(_ACTING_BATCH)])
         return logits.float().log_softmax(dim=1).gather(1, samples["action"].long()[:, None])[:, 0]
 
     def step(self, update: Update) -> None:
         group = self.optimizer.param_groups[0]
         group["lr"] = update.plan.lr
-        group |= (
-            {"betas": (update.plan.momentum, group["betas"][1])}
-            if "betas" in group
-            else {"momentum": update.plan.momentum}
-        )
+        if "betas" in group:
+            group["betas"] = (update.plan.momentum, group["betas"][1])
+        else:
+            group["momentum"] = update.plan.momentum
         clip_norm(self.module, self.settings.gradient_clip)
         self.optimizer.step()
 

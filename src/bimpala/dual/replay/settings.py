@@ -1,19 +1,18 @@
 """What a snapshot says besides its tensors: all that decides what an update computes, down to its rounding."""
 
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from bimpala.envs.task import PROCGEN, Task
+from bimpala.envs.task import Task
 from bimpala.errors import InputError
-from bimpala.nn import Origin
+from bimpala.hardware.devices import cpu_features, cpu_name
+from bimpala.run import formats
 
-FORMAT = 4
+FORMAT = formats.TAPE
 _KERNEL_CHOICES = ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS", "MKL_CBWR")
 
 
@@ -67,29 +66,11 @@ class Settings:
     @classmethod
     def read(cls, header: Mapping[str, Any]) -> "Settings":
         try:
-            known = dict(header) if header["format"] == FORMAT else _upgraded(header)
+            known = formats.tape_header(header)
             known["task"] = known["task"] and Task.from_stored(known["task"])
             return cls(**{field.name: known[field.name] for field in fields(cls)})
         except KeyError as error:
             raise InputError(f"a snapshot of the tape is damaged: it lacks {error}") from error
-
-
-def _upgraded(header: Mapping[str, Any]) -> dict[str, Any]:
-    """A header of formats 1 to 3, with what those releases did where they did not say."""
-    task = Origin.from_stored(header["agent"]).task
-    if header["env"]:
-        task = Task(PROCGEN, header["env"], subclass=header["agent"].get("subclass"))
-    subclass = header.get("subclass", {"name": "PPO", "overrides": []})
-    unsaid = {"procgen": None, "optimised": None, "keeps_casts": False, "tf32": False, "arithmetic": None}
-    later = {
-        "task": task and task.stored(),
-        "module": subclass["name"] if subclass["overrides"] else "PPO",
-        "own_loss": bool({"extra_loss", "loss"} & set(subclass["overrides"])),
-        "given_levels": False,
-        "matmul": "highest",
-        "processor": None,
-    }
-    return unsaid | dict(header) | later
 
 
 def arithmetic(device: torch.device, threads: int) -> str:
@@ -97,17 +78,12 @@ def arithmetic(device: torch.device, threads: int) -> str:
     if device.type == "cuda":
         return f"torch {torch.__version__}, {torch.cuda.get_device_name(device)}"
     capability = torch.backends.cpu.get_cpu_capability()
-    return f"torch {torch.__version__}, {_cpu('model name')}, {capability}, {threads} threads"
+    return f"torch {torch.__version__}, {cpu_name()}, {capability}, {threads} threads"
 
 
 def processor(device: torch.device) -> str:
     """What else chooses kernels. Virtual machines give many kinds of CPU the same name."""
     if device.type == "cuda":
         return f"CUDA {torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}"
-    chip = [f"{name} {_cpu(name)}" for name in ("cpu family", "model", "stepping", "cache size")]
-    return ", ".join([*chip, *(f"{name}={os.environ[name]}" for name in _KERNEL_CHOICES if name in os.environ)])
-
-
-def _cpu(name: str) -> str | None:
-    found = re.search(rf"^{name}\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    return found and found[1]
+    chosen = [f"{name}={os.environ[name]}" for name in _KERNEL_CHOICES if name in os.environ]
+    return ", ".join([cpu_features(), *chosen])

@@ -2,7 +2,6 @@
 
 import math
 import platform
-import sys
 import time
 import zlib
 from collections.abc import Callable
@@ -19,7 +18,6 @@ from bimpala.dual.core.optimiser import obstacle
 from bimpala.dual.recording.recorder import Recorder
 from bimpala.dual.replay.experience import Piece, PlannedStep, listing, snapshot_file
 from bimpala.dual.replay.settings import FORMAT, Settings, arithmetic, processor
-from bimpala.envs.procgen_game import package
 from bimpala.errors import InputError, integer
 from bimpala.hardware.devices import background
 from bimpala.hardware.tf32 import TF32
@@ -43,7 +41,7 @@ class Tape(Callback):
     config_key = "tape"
 
     def __init__(self, *, every: int = 24, spare_bytes: int = 100_000_000) -> None:
-        self.spare_bytes = integer("the tape's `spare_bytes`", spare_bytes, 0, 10**15)
+        self.spare_bytes = int(spare_bytes)
         self.every = integer("the tape's `every`", every, 1, 10_000)
         self._thread: ThreadPoolExecutor | None = None
         self._jobs: list[Future[None]] = []
@@ -51,11 +49,13 @@ class Tape(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not isinstance(pl_module, PPO):
             raise InputError("a tape needs a PPO model")
+        if not pl_module.progress.iteration and (reason := _obstacle(trainer)):  # a run that has begun may go on
+            raise InputError(f"a tape cannot replay {reason}: change that, or train without a tape (--tape null)")
         self._module = pl_module
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._folder = run_of(trainer).tape(trainer.global_rank)
-        self._first = self._module.rollouts.iteration
+        self._first = self._module.progress.iteration
         snapshots, pieces = listing(self._folder)
         if snapshots and self._first == 0:
             raise InputError(f"{self._folder} already holds a tape: give the trainer another default_root_dir")
@@ -77,8 +77,6 @@ class Tape(Callback):
         self._every = min(self.every, max(affordable, math.ceil(_CLOSEST / trainer.num_training_batches)))
         self._clock = time.monotonic()
         self._thread = background("tape", pl_module.device)
-        if trainer.is_global_zero and (reason := _settings(trainer, self._module, self._run).obstacle):
-            print(f"This run cannot be replayed, because of {reason}.", file=sys.stderr)
         self._snapshot(trainer)  # also on a resume, which may be on other hardware
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
@@ -89,17 +87,17 @@ class Tape(Callback):
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         group = optimizer.param_groups[0]
         momentum = group["betas"][0] if "betas" in group else group.get("momentum", 0)
-        place = (self._module.rollouts.iteration - 1, self._taken, self._batch + 1)
+        place = (self._module.progress.iteration - 1, self._taken, self._batch + 1)
         self._plan.append(PlannedStep(*place, trainer.accumulate_grad_batches, float(group["lr"]), float(momentum)))
         self._taken = self._batch + 1
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         data = self._module.rollouts
-        if self._first + len(self._iterations) == data.iteration:  # a flush has been here first
+        if self._first + len(self._iterations) == self._module.progress.iteration:  # a flush has been here first
             return
         order = data.order.astype(np.int16 if data.size <= 2**15 else np.int32)
         self._iterations.append(data.rollout.columns | {"order": order})
-        if data.iteration % self._every == 0:
+        if self._module.progress.iteration % self._every == 0:
             self._write_piece(trainer)
             self._snapshot(trainer)
 
@@ -118,7 +116,7 @@ class Tape(Callback):
         if self._thread is not None:
             if self._batch + 1 == trainer.num_training_batches and self._taken > self._batch:
                 self.on_train_epoch_end(trainer, self._module)  # whichever callback asks, and whenever
-            if self._first + len(self._iterations) == self._module.rollouts.iteration:
+            if self._first + len(self._iterations) == self._module.progress.iteration:
                 self._write_piece(trainer)
             self._wait()
             trainer.strategy.barrier()
@@ -165,7 +163,7 @@ class Tape(Callback):
                 state = optimizer.state.get(parameter, {}).items()
                 tensors |= {f"optimizer/{name}/{key}": x.clone() for key, x in state if isinstance(x, Tensor)}
         header = _settings(trainer, module, self._run).header()
-        path = self._folder / snapshot_file(module.rollouts.iteration)
+        path = self._folder / snapshot_file(module.progress.iteration)
 
         def write() -> None:
             for i, (state, _) in enumerate(games):
@@ -175,11 +173,14 @@ class Tape(Callback):
         self._later(write)
 
 
+def _obstacle(trainer: Trainer) -> str | None:
+    return obstacle(trainer) or ("several parameter groups" if len(trainer.optimizers[0].param_groups) > 1 else None)
+
+
 def _settings(trainer: Trainer, module: PPO, run: str) -> Settings:
-    data, optimizer = module.rollouts, trainer.optimizers[0]
-    reason = obstacle(trainer)
-    if len(optimizer.param_groups) > 1:
-        reason = reason or "several parameter groups"
+    data = module.rollouts
+    optimizer = trainer.optimizers[0]
+    reason = _obstacle(trainer)  # a callback may have added a parameter group since the start
     optimised = {id(parameter) for parameter in optimizer.param_groups[0]["params"]}
     options = {key: value for key, value in optimizer.param_groups[0].items() if key in optimizer.defaults}
     task = data.env.as_task()
@@ -188,7 +189,7 @@ def _settings(trainer: Trainer, module: PPO, run: str) -> Settings:
         run=run,
         step=trainer.global_step,
         task=task,
-        procgen=package() if task.game else None,
+        procgen=getattr(data.env, "drawn_by", None),
         ranks=trainer.world_size,
         num_envs=data.num_envs,
         rollout_steps=data.rollout_steps,
@@ -197,7 +198,7 @@ def _settings(trainer: Trainer, module: PPO, run: str) -> Settings:
         obstacle=reason,
         loss=dict(module.loss_settings),
         module=type(module).__name__,
-        own_loss=any(map(module.overrides, ("forward", "extra_loss", "loss"))),
+        own_loss=any(map(module.overrides, ("extra_loss", "loss"))),
         optimised=[name for name, own in named_parameters(module).items() if id(own) in optimised],
         optimizer=None if reason else {"name": type(optimizer).__name__, "options": options | {"lr": 0.0}},
         gradient_clip=trainer.gradient_clip_val,

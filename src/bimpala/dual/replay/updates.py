@@ -13,7 +13,7 @@ from bimpala.dual.replay.experience import Experience, PlannedStep
 from bimpala.envs.vector import VectorEnv, default_workers
 from bimpala.errors import InputError
 from bimpala.hardware.devices import background
-from bimpala.ppo.data import minibatch, on_device
+from bimpala.ppo.collect import minibatch, on_device
 
 Rollout = tuple[dict[str, Tensor], Int[Tensor, "minibatch sample"]]  # the samples, and their order
 
