@@ -55,10 +55,11 @@ def test_a_behaviour_goes_from_the_first_agents_to_the_lasts(run, corner, answer
 @pytest.mark.parametrize("site", ["logits", "network"])
 def test_a_contrast_of_mean_logits_is_that_of_its_frames_answers(run, corner, site, monkeypatch):
     monkeypatch.setattr(behaviour_module, "_BATCH", 2)
-    monkeypatch.setattr(behaviour_module, "_HALVINGS", {False: 0, True: 0})  # a decision halves no line at a kink
     agent, frames, signs = run.agent(), corner.frames[:4], np.array([1 / 3, 1 / 3, 1 / 3, -1])
     whole = dual.behaviour(agent, frames[:3], lambda logits, _: logits[:, 2], versus=frames[3:], site=site)
     questions = [whole, dual.decision(agent, frames, site=site, action=2)]
+    for question in questions:
+        question.halvings = 0  # each would halve other lines
     found, *each = (a.table("sample")["score"] for a in dual.attribute(run, questions, steps=(0, 9), replay=True))
     np.testing.assert_allclose(found, signs @ np.array(each), atol=1e-3 * found.abs().max())
 
@@ -93,7 +94,7 @@ def test_a_measure_that_relates_frames_has_autograds_gradient(run, corner, monke
     question = dual.behaviour(agent, corner.frames, spread, site="value")
     for _ in range(2):  # at the question's own weights, then far from them
         (expected,) = torch.autograd.grad(spread(*agent(corner.frames)).mean(), agent.value.weight)
-        found = question.gradient(agent.state_dict())["value.weight"][0]
+        found = question.point(agent.state_dict()).gradient["value.weight"][0]
         torch.testing.assert_close(found, expected, rtol=1e-5, atol=0)
         torch.nn.init.normal_(agent.value.weight)
 
@@ -102,7 +103,7 @@ def test_a_measure_of_each_frame_alone_takes_one_pass_for_a_gradient(run, corner
     monkeypatch.setattr(behaviour_module, "_BATCH", 7)
     question, passed = dual.behaviour(run.agent(), corner.frames, corner.measure), []
     question._network.register_forward_hook(lambda _, inputs, __: passed.append(len(inputs[0])))
-    question.gradient({name: weight * 0.9 for name, weight in question.weights.items()})
+    question.point({name: weight * 0.9 for name, weight in question.weights.items()})
     assert sum(passed) == len(corner.frames)
 
 

@@ -35,7 +35,7 @@ def test_the_gradient_is_autograds_however_the_batches_are_grouped(measure, held
     question = dual.behaviour(agent, frames, measure)
     torch.nn.init.normal_(agent.fc.left.weight)
     (expected,) = torch.autograd.grad(measure(*agent(frames)).mean(), agent.fc.left.weight)
-    torch.testing.assert_close(question.gradient(agent.state_dict())["fc.left.weight"][0], expected)
+    torch.testing.assert_close(question.point(agent.state_dict()).gradient["fc.left.weight"][0], expected)
 
 
 class Elsewhere(torch.Tensor):
@@ -54,5 +54,5 @@ def test_a_measure_gets_cpu_tensors_wherever_the_network_works():
     question = dual.behaviour(nn.MLP(4, actions=2), torch.randn(9, 4), measure)
     question._network.register_forward_hook(lambda _, __, outputs: [x.as_subclass(Elsewhere) for x in outputs])
     question.value(question.weights)
-    question.gradient(question.weights)
+    question.point(question.weights)
     assert kinds == {torch.Tensor}

@@ -118,6 +118,16 @@ def test_scores_that_miss_their_sum_are_refused_and_rounded_ones_are_not(tmp_pat
         dual.attribute(tmp_path, question)
 
 
+def test_long_steps_across_the_kinks_of_a_relu_add_up_for_each_query_alone(tmp_path):
+    network = trained(nn.Sequential(nn.Linear(2, 8), nn.ReLU(), nn.Linear(8, 2)), tmp_path, 2 * X)
+    together, alone = (dual.decision(network, frames, action=0, site="network") for frames in (X, X[:1]))
+    *answers, single = dual.attribute(tmp_path, [together, alone])
+    assert max(answer.residual for answer in answers) < 1e-2
+    assert single.attributed == pytest.approx(answers[0].attributed, rel=1e-5)
+    together.halvings = 0
+    assert max(answer.residual for answer in dual.attribute(tmp_path, together)) > 1e-2
+
+
 def test_a_layer_of_a_model_without_forward_is_refused():
     with pytest.raises(InputError, match="no `forward`"):
         dual.layer_output(nn.ModuleDict({"actor": nn.Linear(2, 2)}), "actor", X, 0)

@@ -11,26 +11,19 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from bimpala.dual.core.layers import Weights
 from bimpala.dual.core.passes import logits_and_value, pass_through
-from bimpala.dual.core.questions import PathQuestion, Values, check_covered, statistics_of
+from bimpala.dual.core.questions import PathQuestion, Point, Values, check_covered, statistics_of
 from bimpala.errors import InputError
 
 _BATCH = 256
 # A measure is called on all the frames' outputs, once for each group of batches. A group's activations are this many
 # times the size of those outputs, so the number of calls does not grow with the frames.
 _HELD = 64
-_HALVINGS = {False: 3, True: 8}  # of a line at most: along the path, and over a whole history
 
 
 class Term(NamedTuple):
     frames: Tensor
     measure: Callable[[Tensor, Tensor], Tensor]
     sign: float
-
-
-class _Point(NamedTuple):
-    weights: Weights
-    value: float
-    gradient: Weights
 
 
 class BehaviourMean(PathQuestion):
@@ -43,6 +36,7 @@ class BehaviourMean(PathQuestion):
         super().__init__(agent, names, [label])
         self.terms = terms
         self.fixed = not whole
+        self.halvings = 3 if whole else 8  # with one layer, a single line spans the whole history
         check_covered(self, terms[0].frames[:1], whole)
         self._network = copy.deepcopy(self.model)
         own = {id(parameter): name for name, parameter in self.model.named_parameters()}
@@ -50,9 +44,8 @@ class BehaviourMean(PathQuestion):
         self._parameters = {name: self._network.get_parameter(own[id(parameter)]) for name, parameter in found}
         for parameter in self._parameters.values():
             parameter.requires_grad_()
-        self._last: _Point | None = None
         self._seen = [self._all_outputs(term.frames) for term in terms]  # at the weights of the latest gradient
-        self._final = self._point(self.weights)
+        self._final = self.point(self.weights)
         if not whole:
             self.keys = torch.stack([term.sign * self._mean_input(term.frames) for term in terms]).sum(0)[None]
 
@@ -73,7 +66,7 @@ class BehaviourMean(PathQuestion):
 
     def move(self, device: torch.device) -> None:
         self._network.to(device)
-        self._last = None
+        self._start = None
 
     def stride(self, samples: int) -> int:
         # Two gradients serve a line, so they cost as much as training on its steps did.
@@ -87,9 +80,6 @@ class BehaviourMean(PathQuestion):
                 total += term.sign * float(term.measure(*self._all_outputs(term.frames)).double().mean())
         return torch.tensor([total], dtype=torch.float64)
 
-    def gradient(self, weights: Weights) -> Weights:
-        return {name: gradient[None] for name, gradient in self._point(weights).gradient.items()}
-
     def measure(self, state: Weights) -> Values:
         self._network.load_state_dict(state)
         try:
@@ -100,30 +90,13 @@ class BehaviourMean(PathQuestion):
     def identity(self) -> list[Tensor]:
         return [*(term.frames for term in self.terms), *self._final.gradient.values()]
 
-    def mean_gradient(self, first: Weights, last: Weights, tolerance: float = math.inf) -> Weights:
-        """By Simpson's rule along the straight line, which is halved where the rule misses the true change."""
-        end = self._last if self._last and self._last.weights is last else self._point(last)
-        self._last = start = self._point(first)
-        mean = self._along(start, end, tolerance, _HALVINGS[self.fixed])
-        return {name: gradient[None] for name, gradient in mean.items()}
-
-    def _along(self, start: _Point, end: _Point, tolerance: float, halvings: int) -> Weights:
-        device = next(iter(start.gradient.values())).device
-        a, b = ({name: point.weights[name].to(device) for name in self._parameters} for point in (start, end))
-        middle = self._point({name: (a[name] + b[name]) / 2 for name in a})
-        mean = {name: (start.gradient[name] + 4 * middle.gradient[name] + end.gradient[name]) / 6 for name in a}
-        change = sum(float(mean[name].double().flatten() @ (b[name] - a[name]).double().flatten()) for name in a)
-        if not halvings or abs(end.value - start.value - change) <= tolerance:
-            return mean
-        halves = [self._along(*ends, tolerance / 2**0.5, halvings - 1) for ends in ((start, middle), (middle, end))]
-        return {name: (halves[0][name] + halves[1][name]) / 2 for name in a}
-
-    def _point(self, weights: Weights) -> _Point:
+    def point(self, weights: Weights) -> Point:
         self._load(weights)
         self._network.zero_grad()
         total = sum(self._add_gradient(term, outputs) for term, outputs in zip(self.terms, self._seen, strict=True))
         gradient = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in self._parameters.items()}
-        return _Point(weights, total, gradient)
+        values = torch.tensor([total], dtype=torch.float64)
+        return Point(weights, values, {name: own[None] for name, own in gradient.items()})
 
     @torch.enable_grad()
     def _add_gradient(self, term: Term, outputs: list[Tensor]) -> float:

@@ -3,12 +3,11 @@
 A question holds a batch of queries, and a private copy of the model whose weights it asks about.
 """
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float, Int
@@ -28,6 +27,7 @@ from bimpala.nn import Gate
 from bimpala.nn.gates import ACTIVATIONS
 
 MAX_QUERIES = 256
+_ROUNDING = 1e-6  # of a value that was computed in float32
 Values = Float[Tensor, " query"]
 
 
@@ -57,7 +57,7 @@ class Question(ABC):
         """With the weights, these tell this question from any other."""
 
     @abstractmethod
-    def mean_gradient(self, first: Weights, last: Weights, tolerance: float = math.inf) -> Weights:
+    def mean_gradient(self, first: Weights, last: Weights, tolerance: Values) -> Weights:
         """Each query's G, along a new first axis, for which ⟨G, last − first⟩ is its change to within `tolerance`."""
 
     def rows(self) -> Int[Tensor, " row"] | None:
@@ -116,7 +116,7 @@ class LayerOutput(Question):
         left, right = self._halves(weights)
         return (self.direction * self.activation(left) * right).flatten(1).sum(1)
 
-    def mean_gradient(self, first: Weights, last: Weights, tolerance: float = math.inf) -> Weights:
+    def mean_gradient(self, first: Weights, last: Weights, tolerance: Values) -> Weights:
         """Exact between these two sets of weights: Δ(ab) = Δa·b̄ + ā·Δb, and σ is replaced by its secant."""
         assert self.keys is not None
         (left0, right0), (left1, right1) = self._halves(first), self._halves(last)
@@ -149,26 +149,52 @@ class LayerOutput(Question):
         return left, right[0] if right else 1.0
 
 
+class Point(NamedTuple):
+    """Some weights, with each query's value and gradient there."""
+
+    weights: Weights
+    values: Values
+    gradient: Weights
+
+
 class PathQuestion(Question):
     """A quantity whose gradient changes as training goes, so that it needs each step's weights."""
 
-    _start: tuple[Weights | None, Weights] = None, {}
+    #: How often a line may be halved.
+    halvings = 0
+    _start: Point | None = None
 
     @abstractmethod
-    def gradient(self, weights: Weights) -> Weights:
-        """Each query's gradient, along a new first axis."""
+    def point(self, weights: Weights) -> Point:
+        """The gradients lie along a new first axis."""
 
-    def mean_gradient(self, first: Weights, last: Weights, tolerance: float = math.inf) -> Weights:
-        """By Simpson's rule along the straight line, which is exact for an eigenvalue."""
-        end = self._start[1] if self._start[0] is last else self.gradient(last)
-        middle = self.gradient({name: (first[name] + last[name]) / 2 for name in self.weights})
-        start = self.gradient(first)
-        self._start = first, start  # the next line ends where this one starts
-        return {name: end[name].add_(start[name]).add_(middle[name], alpha=4).div_(6) for name in end}
+    def mean_gradient(self, first: Weights, last: Weights, tolerance: Values) -> Weights:
+        """By Simpson's rule along the straight line, which is halved for the queries whose change the rule misses."""
+        end = self._start if self._start and self._start.weights is last else self.point(last)
+        self._start = self.point(first)  # the next line ends where this one starts
+        return self._along(self._start, end, tolerance, self.halvings)
+
+    def _along(self, start: Point, end: Point, tolerance: Values, halvings: int) -> Weights:
+        device = next(iter(start.gradient.values())).device
+        a, b = ({name: point.weights[name].to(device) for name in self.weights} for point in (start, end))
+        middle = self.point({name: (a[name] + b[name]) / 2 for name in a})
+        mean = {k: start.gradient[k].add(middle.gradient[k], alpha=4).add_(end.gradient[k]).div_(6) for k in a}
+        if not halvings:
+            return mean
+        change = sum((mean[k].flatten(1) @ (b[k] - a[k]).flatten().to(mean[k])).cpu().double() for k in a)
+        missed = (end.values - start.values - change).abs() > tolerance + _ROUNDING * end.values.abs()
+        if missed.any():
+            finer = (tolerance / 2**0.5).where(missed, torch.inf)
+            first, second = (self._along(*ends, finer, halvings - 1) for ends in ((start, middle), (middle, end)))
+            for name in a:
+                mean[name][missed] = (first[name][missed] + second[name][missed]) / 2
+        return mean
 
 
 class NetworkOutput(PathQuestion):
     """A linear reading of the logits and the value, as a function of every weight."""
+
+    halvings = 6  # one frame's gradient jumps at each kink of a ReLU or a pool
 
     def __init__(
         self, agent: nn.Module, frames: Tensor, reading: Float[Tensor, "query output"], labels: list[str]
@@ -181,12 +207,19 @@ class NetworkOutput(PathQuestion):
     def value(self, weights: Weights) -> Values:
         return self._read(weights).double()
 
-    def gradient(self, weights: Weights) -> Weights:
-        found = backpropagate(self.sites, lambda: self._read(weights).sum())
+    def point(self, weights: Weights) -> Point:
+        read: list[Values] = []
+
+        def total() -> Tensor:
+            read.append(self._read(weights))
+            return read[0].sum()
+
+        found = backpropagate(self.sites, total)
         gradients = [site.layer.sample_gradients(*calls[0]) for site, calls in zip(self.sites, found, strict=True)]
         if any(len(calls) > 1 for calls in found):
             raise InputError("a layer of this network is called twice: ask about one layer")
-        return {name: gradient for each in gradients for name, gradient in each.items()}
+        gradient = {name: own for each in gradients for name, own in each.items()}
+        return Point(weights, read[0].detach().double(), gradient)
 
     def identity(self) -> list[Tensor]:
         return [self.frames, self.reading]
@@ -206,7 +239,10 @@ class NetworkOutput(PathQuestion):
 
 
 class Eigenvalue(PathQuestion):
-    """fᵀQf = Σₘ uₘ (Lf)ₘ (Rf)ₘ, with f held at its final value. For an action, u is a row of a head, and moves."""
+    """fᵀQf = Σₘ uₘ (Lf)ₘ (Rf)ₘ, with f held at its final value. For an action, u is a row of a head, and moves.
+
+    It is a cubic in the weights, so Simpson's rule is exact.
+    """
 
     def __init__(
         self, model: nn.Module, site: str, head: str | None, mix: Tensor, filters: Tensor, labels: list[str]
@@ -220,8 +256,10 @@ class Eigenvalue(PathQuestion):
         direction, left, right = self._factors(weights)
         return (direction * left * right).sum(1)
 
-    def gradient(self, weights: Weights) -> Weights:
-        direction, left, right = (factor.float() for factor in self._factors(weights))
+    def point(self, weights: Weights) -> Point:
+        direction, left, right = self._factors(weights)
+        values = (direction * left * right).sum(1)
+        direction, left, right = (factor.float() for factor in (direction, left, right))
         filters = self.filters.float()
         gradients = {}
         for part, other in zip(self.layers[0].parts, (right, left), strict=True):
@@ -231,7 +269,7 @@ class Eigenvalue(PathQuestion):
         if self.head:
             gradients[f"{self.head}.weight"] = self.mix.float()[:, None] * (left * right)[:, None]
             gradients[f"{self.head}.bias"] = torch.zeros(len(filters), len(self.mix))
-        return {name: gradients[name] for name in self.weights}
+        return Point(weights, values, {name: gradients[name] for name in self.weights})
 
     def identity(self) -> list[Tensor]:
         return [self.mix, self.filters]

@@ -50,7 +50,7 @@ class Scorer:
         self._cells = getattr(question.model, "fc_input_shape", None) if maps and is_of_fc else None
         question.move(device)
         self._steps = steps
-        self._tolerance = _TOLERANCE * float((question.value(last) - question.value(first)).abs().min())
+        self._tolerance = _TOLERANCE * (question.value(last) - question.value(first)).abs()
         self._fixed: Weights | None = None
         self._rows: Tensor | slice = slice(None)  # of each parameter: the only ones that are followed
         self._outputs: Tensor | None = None  # the same, in the errors of a layer whose parts are stacked

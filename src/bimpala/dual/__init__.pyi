@@ -1,0 +1,17 @@
+from .attribution import attribute as attribute
+from .core.questions import Question as Question
+from .kinds import Kinds as Kinds
+from .kinds import find_kinds as find_kinds
+from .queries import behaviour as behaviour
+from .queries import decision as decision
+from .queries import eigenvalue as eigenvalue
+from .queries import layer_output as layer_output
+from .recording.loop import record as record
+from .recording.recorder import Recorder as Recorder
+from .replay.tape import Tape as Tape
+from .results import Attribution as Attribution
+from .results import Sample as Sample
+from .results import Verification as Verification
+from .retraining import verify as verify
+from .tables import average as average
+from .tables import write_table as write_table
