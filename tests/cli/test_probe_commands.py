@@ -70,6 +70,11 @@ def test_no_table_replaces_another_and_each_loads_as_it_was(agent):
         assert analyses.load(each.folder).result == each.result
 
 
+def test_a_saved_probe_is_not_tested_in_another_mode(cli, agent):
+    fit_probe(agent, Concept(cell=(7, 7)).examples(ProcGen.of(agent), pairs=20), "fc").save("fc.safetensors")
+    assert "fitted in easy mode" in cli.refusal("explain", AGENT, "--probe", "fc.safetensors", "--mode", "hard")
+
+
 def test_an_agent_without_a_game_is_probed_only_in_one_that_is_named(cli):
     bimpala.save(bimpala.Agent(channels=4, hidden=8), "bare.safetensors")
     for command in ("probe", "explain"):

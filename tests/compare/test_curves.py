@@ -6,6 +6,8 @@ from torch.utils.tensorboard import SummaryWriter
 from bimpala import InputError
 from bimpala.compare import compare_runs
 from bimpala.envs import ProcGen
+from bimpala.envs.met import Met
+from bimpala.run import Run
 from bimpala.viz.comparison import plot_curves
 
 
@@ -135,6 +137,14 @@ def test_an_environment_with_other_options_is_another_game(run, other):
     found = compare_runs([run(seed, env=env, held_out={1000: 7}) for seed, env in enumerate(envs)])
     assert len({group.game for group in found.groups}) == 2
     assert [group.label for group in found.groups] == ["bilinear", "bilinear"]
+
+
+def test_mazes_that_were_held_out_by_number_are_not_pooled_with_those_held_out_by_content(run):
+    runs = [run(seed, held_out={1000: 7}) for seed in (1, 2)]
+    assert len(compare_runs(runs).groups) == 1
+    Met().save(Run(runs[0]).met_file)
+    games = [group.game for group in compare_runs(runs).groups]
+    assert games == ["maze, held_out_by=content", "maze, held_out_by=number"]
 
 
 def test_the_interquartile_mean_uses_only_games_that_every_agent_has(run):

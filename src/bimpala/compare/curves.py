@@ -1,7 +1,6 @@
 """Runs sorted into groups of seeds, with their mean curves and scores. Within a game, all are read at the same step."""
 
 import os
-import re
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,11 +21,6 @@ MAX_RUNS = 1_000
 _SPANS = 50
 _FEW_SEEDS = 5
 _SAME_STEP = 0.02  # as a share of the step
-#: Settings that change what is learnt. Runs that differ in one are not seeds of the same experiment.
-_MATTERS = re.compile(
-    r"(?!model\.compile|model\.network\.gate|data\.workers|data\.env\.(game|mode))"
-    r"(model\.|data\.|optimizer|lr_scheduler|trainer\.(gradient_clip_|accumulate_|devices|num_nodes))"
-)
 
 
 def compare_runs(
@@ -116,12 +110,8 @@ def _by_game(runs: Sequence[Trial], score: str) -> dict[str, list[Trial]]:
 
 
 def _by_label(runs: Sequence[Trial]) -> dict[str, list[Trial]]:
-    def deciding(run: Trial) -> dict[str, Any]:
-        schedule = run.settings.get("total_steps") if run.settings.get("model.anneal") else None
-        return {key: value for key, value in run.settings.items() if _MATTERS.match(key)} | {"anneal.steps": schedule}
-
     groups: dict[str, list[Trial]] = defaultdict(list)
-    for run, own in zip(runs, _differences([deciding(run) for run in runs]), strict=True):
+    for run, own in zip(runs, _differences([run.experiment() for run in runs]), strict=True):
         seeds = groups[", ".join([run.gate, *own])]
         if twin := next((other for other in seeds if other.seed == run.seed), None):
             raise InputError(f"{twin.folder} and {run.folder} have the same settings and seed: give only one of them")
@@ -139,7 +129,7 @@ def _differences(settings: Sequence[Mapping[str, Any]]) -> list[list[str]]:
 
 
 def _brief(value: Any) -> Any:
-    long = isinstance(value, list) and len(value) > 8
+    long = isinstance(value, list) and len(repr(value)) > 60
     return f"{len(value)} values ({zlib.crc32(repr(value).encode()):08x})" if long else value
 
 
@@ -223,11 +213,13 @@ def _game_notes(game: str, runs: Sequence[Trial], end: int, score: str, asked: b
         yield f"Before step {late:,}, no episode of {game} can time out: the training return counts only shorter ones."
     if any(run.curves["return"].size < 0.9 * run.curves["entropy"].size for run in runs):
         yield f"Few episodes of {game} end in an iteration, and its training return weighs iterations, not episodes."
+    if score == "held_out" and runs[0].game == "maze" and not all(run.by_content for run in runs):
+        yield f"An earlier release held out the levels of {game} by number, so some may be mazes that also trained."
     if score == "held_out" and not all(run.levels_known for run in runs):
         yield f"{game} does not say which levels train, so those that it was scored on may not be held out."
     if score == "training":
         for run in runs:
             if np.isnan(_score(run, end, None)):
                 yield f"{run.folder} has no score: it finished no episode in the last tenth of the steps."
-    elif len({(run.settings.get("held_out.levels"), run.settings.get("held_out.start_level")) for run in runs}) > 1:
-        yield f"The runs of {game} were not all scored on the same held-out levels."
+    elif len({run.settings.get("held_out.levels") for run in runs}) > 1:
+        yield f"The runs of {game} were not all scored on the same number of held-out levels."

@@ -14,6 +14,7 @@ from bimpala.envs.procgen import TIMEOUTS
 from bimpala.errors import InputError
 from bimpala.nn.file import read_description
 from bimpala.run import Run
+from bimpala.run.settings import deciding
 from bimpala.storage.paths import PathLike
 
 TAGS = {
@@ -24,6 +25,8 @@ TAGS = {
 }
 #: Options of an environment that choose the levels that train. They do not change how a held-out level is played.
 _OF_TRAINING = ("start_level", "num_levels", "without_levels", "more_of", "more_share", "vary_start")
+#: Seeds of one experiment may differ in these. The gate is named apart, and runs are read at the same step.
+_OF_A_SEED = ("seed_everything", "weights_from", "model.network.gate", "total_steps", "trainer.max_")
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Trial:
         settings: By their command-line names.
         curves: Each is a row of steps and one of values.
         levels_known: Whether its task says which levels train.
+        by_content: Whether it kept what its training levels held, and so was tested on mazes unlike those.
     """
 
     folder: Path
@@ -45,6 +49,7 @@ class Trial:
     settings: Mapping[str, Any] = field(repr=False)
     curves: Mapping[str, Float[np.ndarray, "2 point"]] = field(repr=False)
     levels_known: bool
+    by_content: bool
 
     @property
     def steps(self) -> int:
@@ -60,6 +65,13 @@ class Trial:
         games = math.prod(size for size in sizes if isinstance(size, int) and size > 0)
         return games * min(filter(None, timeouts), default=0)
 
+    def experiment(self) -> dict[str, Any]:
+        """The settings that the seeds of one experiment share."""
+        shared = {key: value for key, value in deciding(self.settings).items() if not key.startswith(_OF_A_SEED)}
+        shared["pretrained"] = bool(self.settings.get("weights_from"))
+        shared["anneal.steps"] = self.settings.get("total_steps") if self.settings.get("model.anneal") else None
+        return shared
+
     def title(self, score: str) -> str:
         """The game, with its variant and the step limit under which a "held_out" or a "training" score was earned."""
         limit = self.settings.get("held_out.max_steps" if score == "held_out" else "data.max_episode_steps")
@@ -73,6 +85,9 @@ class Trial:
         found = {key: x for key, x in self.settings.items() if key.startswith("data.env.")}
         for name in _OF_TRAINING:
             found.pop(f"data.env.{name}", None)
+        found["held_out.start_level"] = self.settings.get("held_out.start_level")
+        if self.game == "maze":
+            found["held_out_by"] = "content" if self.by_content else "number"
         if self.game not in TIMEOUTS and not self.settings.get("held_out.max_steps"):
             # A task that has no timeout of its own is tested under the limit of training.
             found["data.max_episode_steps"] = self.settings.get("data.max_episode_steps")
@@ -109,4 +124,5 @@ def read_trial(folder: PathLike) -> Trial:
         settings=settings,
         curves={metric: np.array(logged.get(tag, ([], [])), float) for metric, tag in TAGS.items()},
         levels_known=bool(task and task.levels),
+        by_content=run.met_file.exists(),
     )
