@@ -14,6 +14,7 @@ from bimpala.envs import Environment, ProcGen
 from bimpala.envs.heist import Heist
 from bimpala.envs.levels import HELD_OUT
 from bimpala.envs.maze import STEPS, Cell, Maze, check_cell
+from bimpala.envs.origins import environment_of
 from bimpala.errors import InputError, check_range, choice
 from bimpala.nn.sites import Network
 from bimpala.probes import heist
@@ -29,7 +30,7 @@ _PATIENCE = 2_000  # levels in a row that give no pair
 def environment(agent: Network, given: Environment | None = None) -> ProcGen:
     """Where the built-in concepts are asked: in the environment that is given, or else in the agent's own game."""
     if given is None and agent.origin.game:
-        given = ProcGen.of(agent)
+        given = environment_of(agent)
     if given is None and agent.origin.task is None:
         raise InputError("this agent names no game: give `game` (maze or heist), or frames and labels as `examples`")
     if not isinstance(given, ProcGen):
