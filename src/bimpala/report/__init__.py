@@ -1,4 +1,4 @@
-"""Results in words: the tables that commands print, and the HTML page that explains an agent."""
+"""The HTML page that explains an agent. Python gathers its numbers, and the templates in `assets/` hold its words."""
 
 import lazy_loader
 

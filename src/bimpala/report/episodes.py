@@ -14,6 +14,8 @@ _TELLING_STEPS = 12  # enough to see the agent at work, and few enough to step t
 def telling_levels(agent: Policy, examination: Examination, max_steps: int) -> list[int]:
     """The first is the one to open on: a failure of the kind that was asked about, or else a typical episode."""
     usual = examination.usual
+    if usual.agent.solved is None:
+        return _by_return(usual)
     solved = _successes(usual, max_steps)
     failed = _failures(agent, usual, examination, max_steps)
     if asked := examination.asked:
@@ -23,6 +25,13 @@ def telling_levels(agent: Policy, examination: Examination, max_steps: int) -> l
     return list(dict.fromkeys([*first, *solved, *failed, *usual.levels]))[:SHOWN]
 
 
+def _by_return(test: Test) -> list[int]:
+    """For a task that has no such thing as solving it: the median episode, the worst, the best, and a poor one."""
+    ranked = sorted(test.agent.episodes, key=lambda episode: episode.rewards.sum())
+    places = [len(ranked) // 2, 0, -1, len(ranked) // 4]
+    return list(dict.fromkeys(ranked[place].level for place in places))
+
+
 def _successes(test: Test, max_steps: int) -> list[int]:
     solved = [episode for episode in test.agent.episodes if episode.solved]
     solved.sort(key=lambda episode: abs(len(episode.actions) - min(_TELLING_STEPS, max_steps)))
@@ -30,7 +39,7 @@ def _successes(test: Test, max_steps: int) -> list[int]:
 
 
 def _failures(agent: Policy, test: Test, examination: Examination, max_steps: int) -> list[int]:
-    """Those that also fail under the viewer's limit, which may be another than the test's."""
+    """Those in which most happens within the viewer's steps come first."""
     failed = sorted((each for each in test.agent.episodes if not each.solved), key=lambda each: len(each.actions))
     env = examination.env
     levels = [episode.level for episode in failed[:_FAILED_CANDIDATES]]

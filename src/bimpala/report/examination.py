@@ -1,86 +1,68 @@
-"""The levels on which the page tests an agent: the usual ones, and those of a kind that was asked about."""
+"""The page's tests of an agent: on the usual levels, and on those of a kind that was asked about."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
-from bimpala.analyses.chosen_levels import SEARCHED, unseen_levels
 from bimpala.analyses.subject import Subject
-from bimpala.display.words import counted
-from bimpala.envs import Environment, Evaluation, play, random_policy
-from bimpala.envs.base import HELD_OUT
+from bimpala.envs import Environment, Evaluation, random_policy
+from bimpala.envs.evaluation import evaluate_on, with_sizes
 from bimpala.envs.play import Policy
-from bimpala.envs.task import Task, UnseenLevels
-from bimpala.errors import InputError
+from bimpala.envs.testing import TestLevels, choose_levels
 
 LEVELS = 100
 COMPARED_LEVELS = 300  # where runs are compared, whose gaps are smaller than that from random actions
+_SPARE = 3  # levels that are tried for each that is wanted, since the other runs may have met some
 
 
 @dataclass(frozen=True)
 class Test:
-    """Play on some levels. `name` says which, and how many."""
+    """How the agent and random actions play some levels."""
 
-    name: str
-    kind: str | None
-    levels: Sequence[int]
+    levels: TestLevels
     agent: Evaluation
     random: Evaluation
 
 
 @dataclass(frozen=True)
 class Examination:
-    """Tests under one episode limit and one seed. The usual levels come last."""
+    """Tests under one step limit and one seed. `asked` is that on a kind of level, if there is one."""
 
     env: Environment
-    limit: int | None
+    limit: int
     seed: int
-    tests: tuple[Test, ...] = ()
+    usual: Test
+    asked: Test | None = None
 
     @property
-    def usual(self) -> Test:
-        return self.tests[-1]
+    def tests(self) -> list[Test]:
+        return [self.asked, self.usual] if self.asked else [self.usual]
 
-    @property
-    def asked(self) -> Test | None:
-        return self.tests[0] if self.tests[0].kind else None
-
-    def play(self, agent: Policy, levels: Sequence[int]) -> Evaluation:
-        episodes = play(agent, levels, max_steps=self.limit, seed=self.seed, env=self.env, keep_frames=False)
-        return Evaluation.of(episodes, self.limit, self.env)
+    def play(self, agent: Policy, test: Test) -> Evaluation:
+        return evaluate_on(agent, test.levels.levels, self.env, self.limit, self.seed)
 
 
-def examine(
-    subject: Subject, limit: int | None, seed: int, kind: str | None, others: Sequence[Task | None]
-) -> tuple[Examination, dict[str, str]]:
-    """With it, why a test is left out. `others` are the tasks of runs that will play the same levels."""
-    examination = Examination(subject.env, limit, seed)
-
-    def test(name: str, kind: str | None, levels: Sequence[int]) -> Test:
-        agent = examination.play(subject.agent, levels)
-        return Test(name, kind, levels, agent, examination.play(random_policy(subject.env), levels))
-
-    count = COMPARED_LEVELS if others else LEVELS
-    unseen = _unseen_by_all([subject.training, *others], count)
-    tests = [test(str(unseen), None, unseen.levels)]
-    skipped = {}
-    if kind is not None:
-        try:
-            # Past the levels of the question, which helped to choose what is tested here.
-            levels = unseen_levels(subject, count, kind, start=HELD_OUT + SEARCHED)
-        except InputError as error:
-            skipped[f"play on levels where {kind}"] = str(error)
-        else:
-            met = {level for task in others if task and task.levels for level in task.levels.among(levels)}
-            if levels := [level for level in levels if level not in met]:
-                name = f"{counted(len(levels), 'held-out level' if unseen.held_out else 'level')} where {kind}"
-                tests.insert(0, test(name, kind, levels))
-    return replace(examination, tests=tuple(tests)), skipped
+def run_test(subject: Subject, limit: int, seed: int, kind: str | None = None, others: Sequence[Policy] = ()) -> Test:
+    """Play held-out levels. `others` are agents that will play the same, and must not have met them either."""
+    env = subject.env
+    chosen = _held_out_for_all(subject, others, kind) if others else subject.choose_levels(LEVELS, kind=kind)
+    played = evaluate_on(subject.agent, chosen.levels, env, limit, seed)
+    if kind is None:
+        played = with_sizes(played, subject.agent, chosen, env, seed)
+    return Test(chosen, played, evaluate_on(random_policy(env), chosen.levels, env, limit, seed))
 
 
-def _unseen_by_all(tasks: Sequence[Task | None], count: int) -> UnseenLevels:
-    start = HELD_OUT
-    while True:
-        found = [UnseenLevels.of(task, count, start) for task in tasks]
-        if all(each.levels.start == start for each in found):
-            return UnseenLevels(found[0].levels, all(each.held_out for each in found))
-        start = max(each.levels.start for each in found)
+def _held_out_for_all(subject: Subject, others: Sequence[Policy], kind: str | None) -> TestLevels:
+    env = subject.env
+    tried = subject.choose_levels(_SPARE * COMPARED_LEVELS, kind=kind)
+    if tried.trained_on:
+        return subject.choose_levels(COMPARED_LEVELS, kind=kind)
+
+    def met_by_others(levels: Sequence[int]) -> list[int | None]:
+        return [choose_levels(other, env, len(levels), listed=levels).trained_on for other in others]
+
+    unmet = (level for level in tried if not any(met_by_others([level])))
+    levels = tuple(islice(unmet, COMPARED_LEVELS)) or tried.levels[:COMPARED_LEVELS]
+    held_out = tried.held_out and all(count == 0 for count in met_by_others(levels))
+    passed_over = tried.passed_over[:COMPARED_LEVELS]
+    return replace(tried, levels=levels, trained_on=0 if held_out else None, passed_over=passed_over)

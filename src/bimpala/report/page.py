@@ -1,29 +1,27 @@
-"""The report: one HTML file that holds its own pictures, data, style and script."""
+"""The command `report`: one HTML file that holds its own pictures, data, style and script."""
 
 import os
+import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
-import bimpala.analyses
-from bimpala import envs
-from bimpala.analyses.old_commands import Command
-from bimpala.analyses.options import Option, whole
-from bimpala.analyses.outputs import Outputs
-from bimpala.analyses.subject import Device, Source, Subject
+from bimpala.analyses import catalogue
+from bimpala.analyses.subject import Source, Subject
 from bimpala.display import Parts, Shown
 from bimpala.errors import InputError
-from bimpala.report.contents import MAX_STEPS, Request, check_play, compared_behaviours, gather
+from bimpala.report.contents import Request, gather
 from bimpala.report.rendering import render
-from bimpala.report.retraining.runs import read_groups
+from bimpala.report.retraining import compared_behaviour, read_groups
 from bimpala.report.saved import missing, read_cards
 from bimpala.report.viewer import viewer_data
+from bimpala.storage.files import check_writable, write_bytes
 from bimpala.storage.paths import PathLike, as_path
 from bimpala.storage.plain import plain
+
+_OUR_PAGE = re.compile(r" · bimpala report</title>.*<footer[^>]*>bimpala \S+ · weights (\w+) ", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -31,9 +29,11 @@ class Report(Shown):
     """A page that was written.
 
     Attributes:
+        frames: The steps of play in its viewer.
         analyses: The folders of the saved analyses that it shows.
         missing: The commands that would add the rest.
         skipped: What was found but left out, and why.
+        moved: If another agent's page was at `path`, where that is now.
     """
 
     path: Path
@@ -42,6 +42,7 @@ class Report(Shown):
     analyses: tuple[str, ...]
     missing: tuple[str, ...]
     skipped: dict[str, str]
+    moved: Path | None = None
 
     @property
     def data(self) -> dict[str, Any]:
@@ -53,9 +54,22 @@ class Report(Shown):
         if self.missing:
             yield "Not in the page yet (--complete runs them all):"
             yield from (f"  {line}" for line in self.missing)
+        if self.moved:
+            yield f"The page of another agent that was in {self.path} is now {self.moved}."
         training = f", {self.training_frames:,} training frames" if self.training_frames else ""
         counts = f"{self.frames:,} steps of play{training}, saved analyses: {len(self.analyses)}"
         yield f"Wrote {self.path} ({self.path.stat().st_size / 1e6:.1f} MB): {counts}."
+
+
+def report(agent: Source, *, level: Sequence[int] | None = None, **options: Any) -> Report:
+    """Write one HTML page that explains an agent: how it plays and why, how it learnt, and its saved analyses.
+
+    Args:
+        agent: A bundled name (maze, maze_relu), a run folder, a checkpoint, an agent file or a state dict.
+        level: The levels that the viewer shows, at most 32. By default four telling ones, with failures among them.
+        options: The other arguments of `write_report`.
+    """
+    return write_report(agent, levels=level, **options)
 
 
 def write_report(
@@ -63,79 +77,104 @@ def write_report(
     out: PathLike = "report.html",
     *,
     levels: Sequence[int] | None = None,
-    max_steps: int = MAX_STEPS,
+    max_steps: int | None = None,
     seed: int = 0,
-    replay: bool = False,
+    replay: bool | None = None,
     analyses: PathLike | None = None,
     complete: bool = False,
     retrained: Sequence[PathLike] = (),
-    behaviour: Any = "corner",
-    game: str | None = None,
-    mode: str | None = None,
-    env: envs.Environment | None = None,
-    into: nn.Module | None = None,
-    device: Device = None,
+    behaviour: Any = None,
+    **options: Any,
 ) -> Report:
-    """Write one self-contained HTML page: an episode viewer, with the agent's curves, spectra and saved analyses.
+    """Write one HTML page that explains an agent: how it plays and why, how it learnt, and its saved analyses.
 
     Args:
         agent: Anything that `load` takes, or a network. A run folder adds its learning curves and training frames.
-        levels: The levels to play, for at most `max_steps` each, with actions sampled under `seed`. By default,
-            four telling ones, with failures among them if there are any.
-        replay: Find the training frames by training again from the tape, instead of in the recorded history.
-        analyses: The folder of saved analyses. By default, where the commands save them.
-        complete: First run and save each analysis that is missing.
-        retrained: Runs that were trained otherwise, whose play and `behaviour` are set beside the agent's. Those that
-            differ only in their seed form a group.
-        device: Where the agent runs. By default the CPU, and for a replay the kind that trained the run.
+        out: The page. An earlier page of the same agent is written again, and one of another agent is renamed.
+        levels: The levels that the viewer shows, at most 32. By default four telling ones, with failures among them.
+        max_steps: The steps that each level is allowed. By default as in `evaluate`, and the viewer shows the first 64.
+        seed: For sampling the actions.
+        replay: Find the training frames by training again from the tape, which takes about as long as the run's
+            updates did. By default, only if the run's records do not reach back to its start.
+        analyses: The folder of the saved analyses to show. By default, where the commands save them.
+        complete: First run and save each analysis that is missing, at its default size.
+        retrained: Up to 32 runs that were trained otherwise, to set beside the agent. Those that differ only in their
+            seed are averaged.
+        behaviour: Also compare the retrained runs on this, as named for `evaluate`. In the maze, corner by default.
+        options: How to load the agent: `at`, `game`, `mode`, `env`, `into` and `device`, as for `Subject.open`.
     """
-    subject = Subject.open(agent, device=device, into=into, game=game, env=env, mode=mode)
-    levels = None if levels is None else [int(level) for level in levels]
-    check_play(subject, levels, max_steps, seed)
-    home = subject.home if analyses is None else as_path(analyses)
-    if analyses is not None and (complete or not home.is_dir()):
-        raise InputError(
-            "give either --analyses or --complete" if complete else f"there is no folder of analyses at {home}"
-        )
-    path = as_path(out)
-    outputs = _reserve(path)
     runs = [retrained] if isinstance(retrained, str | os.PathLike) else retrained
-    groups = read_groups(subject, runs, into) if runs else []
-    behaviours = compared_behaviours(subject, behaviour) if runs else {}
-    for kind, options in missing(subject, read_cards(home, subject)[0]).items() if complete else ():
-        print(f"Running {kind}", file=sys.stderr)
-        analyse = getattr(bimpala.analyses, kind.split()[0])
-        analyse(agent, **options, game=game, mode=mode, env=env, into=into, device=device)
-    contents = gather(subject, Request(levels, max_steps, seed, replay, device, home, groups, behaviours))
+    if behaviour is not None and not runs:
+        raise InputError("--behaviour goes only with --retrained")
+    if analyses is not None and complete:
+        raise InputError("give either --analyses or --complete")
+    if analyses is not None and not as_path(analyses).is_dir():
+        raise InputError(f"there is no folder of analyses at {analyses}")
+    subject = Subject.open(agent, **options)
+    path = as_path(out)
+    _earlier_page_goes_to(path, subject.weights)  # refuses before the long work
+    request = Request(
+        levels=None if levels is None else [int(level) for level in levels],
+        max_steps=max_steps,
+        seed=seed,
+        replay=replay,
+        device=options.get("device"),
+        home=subject.home if analyses is None else as_path(analyses),
+        groups=read_groups(subject, runs, options.get("into")) if runs else [],
+        behaviours=compared_behaviour(subject, behaviour) if runs else {},
+    )
+    request.check(subject)
+    if complete:
+        _run_missing(agent, subject, options)
+
+    contents = gather(subject, request)
     viewer = viewer_data(contents)
-    outputs.write_bytes(path.name, render(contents, viewer).encode(errors="replace"))
-    names = tuple(analysis.name for analysis in contents.analyses)
-    frames = sum(map(len, contents.walk.steps))
-    return Report(path, frames, len(viewer["samples"]), names, tuple(contents.missing.values()), contents.skipped)
+    moved = _save(path, render(contents, viewer), subject.weights)
+    return Report(
+        path=path,
+        frames=sum(map(len, contents.walk.steps)),
+        training_frames=len(viewer["samples"]),
+        analyses=tuple(card.name for card in contents.cards),
+        missing=tuple(contents.missing.values()),
+        skipped=contents.skipped,
+        moved=moved,
+    )
 
 
-def _reserve(path: Path) -> Outputs:
-    """Refuse, before the work, a path where the page cannot go or would replace a file that is no report."""
+def _run_missing(agent: Source, subject: Subject, loading: dict[str, Any]) -> None:
+    cards, _ = read_cards(subject.home, subject)
+    for kind, settings in missing(subject, cards).items():
+        print(f"Running {kind}", file=sys.stderr)
+        catalogue.function(kind.split()[0])(agent, **settings, **loading)
+
+
+def _save(path: Path, html: str, weights: str) -> Path | None:
+    """Write the page, and return where another agent's went, if one was in the way."""
+    moved = _earlier_page_goes_to(path, weights)
+    if moved:
+        write_bytes(moved, path.read_bytes())
+    write_bytes(path, html.encode(errors="replace"))
+    return moved
+
+
+def _earlier_page_goes_to(path: Path, weights: str) -> Path | None:
+    """None if the path is free, or holds a page of these weights. Any file that is not our page is refused."""
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
         raise InputError(f"the report is one page: name a file that ends in .html, not {path}")
-    outputs = Outputs(path.parent, "report")
-    if path.is_file() and not outputs.lists(path.name):  # an earlier release's page is known by its title
-        with path.open("rb") as file:
-            if " · bimpala report</title>".encode() in file.read(8192):
-                outputs.adopt([path.name])
-    outputs.check([path.name])
-    return outputs
+    check_writable(path.parent, "--out")
+    if not os.path.lexists(path):
+        return None
+    theirs = _weights_in(path)
+    if theirs == weights:
+        return None
+    if theirs is None:
+        raise InputError(f"{path} is not a report, and is never replaced: move it, or choose another --out")
+    aside = path.with_stem(f"{path.stem}-{theirs[:8]}")
+    if os.path.lexists(aside) and _weights_in(aside) != theirs:
+        raise InputError(f"{path} is another agent's report, and {aside} is taken: choose another --out")
+    return aside
 
 
-COMMAND = Command(
-    write_report,
-    None,
-    {
-        "--out": Option("the page"),
-        "--level": Option("levels to play (default: four telling ones)", whole, nargs="+", dest="levels"),
-        "--replay": Option("find training frames by training again from the tape", const=True),
-        "--analyses": Option("the folder of saved analyses (default: where commands save them)"),
-        "--retrained": Option("runs that were trained otherwise, to set beside the agent", nargs="+", metavar="RUN"),
-        "--complete": Option("first run the analyses that are missing", const=True),
-    },
-)
+def _weights_in(page: Path) -> str | None:
+    found = _OUR_PAGE.search(page.read_bytes().decode(errors="replace")) if page.is_file() else None
+    return found[1] if found else None

@@ -12,24 +12,26 @@ from torch import Tensor
 
 from bimpala.analyses.commands.circuit import attribute_options
 from bimpala.display.progress import progress
-from bimpala.dual import Attribution
+from bimpala.dual import Attribution, Sample
 from bimpala.eigen import Circuit
 from bimpala.eigen.circuits.graph import OUTPUT
 from bimpala.envs.base import Frame
 from bimpala.envs.geometry import geometry_of
 from bimpala.report.contents import Contents
-from bimpala.report.findings import ending
+from bimpala.report.walkthrough import Walkthrough
 from bimpala.storage.plain import plain
 from bimpala.viz.attribution import action_name
 from bimpala.viz.observations import picture
 from bimpala.viz.pixel_maps import BLUE, RED, strengths
 
-_MOST_NUMBERS, _SHADES = 16, 7
+_MOST_NUMBERS = 16
+_SHADES = 7
 
 
 def viewer_data(contents: Contents) -> dict[str, Any]:
     """What the page's script reads. Numbers keep their precision; only the maps, which are colours, are rounded."""
-    walk, geometry = contents.walk, geometry_of(contents.agent)
+    subject = contents.subject
+    walk = contents.walk
     decisions: list[dict[str, Any]] = [{"view": view, "action": action} for view, action in walk.decisions]
     for decision, found in zip(decisions, progress(walk.circuits, "pixel maps", unit="decision"), strict=False):
         decision["circuit"] = _circuit(found)
@@ -37,36 +39,52 @@ def viewer_data(contents: Contents) -> dict[str, Any]:
         decision["training"] = _training(answer)
     samples = {sample.id: sample for answer in contents.attributions for sample in answer.supporting + answer.opposing}
     return {
-        "source": shlex.join([contents.source, *contents.flags]),
+        "source": shlex.join([subject.name, *subject.flags]),
         "seed": str(contents.request.seed),  # JavaScript would round a large one
-        "replay": contents.request.replay,
-        "margin": geometry.margin,
+        "replay": {True: " --replay", False: " --no_replay", None: ""}[contents.request.replay],
+        "margin": geometry_of(subject.agent).margin,
         "pictures": all(found.is_picture for found in walk.circuits),
-        "taped": contents.taped,
-        "inputs": getattr(contents.agent, "input_names", None),
+        "taped": subject.run is not None and subject.run.tape().is_dir(),
+        "inputs": getattr(subject.agent, "input_names", None),
         "actions": [{"name": name, "rows": rows} for name, rows in walk.actions.items()],
-        "episodes": [
-            {"level": int(e.level), "steps": steps, "rows": e.actions.tolist(), "rewards": e.rewards.tolist()}
-            | {"ending": ending(e, contents.request.max_steps), "total": float(e.rewards.sum())}
-            | {"landmarks": marks, "end": None if end is None else _frame(end)}
-            for e, steps, marks, end in zip(walk.episodes, walk.steps, walk.landmarks, walk.ends, strict=True)
-        ],
-        "views": [
-            {"frame": _frame(shown), "numbers": _numbers(frame), "probabilities": probabilities, "value": value}
-            for frame, shown, probabilities, value in zip(
-                walk.views, walk.shown, walk.probabilities.tolist(), plain(walk.values), strict=True
-            )
-        ],
+        "episodes": _episodes(walk),
+        "views": _views(walk),
         "opening": next((i for i, steps in enumerate(walk.steps) if len(steps) > 1), 0),
         "decisions": decisions,
-        "samples": {
-            sample.id: {
-                "frame": "" if sample.shown is None else _frame(sample.shown),
-                "action": "" if sample.action is None else action_name(contents.attributions[0], sample.action),
-                **{name: getattr(sample, name) for name in ("level", "step", "advantage")},
-            }
-            for sample in samples.values()
-        },
+        "samples": {number: _sample(sample, contents.attributions[0]) for number, sample in samples.items()},
+    }
+
+
+def _episodes(walk: Walkthrough) -> list[dict[str, Any]]:
+    return [
+        {
+            "level": int(episode.level),
+            "steps": steps,
+            "rows": episode.actions.tolist(),
+            "rewards": episode.rewards.tolist(),
+            "total": float(episode.rewards.sum()),
+            "landmarks": marks,
+            "end": None if end is None else _frame(end),
+        }
+        for episode, steps, marks, end in zip(walk.episodes, walk.steps, walk.landmarks, walk.ends, strict=True)
+    ]
+
+
+def _views(walk: Walkthrough) -> list[dict[str, Any]]:
+    columns = zip(walk.views, walk.shown, walk.probabilities.tolist(), plain(walk.values), strict=True)
+    return [
+        {"frame": _frame(shown), "numbers": _numbers(frame), "probabilities": probabilities, "value": value}
+        for frame, shown, probabilities, value in columns
+    ]
+
+
+def _sample(sample: Sample, answer: Attribution) -> dict[str, Any]:
+    return {
+        "frame": "" if sample.shown is None else _frame(sample.shown),
+        "action": "" if sample.action is None else action_name(answer, sample.action),
+        "level": sample.level,
+        "step": sample.step,
+        "advantage": sample.advantage,
     }
 
 

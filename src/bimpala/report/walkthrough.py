@@ -27,7 +27,8 @@ from bimpala.errors import InputError
 from bimpala.nn.sites import Network
 from bimpala.run import Run
 
-NODES, SAMPLES = 10, 3
+NODES = 10
+SAMPLES = 3
 
 
 @dataclass(frozen=True)
@@ -63,29 +64,38 @@ def walk_through(
     env = env or environment_of(agent)
     episodes = play(agent, levels, max_steps=max_steps, seed=seed, env=env)
     played = np.concatenate([episode.frames for episode in episodes if episode.frames is not None])
-    count = agent(torch.from_numpy(played[:1]))[0].shape[1]
-    names, actions = action_names(count, agent.origin), action_groups(count, agent.origin)
     seen: dict[bytes, int] = {}
     view_of = [seen.setdefault(frame.tobytes(), len(seen)) for frame in played]
     first_seen = np.unique(view_of, return_index=True)[1]
     views = played[first_seen]
     pictures = [picture for episode in episodes for picture in episode.shown(env)]
-    drawn = [pictures[i] for i in first_seen]
-    taken = zip(view_of, (names[row] for episode in episodes for row in episode.actions), strict=True)
-    numbers: dict[tuple[int, str], int] = {}
-    flat = iter([numbers.setdefault(decision, len(numbers)) for decision in taken])
-    steps, decisions = [[next(flat) for _ in episode.actions] for episode in episodes], list(numbers)
 
     logits, values = outputs(agent, views)
-    probabilities = torch.stack([logits.softmax(dim=1)[:, rows].sum(dim=1) for rows in actions.values()], dim=1)
+    names = action_names(logits.shape[1], agent.origin)
+    actions = action_groups(logits.shape[1], agent.origin)
+    taken = zip(view_of, (names[row] for episode in episodes for row in episode.actions), strict=True)
+    numbers: dict[tuple[int, str], int] = {}
+    decision_of = iter([numbers.setdefault(decision, len(numbers)) for decision in taken])
+
+    circuits = []
+    no_circuit = None
     try:
-        circuits, no_circuit = _circuits(agent, torch.from_numpy(views), decisions), None
+        circuits = _circuits(agent, torch.from_numpy(views), list(numbers))
     except InputError as error:
-        circuits, no_circuit = [], str(error)
-    marks = [landmarks_along(env.make_level(episode.level), episode.actions) for episode in episodes]
-    ends = [last_frame(env, episode) for episode in episodes]
+        no_circuit = str(error)
     return Walkthrough(
-        episodes, steps, decisions, views, actions, probabilities, values, circuits, no_circuit, marks, ends, drawn
+        episodes=episodes,
+        steps=[[next(decision_of) for _ in episode.actions] for episode in episodes],
+        decisions=list(numbers),
+        views=views,
+        actions=actions,
+        probabilities=torch.stack([logits.softmax(dim=1)[:, rows].sum(dim=1) for rows in actions.values()], dim=1),
+        values=values,
+        circuits=circuits,
+        no_circuit=no_circuit,
+        landmarks=[landmarks_along(env.make_level(episode.level), episode.actions) for episode in episodes],
+        ends=[last_frame(env, episode) for episode in episodes],
+        shown=[pictures[i] for i in first_seen],
     )
 
 

@@ -72,8 +72,7 @@ function showPolicy(episode, step, view) {
     (count > 1 ? ` The game has ${count} such actions: the bar adds their probabilities, and the panels explain their mean logit.` : "");
   $("outcome").textContent =
     `The reward that it expects, in training's scale: ${low.toFixed(2)} to ${high.toFixed(2)} over this episode.`;
-  const steps = `${episode.steps.length} step${episode.steps.length > 1 ? "s" : ""}`;
-  const ending = `The end: ${episode.ending} after ${steps}, with a return of ${reward(episode.total)}.`;
+  const ending = `The end: ${$("episode").selectedOptions[0].dataset.ending}, with a return of ${reward(episode.total)}.`;
   $("end").replaceChildren(
     ...(episode.end ? [seen(element("img", { src: episode.end, alt: "The frame after the last step" }))] : []),
     element("p", { className: "note" }, ending),
@@ -157,7 +156,7 @@ function showTraining(episode, step, { training, action }) {
     `The logit, with no mean taken off, is ${fixed(output)}: it started at ${fixed(base)}, and all the scores add ${fixed(attributed)}, ` +
     `which misses by ${residual.toExponential(0).replace("-", "−")} of the change. The frames shown hold ${percent(shown, 2)} of all the scores' size.`;
   $("attribute").textContent =
-    `${commandAt(`bimpala attribute ${data.source}`, episode, step)} --action ${action}` + (data.replay ? " --replay" : "");
+    `${commandAt(`bimpala attribute ${data.source}`, episode, step)} --action ${action}` + data.replay;
 }
 
 function show(wanted) {
