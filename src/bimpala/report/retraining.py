@@ -130,7 +130,9 @@ def compared_behaviour(subject: Subject, given: Any) -> dict[str, Behaviour]:
     return {} if isinstance(behaviour, Return) else {name: behaviour}
 
 
-def measure_runs(runs: Sequence[Trained], examination: Examination, behaviours: Mapping[str, Behaviour]) -> list[Measure]:
+def measure_runs(
+    runs: Sequence[Trained], examination: Examination, behaviours: Mapping[str, Behaviour]
+) -> list[Measure]:
     """Let every run play the same levels. The measure that matters most comes first."""
     measures = [measure for test in examination.tests for measure in _play(runs, examination, test)]
     for name, behaviour in behaviours.items():

@@ -27,15 +27,22 @@ class Picture(Figure):
 
 def png(figure: Figure) -> bytes:
     figure.set_dpi(DPI)
-    canvas, notes, buffer = FigureCanvasAgg(figure), PngInfo(), io.BytesIO()
+    canvas = FigureCanvasAgg(figure)
     canvas.draw()
+    notes = PngInfo()
+    buffer = io.BytesIO()
     notes.add_text(_KEY, json.dumps(_boxes(figure, canvas)))
     Image.frombuffer("RGBA", canvas.get_width_height(), canvas.buffer_rgba()).save(buffer, "PNG", pnginfo=notes)
     return buffer.getvalue()
 
 
 def write_png(figure: Figure, file: Path) -> None:
-    """Save a figure, with a note of where its panels are."""
+    """Save a figure, with a note of where its panels are.
+
+    Args:
+        figure: Any Matplotlib figure.
+        file: The PNG file to write.
+    """
     file.write_bytes(png(figure))
 
 
@@ -45,17 +52,12 @@ def panels(content: bytes) -> list[list[int]]:
     return [[int(x) for x in box] for box in json.loads(noted)]
 
 
-def is_figure(file: Path, with_panels: bool = True) -> bool:
-    """Whether a file is a figure that bimpala saved. The first release left only Matplotlib's own mark."""
-    try:
-        with Image.open(file, formats=["PNG"]) as image:
-            return _KEY in image.info if with_panels else "Matplotlib" in image.info.get("Software", "")
-    except (OSError, Image.DecompressionBombError):
-        return False
-
-
 def plot_image(file: Path) -> Figure:
-    """A saved figure, at its own size."""
+    """A saved figure, at its own size.
+
+    Args:
+        file: A PNG file.
+    """
     with Image.open(file, formats=["PNG"]) as image:
         figure = Picture(figsize=(image.width / DPI, image.height / DPI), dpi=DPI)
         axis = figure.add_axes((0, 0, 1, 1))
