@@ -40,7 +40,7 @@ def test_a_run_with_only_a_tape_gets_its_training_frames_by_replay(cli, train):
 
 def test_bad_input_is_refused_and_writes_nothing(cli):
     bimpala.save(bimpala.Agent(channels=4), "new.safetensors")
-    assert "not trained on a ProcGen game" in cli.refusal("report", "new.safetensors")
+    assert "--game" in cli.refusal("report", "new.safetensors")
     assert ".html" in cli.refusal("report", "maze", "--out", "new.safetensors")
     assert "2,048" in cli.refusal("report", "maze", "--max_steps", "1e6", "--complete")
     assert "level" in cli.refusal("report", "maze", "--level", -1)

@@ -17,7 +17,7 @@ from bimpala.envs import Gymnasium, ProcGen
 from bimpala.envs.vector import VectorEnv
 from bimpala.nn import MLP
 from bimpala.ppo.actor import Actor
-from bimpala.ppo.collector import Collector
+from bimpala.ppo.collect import Collector
 
 pytestmark = pytest.mark.usefixtures("blank_figures")
 

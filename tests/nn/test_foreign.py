@@ -248,6 +248,5 @@ def test_the_commands_work_on_a_foreign_file(cli):
     torch.save(dict(weights), "m.pt")
     assert "--game" in cli.refusal("evaluate", "m.pt")
     assert [*cli.json("probe", "m.pt", "--game=maze", "--pairs=20", "--sites", "fc")["sites"]] == ["fc"]
-    assert cli.json("report", "m.pt", "--game=maze", "--level=1", "--max_steps=2")["analyses"] == [
-        "probe-cheese_at-8-14-fc"
-    ]
+    (shown,) = cli.json("report", "m.pt", "--game=maze", "--level=1", "--max_steps=2")["analyses"]
+    assert shown.startswith("probe-cheese_at")

@@ -13,7 +13,7 @@ import bimpala
 from bimpala import InputError, dual, eigen, envs, probes
 from bimpala.nn import MLP, GatedLinear
 from bimpala.ppo.actor import check_outputs
-from bimpala.ppo.loss import ppo_loss
+from bimpala.ppo.learn import ppo_loss
 
 pytestmark = pytest.mark.usefixtures("blank_figures")
 

@@ -160,7 +160,7 @@ class ProcGen(Mixing, Environment):
         """
         task = task_of(agent) or Task(PROCGEN, {"game": None})
         if (game := game or task.game) is None:
-            raise InputError("this agent was not trained on a ProcGen game, so it needs an environment: pass `env`")
+            raise InputError("this agent names no task: choose a ProcGen game with --game, or pass `env` or --env")
         game = choice("game", game, GAMES)
         if cls is ProcGen and task.game:
             cls.refuse_subclass(task.subclass)
