@@ -56,7 +56,7 @@ SMALL_SIZES = {
     "probe": ["--pairs=20", "--sites=fc"],
     "explain": [*FEW, "--pairs=20", "--site=stage2.block1", "--remove=1"],
     "compare": [],
-    "circuit": ["--frames=1", "--nodes=2"],
+    "circuit": ["--nodes=2"],
 }
 SMALL_PPO = ["--total_steps=64", "--data.num_envs=8", "--data.rollout_steps=8", "--data.minibatch_size=32"]
 SMALL_PPO += ["--data.passes=1", "--data.workers=0", "--trainer.accelerator=cpu"]

@@ -16,6 +16,8 @@ import bimpala
 from bimpala import compare, dual
 from bimpala.envs import ProcGen
 
+pytestmark = pytest.mark.pinned
+
 
 @pytest.fixture
 def run(tmp_path):

@@ -22,10 +22,10 @@ def test_the_command_in_the_architecture_page_works(cli, maze, monkeypatch):
     (folder / "weigh.py").write_text(re.search(r"```py\n(.*?)```", page, re.DOTALL)[1])
     monkeypatch.setattr(commands, "__path__", [str(folder)])
 
-    norms = cli.json("weigh", "maze", "--top", 2)["norms"]
-    assert len(norms) == 2 and max(norms.values()) == max(weight.norm().item() for weight in maze.parameters())
+    norms = cli.json("weigh", "maze", "--order", 1)["norms"]
+    assert norms == pytest.approx({name: weight.abs().sum().item() for name, weight in maze.named_parameters()}, 1e-3)
     (saved,) = Path("analyses/maze").iterdir()
-    assert f"Saved in {saved}" in cli.text("weigh", "maze", "--top", 2)
+    assert f"Saved in {saved}" in cli.text("weigh", "maze", "--order", 1)
     assert analyses.load(saved).table()["norm"].tolist() == list(norms.values())
     del sys.modules["bimpala.analyses.commands.weigh"]
 

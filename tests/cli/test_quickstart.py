@@ -30,8 +30,9 @@ def run(cli, quickstart_run):
 
 def test_it_ends_with_the_held_out_result_beside_randoms_and_a_command_that_works(cli):
     text = cli.text("fit", *SMALL, "--held_out.levels=20", "--held_out.max_steps=9", "--run_dir=my run")
-    for name, policy in (("the agent", bimpala.load("my run")), ("random actions", random_policy(ENV))):
-        solved = evaluate(policy, levels=20, max_steps=9, env=ENV).solved
+    played = bimpala.analyses.evaluate("my run", levels=20).result
+    assert played.max_steps == 9
+    for name, solved in (("the agent", played.solved), ("random actions", played.random.solved)):
         assert f"{name} solved {solved:.1%}" in " ".join(text.split())
     assert events("my run").Scalars("charts/held_out_random_solved")[-1].value == pytest.approx(solved.mean)
     program, *words = shlex.split(text.splitlines()[-1])
@@ -40,21 +41,14 @@ def test_it_ends_with_the_held_out_result_beside_randoms_and_a_command_that_work
 
 
 def test_an_agent_remembers_its_environment_and_is_evaluated_there(cli, run):
-    assert (
-        vars(ProcGen.of(bimpala.load(run)))
-        == vars(ProcGen.of(bimpala.load(run / "checkpoints/last.ckpt")))
-        == vars(ENV)
-    )
-    result = cli.json("evaluate", run, "--levels=10", "--max_steps=20", "--greedy")
-    assert (
-        result["mean_steps"]
-        == evaluate(bimpala.load(run), levels=10, max_steps=20, greedy=True, env=ENV).mean_steps.mean
-    )
-    assert (
-        result["random"]["mean_steps"] == evaluate(random_policy(ENV), levels=10, max_steps=20, env=ENV).mean_steps.mean
-    )
+    for source in (run, run / "checkpoints/last.ckpt"):
+        assert vars(ProcGen.of(bimpala.load(source))) == vars(ENV)
+    result = cli.json("evaluate", run, "--levels=10", "--start_level=0", "--max_steps=20", "--greedy")
+    alike = {"levels": 10, "start_level": 0, "max_steps": 20, "env": ENV}
+    assert result["mean_steps"] == evaluate(bimpala.load(run), greedy=True, **alike).mean_steps.mean
+    assert result["random"]["mean_steps"] == evaluate(random_policy(ENV), **alike).mean_steps.mean
     elsewhere = cli.json("evaluate", run, "--levels=1", "--max_steps=2", "--game=heist")
-    assert (elsewhere["four_moves"], elsewhere["max_size"]) == (True, None)
+    assert elsewhere["environment"] == ProcGen("heist", backgrounds=False, four_moves=True).title
 
 
 @pytest.mark.slow
@@ -67,7 +61,7 @@ def test_a_worker_and_a_resume_change_no_weight(train, quickstart_run):
 def test_another_game_or_network_takes_the_place_of_what_suits_only_these(train, tmp_path):
     agent = bimpala.load(train("--data.env.game=Heist", "--total_steps=64", base=SMALL))
     assert (agent.options["actions"], agent.options["crop"], agent.origin.game) == (15, 64, "heist")
-    origin = bimpala.load(train(base=starting_from("maze", tmp_path, SMALL))).origin
+    origin = bimpala.load(train("--data.env.four_moves=false", base=starting_from("maze", tmp_path, SMALL))).origin
     assert (origin.task.init_args["four_moves"], origin.task.init_args["max_size"]) == (False, 7)
 
 
@@ -144,4 +138,4 @@ def test_the_other_analyses_run_and_go_into_the_report(cli, run):
 
 def test_small_mazes_are_not_scored_on_the_scale_of_all_mazes(run):
     (group,) = bimpala.compare.compare_runs([run]).groups
-    assert (group.game, group.normalised) == ("maze (up to 7×7, random start, four moves)", None)
+    assert "up to 7×7" in group.game and group.normalised is None

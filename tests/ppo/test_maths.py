@@ -35,6 +35,7 @@ def test_rewards_are_divided_by_the_deviation_of_all_returns_so_far():
     assert RewardScale(0.9, np.zeros(999))(np.eye(999)[0], np.zeros(999, bool)).max() == 10
 
 
+@pytest.mark.pinned
 def test_the_loss_equals_a_plain_loop():
     logits, value = torch.randn(40, 5).double(), torch.randn(40).double()
     batch = {name: torch.randn(40).double() for name in ("value", "advantage")} | {"action": torch.randint(5, (40,))}
