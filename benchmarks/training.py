@@ -79,7 +79,7 @@ def stable_baselines3(run, iterations, tiles):
             seen, whitening = slice(agent.geometry.margin, 64 - agent.geometry.margin), agent.whitening
             x = pixels[..., seen, seen] - (0.5 if whitening is None else whitening.mean[:, None, None])
             x = x if whitening is None else torch.nn.functional.conv2d(x, whitening.mix[..., None, None])
-            return agent.fc(agent.flatten(agent.stage2(agent.stage1(agent.stage0(agent.stem(x))))))
+            return agent.fc(agent.readout(agent.stage2(agent.stage1(agent.stage0(agent.stem(x))))))
 
     starts = []
 

@@ -96,3 +96,30 @@ def test_a_normalised_agents_value_is_bounded_by_its_spectrum_however_large_its_
     torch.testing.assert_close(cache["fc"], agent.fc(F.rms_norm(cache["stage2"].flatten(1), [256], eps=1e-6)))
     largest = bimpala.eigen.decompose(agent, "fc", "value").values.abs().max()
     assert (value - agent.value.bias).abs().max() <= 256 * largest
+
+
+@pytest.mark.parametrize("readout", ["flatten", "mean", "max"])
+@pytest.mark.parametrize("shape", [{"blocks": [5], "stride": 4, "normalise": True}, {"blocks": [3, 1, 1, 1]}])
+def test_a_variants_sites_are_the_layers_that_run_and_its_file_gives_it_back(shape, readout, frames, tmp_path):
+    class Traced(Agent):
+        def forward(self, frames):
+            return super().forward(frames)
+
+    options = {"channels": 2, "hidden": 4, "readout": readout, **shape}
+    agent = Agent(**options)
+    (logits, _), cache = agent.run_with_cache(frames)
+    assert tuple(cache) == agent.sites == Traced(**options).sites
+    assert sum(site.endswith("gate") for site in cache) == sum(shape["blocks"])
+    last = cache[f"stage{len(shape['blocks']) - 1}"]
+    read = {"flatten": last.flatten(1), "mean": last.mean((2, 3)), "max": last.amax((2, 3))}[readout]
+    if "normalise" in shape:
+        read = F.rms_norm(read, read.shape[1:], eps=1e-6)
+    torch.testing.assert_close(cache["fc"], agent.fc(read))
+    bimpala.save(agent, tmp_path / "agent.safetensors")
+    assert bimpala.load(tmp_path / "agent.safetensors")(frames)[0].equal(logits)
+
+
+@pytest.mark.parametrize("options", [{"blocks": []}, {"blocks": 3}, {"blocks": [2, 0]}, {"readout": "sum"}])
+def test_impossible_variants_are_refused(options):
+    with pytest.raises(InputError, match=next(iter(options))):
+        Agent(**options)

@@ -170,7 +170,7 @@ def _reader(
         if site.endswith("block0.gate"):
             read = _linear_here(agent.get_submodule(site.replace("block0.gate", "pool")), read)
         if site == "fc":
-            read = _linear_here(agent.flatten, read)[0] @ one.filters[0]
+            read = _linear_here(agent.readout, read)[0] @ one.filters[0]
         else:
             read = F.conv2d(read, one.filters, padding=one.filters.shape[2] // 2)[0, 0][position]
         return torch.autograd.grad(read, stream)[0][0]

@@ -20,6 +20,7 @@ class Geometry:
 
     crop: int = 64
     stride: int = 1
+    stages: int = 3
 
     def __post_init__(self) -> None:
         check_range("stride", self.stride, 1, 16)
@@ -36,7 +37,7 @@ class Geometry:
     def sides(self) -> tuple[int, ...]:
         """Of the maps of the stem and of each stage. A strided stem stands in for the first pool."""
         stem = self.crop // self.stride
-        return stem, *(-(-stem // 2 ** (stage + (self.stride == 1))) for stage in range(3))
+        return stem, *(-(-stem // 2 ** (stage + (self.stride == 1))) for stage in range(self.stages))
 
     def centres(self, side: int) -> tuple[float, float]:
         """The pixel on which a map's first row or column is centred, and the pixels from each to the next.
@@ -44,7 +45,7 @@ class Geometry:
         The pools are padded, so every map has the stem's first centre.
         """
         stem = self.sides[0]
-        steps = [self.stride * 2**pools for pools in range(4) if -(-stem // 2**pools) == side]
+        steps = [self.stride * 2**pools for pools in range(self.stages + 1) if -(-stem // 2**pools) == side]
         return self.margin + (self.stride - 1) / 2, steps[0] if steps else self.crop / side
 
     def edges(self, side: int) -> tuple[float, float]:

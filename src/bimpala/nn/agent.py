@@ -1,11 +1,16 @@
-"""The agent: frames → stem → 3 × (pool, block, block) → fc → logits and value, with block(x) = x + gate(x)."""
+"""The agent: frames → stem → stages → readout → fc → logits and value.
+
+A stage is a pool followed by blocks, and block(x) = x + gate(x). The paper's agent has three stages of two blocks.
+"""
 
 import math
 from collections import OrderedDict
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float, UInt8
 from torch import Tensor, nn
 
@@ -19,7 +24,10 @@ Frames = UInt8[Tensor, "batch 64 64 3"] | UInt8[np.ndarray, "batch 64 64 3"]
 Outputs = tuple[Float[Tensor, "batch actions"], Float[Tensor, " batch"]]
 
 _STAGE_SITES = (".pool", ".block0.gate", ".block0", ".block1.gate", ".block1", "")
+#: Those of the paper's agent. Any agent has its own as `sites`.
 SITES = ("stem", *(f"stage{i}{part}" for i in range(3) for part in _STAGE_SITES), "fc", "logits", "value")
+READOUTS = ("flatten", "mean", "max")
+MAX_STAGES = 6  # so many pools leave one place of a frame
 MAX_PARAMETERS = 500_000_000
 
 
@@ -42,15 +50,39 @@ class Normalise(nn.Module):
         return x * self.scale(x)
 
 
+class OverPlaces(nn.Module):
+    """Each channel's mean or maximum over all places, in a map of any size."""
+
+    def __init__(self, kind: str) -> None:
+        super().__init__()
+        self.kind = kind
+
+    def forward(self, x: Float[Tensor, "batch channel h w"]) -> Float[Tensor, "batch channel"]:
+        if self.kind == "mean":
+            return x.mean(dim=(2, 3))
+        return F.max_pool2d(x, x.shape[2:]).flatten(1)
+
+    def extra_repr(self) -> str:
+        return self.kind
+
+
 class Agent(Network):
     """A small IMPALA network whose only nonlinearities are its gates and pools, unless it normalises.
 
     >>> logits, value = Agent(channels=4)(torch.zeros(2, 64, 64, 3, dtype=torch.uint8))
     >>> logits.shape, value.shape
     (torch.Size([2, 15]), torch.Size([2]))
+    >>> Agent(blocks=[1], readout="mean").sites
+    ('stem', 'stage0.pool', 'stage0.block0.gate', 'stage0.block0', 'stage0', 'fc', 'logits', 'value')
+
+    Its parts run in this order: `whitening` (or None), `stem`, the `stages` (`stage0`, `stage1` and so on), `readout`,
+    `fc`, and the heads `logits` and `value`.
 
     Args:
         gate: bilinear, relu (the baseline), or a GLU: sigmoid, gelu or silu.
+        blocks: The number of blocks in each stage. Each stage begins with a pool that halves the map.
+        readout: What `fc` reads of the last map: all of it (flatten), or each channel's mean or max over places.
+            With those two, the same weights fit any crop.
         channels: Width of every convolution.
         kernel: Side of every convolution's kernel; odd.
         pool: max or average.
@@ -62,6 +94,7 @@ class Agent(Network):
         stride: Above 1, the stem reads patches of this side that do not overlap, and stands in for the first pool.
         whiten: Whiten the colours before the stem. Training fits the whitening to its game as it starts.
         normalise: Divide each stage's output, after any pool, by its root mean square, so that nothing can spike.
+            Within a longer stage, that is also done after every second block.
         centre: Without whitening, subtract 0.5 from frames / 255.
     """
 
@@ -69,6 +102,8 @@ class Agent(Network):
         self,
         *,
         gate: str = "bilinear",
+        blocks: Sequence[int] = (2, 2, 2),
+        readout: str = "flatten",
         channels: int = 32,
         kernel: int = 3,
         pool: str = "max",
@@ -84,6 +119,7 @@ class Agent(Network):
     ) -> None:
         super().__init__()
         gate = choice("gate", gate, ACTIVATIONS)
+        readout = choice("readout", readout, READOUTS)
         pool = choice("pool", pool, ("max", "average"))
         channels = integer("channels", channels, 1, 1024)
         hidden = integer("hidden", hidden, 1, 65_536)
@@ -92,11 +128,12 @@ class Agent(Network):
         crop = integer("crop", crop, 8, 64)
         stride = integer("stride", stride, 1, 16)
         actions = integer("actions", actions, 1, 256)
-        self.geometry = Geometry(crop, stride)
-        cells = self.geometry.sides[-1] ** 2
-        _check_sizes(channels, kernel, pool_size, hidden, cells)
+        blocks = _checked_blocks(blocks)
+        self.geometry = Geometry(crop, stride, len(blocks))
         self.options: dict[str, Any] = {
             "gate": gate,
+            "blocks": blocks,
+            "readout": readout,
             "channels": channels,
             "kernel": kernel,
             "pool": pool,
@@ -110,36 +147,27 @@ class Agent(Network):
             "normalise": normalise,
             "centre": centre,
         }
+        self._check_sizes()
         self._add_layers(self.options)
-        self.declare_sites(SITES)
+        self.declare_sites(("stem", *self._stage_sites(), "fc", "logits", "value"))
 
     def _add_layers(self, options: dict[str, Any]) -> None:
         channels, kernel, stride = options["channels"], options["kernel"], options["stride"]
-        gating = {"gate": options["gate"], "bias": options["bias"]}
-
-        def pool() -> nn.Module:
-            kind = nn.MaxPool2d if options["pool"] == "max" else nn.AvgPool2d
-            return kind(options["pool_size"], stride=2, padding=options["pool_size"] // 2)
-
-        def normalised(layer: nn.Module) -> nn.Module:
-            return nn.Sequential(layer, Normalise()) if options["normalise"] else layer
-
-        def stage(entry: nn.Module) -> nn.Sequential:
-            first, second = (Block(GatedConv2d(channels, channels, kernel, **gating)) for _ in range(2))
-            return nn.Sequential(OrderedDict(pool=entry, block0=first, block1=second))
-
         self.whitening = Whitening() if options["whiten"] else None
         if stride == 1:
             self.stem = nn.Conv2d(3, channels, kernel, padding=kernel // 2)
         else:
             self.stem = nn.Conv2d(3, channels, stride, stride)
-        self.stage0 = stage(pool() if stride == 1 else nn.Identity())
-        self.stage1 = stage(normalised(pool()))
-        self.stage2 = stage(normalised(pool()))
-        self.flatten = nn.Sequential(nn.Flatten())
+        for number in range(len(options["blocks"])):
+            self.add_module(f"stage{number}", _stage(number, options))
+        self.readout = nn.Sequential(
+            nn.Flatten() if options["readout"] == "flatten" else OverPlaces(options["readout"])
+        )
         if options["normalise"]:
-            self.flatten.append(Normalise())
-        self.fc = GatedLinear(math.prod(self.fc_input_shape), options["hidden"], **gating)
+            self.readout.append(Normalise())
+        self.fc = GatedLinear(
+            math.prod(self.fc_input_shape), options["hidden"], gate=options["gate"], bias=options["bias"]
+        )
         self.logits = nn.Linear(options["hidden"], options["actions"])
         self.value = nn.Linear(options["hidden"], 1)
         nn.init.orthogonal_(self.logits.weight, gain=0.01)  # so that the first policy is near uniform
@@ -153,24 +181,33 @@ class Agent(Network):
             x = pixels.permute(0, 3, 1, 2).to(weight.dtype).div_(255).sub_(0.5 if self.options["centre"] else 0)
         else:
             x = self.whitening(pixels).permute(0, 3, 1, 2)
-        hidden = self.fc(self.flatten(self.stage2(self.stage1(self.stage0(self.stem(x))))))
+        x = self.stem(x)
+        for stage in self.stages:
+            x = stage(x)
+        hidden = self.fc(self.readout(x))
         with torch.autocast(weight.device.type, enabled=False):  # bfloat16 is too coarse for probability ratios
             hidden = hidden.to(weight.dtype)
             return self.logits(hidden), self.value(hidden)[:, 0]
 
     @property
+    def stages(self) -> list[nn.Module]:
+        """In the order in which they run."""
+        return [getattr(self, f"stage{number}") for number in range(len(self.options["blocks"]))]
+
+    @property
     def fc_input_shape(self) -> tuple[int, int, int]:
-        """The [channel, h, w] that is flattened into `fc`."""
-        return self.options["channels"], self.geometry.sides[-1], self.geometry.sides[-1]
+        """The [channel, h, w] that is flattened into `fc`. A mean or a maximum leaves one place."""
+        side = self.geometry.sides[-1] if self.options["readout"] == "flatten" else 1
+        return self.options["channels"], side, side
 
     def receptive_field(self, site: str) -> int:
         """The side, in pixels, of the square that one cell of a gate sees. Normalising adds only a common factor."""
         kernel, pool, jump = self.options["kernel"], self.options["pool_size"], self.geometry.stride
         side = kernel if jump == 1 else jump
-        for stage in range(3):
+        for stage, blocks in enumerate(self.options["blocks"]):
             if stage or self.geometry.stride == 1:
                 side, jump = side + (pool - 1) * jump, 2 * jump
-            for block in range(2):
+            for block in range(blocks):
                 side += (kernel - 1) * jump
                 if site == f"stage{stage}.block{block}.gate":
                     return side
@@ -193,6 +230,43 @@ class Agent(Network):
         fresh.whitening = self.whitening  # it is not learnt
         return fresh
 
+    def _stage_sites(self) -> Iterator[str]:
+        for number, stage in enumerate(self.stages):
+            for name, layer in stage.named_children():
+                if isinstance(layer, Block):
+                    yield f"stage{number}.{name}.gate"
+                yield f"stage{number}.{name}"
+            yield f"stage{number}"
+
+    def _check_sizes(self) -> None:
+        options = self.options
+        for name in ("kernel", "pool_size"):
+            if options[name] % 2 == 0:
+                raise InputError(f"{name} must be odd and between 1 and 15, not {options[name]}")
+        in_blocks = 2 * sum(options["blocks"]) * (options["channels"] * options["kernel"]) ** 2
+        parameters = in_blocks + 2 * math.prod(self.fc_input_shape) * options["hidden"]
+        if parameters > MAX_PARAMETERS:
+            raise InputError(
+                f"this network would have about {parameters:,} parameters; the limit is {MAX_PARAMETERS:,}"
+            )
+
+
+def _stage(number: int, options: dict[str, Any]) -> nn.Sequential:
+    kind = nn.MaxPool2d if options["pool"] == "max" else nn.AvgPool2d
+    pool: nn.Module = kind(options["pool_size"], stride=2, padding=options["pool_size"] // 2)
+    if number == 0 and options["stride"] > 1:
+        pool = nn.Identity()
+    elif number > 0 and options["normalise"]:
+        pool = nn.Sequential(pool, Normalise())
+    layers = OrderedDict(pool=pool)
+    channels = options["channels"]
+    for block in range(options["blocks"][number]):
+        if options["normalise"] and block > 0 and block % 2 == 0:
+            layers[f"normalise{block}"] = Normalise()
+        gate = GatedConv2d(channels, channels, options["kernel"], gate=options["gate"], bias=options["bias"])
+        layers[f"block{block}"] = Block(gate)
+    return nn.Sequential(layers)
+
 
 def checked_frames(frames: Frames) -> UInt8[Tensor, "batch 64 64 3"]:
     pixels = as_tensor(frames)
@@ -201,10 +275,9 @@ def checked_frames(frames: Frames) -> UInt8[Tensor, "batch 64 64 3"]:
     return pixels
 
 
-def _check_sizes(channels: int, kernel: int, pool_size: int, hidden: int, cells: int) -> None:
-    for name, side in (("kernel", kernel), ("pool_size", pool_size)):
-        if side not in range(1, 16, 2):
-            raise InputError(f"{name} must be odd and between 1 and 15, not {side}")
-    parameters = 12 * (channels * kernel) ** 2 + 2 * cells * channels * hidden
-    if parameters > MAX_PARAMETERS:
-        raise InputError(f"this network would have about {parameters:,} parameters; the limit is {MAX_PARAMETERS:,}")
+def _checked_blocks(blocks: Sequence[int]) -> list[int]:
+    if not isinstance(blocks, list | tuple) or not 1 <= len(blocks) <= MAX_STAGES:
+        raise InputError(
+            f"blocks must list the blocks in each of 1 to {MAX_STAGES} stages, such as [3, 1], not {blocks}"
+        )
+    return [integer("the number of blocks in a stage", count, 1, 64) for count in blocks]
