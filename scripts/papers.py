@@ -9,6 +9,7 @@ index.md, in the folder given by --out, links each figure to its file and to the
 """
 
 import argparse
+import itertools
 import shlex
 import subprocess
 import sys
@@ -49,7 +50,7 @@ QUICK = {
     "ablate": "--levels 2 --max_steps 4 --keep 0 1",
     "probe": "--pairs 40 --sites stage2 fc",
     "fit": "--trainer.max_epochs 2",
-    "compare": "--levels 16",
+    "compare": "--top 0",
     "grid": "--games maze --seeds 1 2 --total_steps 1024 --held_out null",
 }
 
@@ -99,7 +100,9 @@ def make(step: str, args: argparse.Namespace, agent: Agent) -> None:
     if all(file.exists() for file in files) and printed.read_bytes().startswith(heading.encode()):
         print("  already done")
         return
-    printed.unlink(missing_ok=True)
+    if printed.exists() and not printed.read_bytes().startswith(heading.encode()):  # no result replaces another
+        names = (folder.with_name(f"{step}-earlier-{number}") for number in itertools.count(1))
+        folder.rename(next(name for name in names if not name.exists()))
     result = subprocess.run([sys.executable, "-m", "bimpala", *words], stdout=subprocess.PIPE, check=True)
     write_bytes(printed, heading.encode() + result.stdout)
 
