@@ -13,9 +13,9 @@ from training import SMALL, TINY
 
 import bimpala
 from bimpala.cli import main
-from bimpala.cli.allocator import keep_freed_memory
 from bimpala.envs import ProcGen
 from bimpala.envs.behaviours import Corner
+from bimpala.hardware.allocator import keep_freed_memory
 
 torch.set_num_threads(1)  # the test processes already fill the cores
 os.fsync = lambda _: None  # no test cuts the power, so none need wait for the disk

@@ -17,5 +17,6 @@ from .nn import wrap as wrap
 from .run import Run as Run
 from .run import load as load
 from .training import fit as fit
+from .training import sweep as sweep
 
 __version__: str

@@ -4,7 +4,7 @@ import numpy as np
 from lightning import LightningModule, Trainer
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 
-from bimpala.callbacks.watcher import Watcher, due, writers
+from bimpala.callbacks.watcher import Watcher, writers
 from bimpala.dual import Recorder, Tape, attribute, decision
 from bimpala.envs.base import HELD_OUT
 from bimpala.envs.play import level_range
@@ -33,7 +33,7 @@ class AttentionMaps(Watcher):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         recorders, tapes = callbacks_of(trainer, Recorder), callbacks_of(trainer, Tape)
-        if recorders and tapes and isinstance(pl_module, PPO) and due(pl_module, self.times):
+        if recorders and tapes and isinstance(pl_module, PPO) and pl_module.is_due(self.times):
             for history in (recorders[0], tapes[0]):  # a failure here is the history's own, and ends the run
                 history.flush(trainer)
             super().on_train_epoch_end(trainer, pl_module)

@@ -8,7 +8,7 @@ from lightning import LightningModule, Trainer
 from PIL import Image
 from tensorboard.compat.proto.summary_pb2 import Summary
 
-from bimpala.callbacks.watcher import Watcher, due, writers
+from bimpala.callbacks.watcher import Watcher, writers
 from bimpala.display.words import counted
 from bimpala.envs import Environment, Episode, Evaluation, play, random_policy
 from bimpala.envs.evaluation import evaluate_on
@@ -60,7 +60,7 @@ class HeldOut(Watcher):
         self.result = self.random = self.step = None
 
     def watch(self, trainer: Trainer, module: PPO) -> None:
-        if not due(module, self.times):
+        if not module.is_due(self.times):
             return
         # Every rank plays the same levels, so that each has the metric without waiting for another.
         env = module.rollouts.env

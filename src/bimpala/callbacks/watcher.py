@@ -7,7 +7,6 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from bimpala.errors import first_line
-from bimpala.ppo import PPO
 
 
 class Watcher(Callback):
@@ -27,14 +26,6 @@ class Watcher(Callback):
         except Exception as error:
             cause = f"{type(error).__name__}: {first_line(error)}"
             warnings.warn(f"{type(self).__name__} failed, and training goes on without it ({cause})", stacklevel=1)
-
-
-def due(module: PPO, times: int) -> bool:
-    """Whether the iteration that just ended is one of `times` evenly spaced ones, or the last."""
-    trainer = module.trainer
-    done = module.progress.iteration
-    last = done == trainer.max_epochs or trainer.global_step == trainer.max_steps or trainer.should_stop
-    return last or done * times // module.iterations > (done - 1) * times // module.iterations
 
 
 def writers(trainer: Trainer) -> list:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import bimpala
 from bimpala.analyses import catalogue
-from bimpala.cli.allocator import keep_freed_memory, lasting_imports
+from bimpala.cli.allocator import lasting_imports
 from bimpala.cli.arguments import Parser, parser_for
 from bimpala.cli.fit import run_fit
 from bimpala.cli.printing import show
@@ -53,7 +53,6 @@ def _dispatch(argv: list[str]) -> None:
         commands.add_parser(name, help=catalogue.summary(name))
     commands.add_parser("report", help="Write one HTML page that explains an agent.")
     name = parser.parse_args(argv[:1]).command
-    keep_freed_memory()
     if name == "fit":
         return run_fit(argv[1:])
     with lasting_imports():

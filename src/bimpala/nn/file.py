@@ -22,7 +22,7 @@ from bimpala.policies.state_dicts import Saved, check_fit
 from bimpala.storage.files import check_format
 from bimpala.storage.paths import PathLike, as_path
 from bimpala.storage.plain import plain
-from bimpala.storage.tensors import foreign_tensors, is_safetensors, read_tensors, write_tensors
+from bimpala.storage.tensors import fingerprint, foreign_tensors, is_safetensors, read_tensors, write_tensors
 from bimpala.storage.torch_files import is_torch_file, more_than_data, not_weights, read_torch, read_torch_skipping
 
 FORMAT = 5
@@ -71,6 +71,11 @@ def save(agent: nn.Module, path: PathLike) -> None:
 
 def read_description(path: Path) -> dict[str, Any]:
     return read_tensors(path, "agent file", FORMAT, [])[1]
+
+
+def saved_weights(path: Path) -> str:
+    """The fingerprint of an agent file's weights, whatever its class of network."""
+    return fingerprint(read_tensors(path, "agent file", FORMAT)[0])
 
 
 def read_agent(path: Path, into: nn.Module | None) -> nn.Module:

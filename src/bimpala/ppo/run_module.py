@@ -119,6 +119,17 @@ class RunModule(LightningModule):
         for logger in self.trainer.loggers:
             logger.log_metrics(dict(metrics), step=self.env_steps)
 
+    def is_due(self, times: int) -> bool:
+        """Whether the iteration that just ended is the last, or one of some evenly spaced ones.
+
+        Args:
+            times: How many of those the run has.
+        """
+        trainer = self.trainer
+        done = self.progress.iteration
+        last = done == trainer.max_epochs or trainer.global_step == trainer.max_steps or trainer.should_stop
+        return last or done * times // self.iterations > (done - 1) * times // self.iterations
+
     def stamped(self) -> nn.Module:
         """The network, with its `origin` brought up to date."""
         task = self.rollouts.env.as_task().after(self.earlier_task)

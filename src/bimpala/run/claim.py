@@ -19,10 +19,10 @@ _OPENING = (".lock", ".partial-", "events.out.tfevents", "hparams.yaml")
 def claimed(run: Run, *, resume: bool) -> Iterator[Run]:
     """Lock this very folder, which must be empty or, to `resume`, hold a run. If training never starts, it is freed."""
     with contextlib.ExitStack() as stack:
-        _check_usable(run, resume)
+        check_usable(run, resume)
         if not take_lock(run, stack):
             raise InputError(f"{run} is in use by a run that is still going")
-        _check_usable(run, resume)  # another process may have been quicker
+        check_usable(run, resume)  # another process may have been quicker
         try:
             _check_room(run)
             _remove_scraps(run)
@@ -76,14 +76,15 @@ def copy_history(source: Run, run: Run) -> None:
     curves.write(run.curves_file, source.curves)
 
 
-def _check_usable(run: Run, resume: bool) -> None:
+def check_usable(run: Run, resume: bool, option: str = "--run_dir") -> None:
+    """`option` is the one with which a user chooses another folder."""
     if run.config_file.exists() and (run.lock_file.exists() or run.checkpoint.exists()):
         if not resume:
-            raise InputError(f"{run} already holds a run: continue it with --resume, or choose another --run_dir")
+            raise InputError(f"{run} already holds a run: continue it with --resume, or choose another {option}")
         return
     opening = _OPENING if run.lock_file.exists() else ()
     if run.path.exists() and not all(entry.name.startswith(opening) for entry in run.path.iterdir()):
-        raise InputError(f"{run} is not empty: choose another --run_dir")
+        raise InputError(f"{run} is not empty: choose another {option}")
 
 
 def _has_run_files(run: Run) -> bool:

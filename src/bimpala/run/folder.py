@@ -42,6 +42,7 @@ class Run:
         self.extra_checkpoints = self.path / "checkpoints" / "extra"  # those of a user's ModelCheckpoint
         self.history = self.path / "history"
         self.analyses = self.path / "analyses"
+        self.finished_file = self.path / "finished.json"  # a sweep writes it
         self.lock_file = self.path / ".lock"
         if check and not self.exists():
             raise InputError(f"{self} is not a run folder: it has no config.yaml, agent.safetensors or history")
@@ -64,6 +65,11 @@ class Run:
     def exists(self) -> bool:
         """Whether the folder holds any part of a run."""
         return any(part.exists() for part in (self.config_file, self.agent_file, self.checkpoint, self.history))
+
+    @property
+    def finished(self) -> bool:
+        """Whether a sweep has trained it to its end."""
+        return self.finished_file.exists()
 
     @property
     def config(self) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from bimpala.storage.plain import is_plain, plain
 
 #: Settings that do not decide what is learnt, beyond rounding: what is logged and saved, where, and on which machine.
 _INCIDENTAL = re.compile(
-    r"(format|only_in_python|checkpoint_seconds|threads|data\.workers|model\.compile"
+    r"(format|only_in_python|checkpoint_seconds|keep_agents|threads|data\.workers|model\.compile"
     r"|recorder|tape|held_out|spectra|attention_maps"
     r"|trainer\.(accelerator|deterministic|benchmark|default_root_dir|logger|enable_\w+|profiler|log_every_n_steps))"
     r"(\.|$)"
@@ -45,10 +45,10 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, 
     >>> differences({"optimizer.lr": 1, "threads": 1}, {"optimizer.lr": 2, "threads": 8})
     {'optimizer.lr': (1, 2)}
     """
-    return _changes(deciding(before), deciding(now))
+    return changes(deciding(before), deciding(now))
 
 
-def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
     """A setting that only one side names belongs to another class or release, or to a part that the other has off."""
     changed = {key: (before[key], now[key]) for key in before if key in now and not _same(before[key], now[key])}
     changed |= {key: (None, "on") for key in before if before[key] is None and _has_part(now, key)}
@@ -67,7 +67,7 @@ def _same(one: Any, other: Any) -> bool:
 
 def check_same(folder: object, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     """Refuse to resume under other settings: the checkpoint would silently win over some, and break on others."""
-    history = [key for key in _changes(before, now) if key.startswith(_HISTORY)]
+    history = [key for key in changes(before, now) if key.startswith(_HISTORY)]
     learning = [key for key in differences(before, now) if not _FREE_ON_RESUME.match(key)]
     if learning or history:
         key = [*learning, *history][0]

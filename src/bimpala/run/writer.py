@@ -19,7 +19,7 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from bimpala.errors import InputError, RunError, check_range
 from bimpala.hardware.devices import deterministic
 from bimpala.nn import save
-from bimpala.nn.file import FORMAT as AGENT_FORMAT
+from bimpala.nn.file import read_description, saved_weights
 from bimpala.run import curves, formats
 from bimpala.run.claim import claimed, claimed_in, copy_history
 from bimpala.run.folder import Run
@@ -27,7 +27,7 @@ from bimpala.run.progress import LevelsMet, progress_of
 from bimpala.run.settings import config_of, differences, flatten
 from bimpala.storage.files import check_format, write_bytes
 from bimpala.storage.paths import PathLike
-from bimpala.storage.tensors import fingerprint, read_tensors
+from bimpala.storage.tensors import fingerprint
 
 PARTIAL_CHECKPOINT = "the checkpoint was saved in the middle of an iteration, whose samples it does not hold"
 
@@ -79,6 +79,7 @@ class RunWriter(Checkpoint):
         run: A folder that the caller has claimed, and `config` its settings. By default the trainer's root folder,
             and the settings that its objects have.
         checkpoints: Without them, the first and the last agent are still saved.
+        keep_agents: Also keep the agent at this many evenly spaced steps.
     """
 
     def __init__(
@@ -88,8 +89,11 @@ class RunWriter(Checkpoint):
         *,
         seconds: float = 30,
         checkpoints: bool = True,
+        keep_agents: int | None = None,
     ) -> None:
         check_range("checkpoint_seconds", seconds, 0, 10**9)
+        check_range("keep_agents", keep_agents or 0, 0, 10_000)
+        self.keep_agents = keep_agents
         self.run = run
         self.config = config
         self.seconds = seconds
@@ -185,7 +189,7 @@ class RunWriter(Checkpoint):
                 f"{self.run} as `ckpt_path`; to start again, make a new Trainer"
             )
         same = self._ended.data is self._agent.rollouts and self._ended.weights == weights
-        if not (same and self.run.agent_file.exists() and _saved_agent(self.run)[1] == weights):
+        if not (same and self.run.agent_file.exists() and saved_weights(self.run.agent_file) == weights):
             raise InputError(
                 f"this trainer has already trained the run in {self.run}, and the weights or the data are no longer "
                 "that run's: make a new Trainer for a new run"
@@ -220,6 +224,9 @@ class RunWriter(Checkpoint):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._agent and trainer.is_global_zero:
             curves.append(run_of(trainer).curves_file, self._agent.env_steps, self._agent.reported)
+        if self._agent and self.keep_agents and self._whole_epoch and self._agent.is_due(self.keep_agents):
+            self._save_levels(trainer)
+            self._keep_agent(trainer)
         epochs = trainer.current_epoch + 1
         milestone = epochs.bit_count() == 1
         overdue = trainer.strategy.reduce_boolean_decision(time.monotonic() - self._clock >= self.seconds, all=False)
@@ -268,17 +275,11 @@ def _within(path: PathLike, root: Run) -> bool:
     return Path(path).resolve().is_relative_to(root.path.resolve())
 
 
-def _saved_agent(run: Run) -> tuple[int, str]:
-    """Its environment step, and the fingerprint of its weights."""
-    weights, about = read_tensors(run.agent_file, "agent file", AGENT_FORMAT)
-    return about["steps"], fingerprint(weights)
-
-
 def _continues(run: Run, steps: int, weights: str, config: dict[str, Any]) -> bool:
     """Whether training on from a checkpoint would only add to what a run has saved, and under its own settings."""
     if not (run.agent_file.exists() and run.config_file.exists()):
         return False
-    saved_steps, saved_weights = _saved_agent(run)
-    if saved_steps > steps or (saved_steps == steps and saved_weights != weights):
+    saved_steps = read_description(run.agent_file)["steps"]
+    if saved_steps > steps or (saved_steps == steps and saved_weights(run.agent_file) != weights):
         return False
     return not any(key.startswith(("data.", "model.")) for key in differences(run.settings, dict(flatten(config))))

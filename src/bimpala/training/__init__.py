@@ -1,5 +1,6 @@
-"""Training from a config: `fit`, which the command of that name calls too."""
+"""Training from a config: `fit` for one run, and `sweep` for several."""
 
 from bimpala.training.fitting import fit
+from bimpala.training.sweeping import Sweep, sweep
 
-__all__ = ["fit"]
+__all__ = ["Sweep", "fit", "sweep"]

@@ -1,7 +1,7 @@
 """Reading configs as people write them: by path or bundled name, and layered through `base`."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +20,16 @@ def bundled() -> dict[str, Path]:
     return {file.stem: file for file in sorted(BUNDLED.glob("*.yaml"))}
 
 
-def find(source: str, beside: Path = Path()) -> Path:
-    """The file that `source` names: a path (relative to `beside`), or else a bundled config."""
+def find(source: str, beside: Path = Path(), known: Mapping[str, Path] | None = None) -> Path:
+    """The file that `source` names: a path (relative to `beside`), or else a `known` name, by default a config's."""
+    known = known or bundled()
     for path in (beside / as_path(source), beside / as_path(f"{source}.yaml")):
         if path.is_file():
             return path
-    name = source.lower().removeprefix("configs/").removesuffix(".yaml")
-    if name not in bundled():
-        raise InputError(f"no config {source!r}: give a YAML file, or one of {', '.join(bundled())}")
-    return bundled()[name]
+    name = source.lower().removeprefix("configs/").removeprefix("sweeps/").removesuffix(".yaml")
+    if name not in known:
+        raise InputError(f"no config {source!r}: give a YAML file, or one of {', '.join(known)}")
+    return known[name]
 
 
 def layers(path: Path, above: tuple[Path, ...] = ()) -> list[dict[str, Any]]:
@@ -41,20 +42,22 @@ def layers(path: Path, above: tuple[Path, ...] = ()) -> list[dict[str, Any]]:
         del settings["format"]
     if unsaid := settings.get("only_in_python"):
         raise InputError(f"{path} cannot say all of its run, such as {unsaid[0]}: go on in Python, with `ckpt_path`")
+    if "sweep" in settings:
+        raise InputError(f"{path} is a sweep of several runs: give it to `bimpala sweep --config`")
     parts = settings.get("only_if", [])
     if not isinstance(parts, list) or not all(isinstance(p, dict) and isinstance(p.get("when"), dict) for p in parts):
         raise InputError(f"in {path}, only_if must be a list of settings, each with a `when: {{setting: value}}`")
-    settings = _located(settings, path.parent)
+    settings = located(settings, path.parent)
     base = settings.pop("base", None)
     return [*([] if base is None else layers(find(str(base), path.parent), (*above, path.resolve()))), settings]
 
 
-def _located(settings: Any, folder: Path, key: str = "") -> Any:
+def located(settings: Any, folder: Path, key: str = "") -> Any:
     """With each input that lies beside the config under its full path. Any other is in the working folder."""
     if isinstance(settings, dict):
-        return {name: _located(value, folder, str(name).rpartition(".")[2]) for name, value in settings.items()}
+        return {name: located(value, folder, str(name).rpartition(".")[2]) for name, value in settings.items()}
     if isinstance(settings, list):
-        return [_located(value, folder) for value in settings]
+        return [located(value, folder) for value in settings]
     if key not in _INPUTS or not isinstance(settings, str) or settings.lower() in bundled_agents():
         return settings
     beside = folder / as_path(settings)

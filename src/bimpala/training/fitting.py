@@ -6,12 +6,14 @@ import os
 import shlex
 import signal
 import sys
+import tempfile
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from jsonargparse import Namespace
 from lightning import Trainer
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import TensorBoardLogger
@@ -30,6 +32,7 @@ from bimpala.run.settings import check_same, flatten
 from bimpala.run.writer import PARTIAL_CHECKPOINT
 from bimpala.storage.files import check_format
 from bimpala.storage.paths import PathLike
+from bimpala.storage.tensors import fingerprint
 from bimpala.training import configs, stored
 from bimpala.training.ending import command, ending
 from bimpala.training.request import Overrides, Request, read_request
@@ -73,6 +76,10 @@ def fit(
     request = read_request(config, overrides, run_dir, resume, ckpt_path, start_from, allowed)
     if not request.layers and not any(word.startswith(("--model", "--help", "-h")) for word in request.words):
         raise InputError(f"give --config: a YAML file, or one of {', '.join(configs.bundled())}")
+    return train(request)
+
+
+def train(request: Request) -> Run:
     with _quiet(), contextlib.ExitStack() as stack:
         cli = FitCLI(request.layers, request.words)
         nodes = cli.config.trainer.num_nodes
@@ -92,6 +99,43 @@ def fit(
             cli.load_first_weights()
         _train(cli, cli.build_trainer(run, resumed_step), run, checkpoint)
     return run
+
+
+class Rehearsal(NamedTuple):
+    """What a run of PPO would begin with: its config, and a fingerprint of its weights."""
+
+    config: dict[str, Any]
+    weights: str
+
+
+class _Ready(Exception):
+    """Training was about to take its first step."""
+
+
+def rehearse(request: Request, on_cpu: bool) -> Rehearsal:
+    """Meet every refusal that comes before a run's first step, in a scratch folder and without the user's loggers."""
+
+    def stop(*_: object) -> None:
+        raise _Ready
+
+    with _quiet(), tempfile.TemporaryDirectory() as scratch:
+        cli = FitCLI(request.layers, request.words)
+        given = cli.config_init.trainer
+        if not isinstance(cli.model, PPO) or given.fast_dev_run:
+            raise InputError("a sweep needs runs of PPO that are saved")
+        devices = len(given.devices) if isinstance(given.devices, list) else given.devices
+        if given.num_nodes > 1 or str(devices) != "1":
+            raise InputError("each run of a sweep trains on one device")
+        given.logger = None
+        if on_cpu:  # the machine that submits the runs may have no GPU
+            given.update(Namespace(accelerator="cpu", devices=1))
+        cli.load_first_weights()
+        run = Run(scratch, check=False)
+        trainer = cli.build_trainer(run, None)
+        trainer.callbacks.append(LambdaCallback(on_train_start=stop))  # type: ignore[attr-defined]
+        with contextlib.suppress(_Ready):
+            _train(cli, trainer, run, None)
+    return Rehearsal(cli.settings, fingerprint(cli.model.network.state_dict()))
 
 
 def _claim(stack: contextlib.ExitStack, run: Run, request: Request, cli: FitCLI) -> None:

@@ -72,18 +72,18 @@ def read_request(
         run = run or Run.latest(logs)
     source = Run.holding(checkpoint) if checkpoint else None
     if start_from is not None:
-        layers = [*_starting_from(Run(start_from), allow_import), *layers]
+        layers = [*starting_from(Run(start_from), allow_import), *layers]
     elif source and not files:
         layers = [stored.settings_of(source, allow_import)]
     elif run and resume and not files:
         if not run.config_file.is_file():
             raise InputError(f"{run} holds no run to resume")
         layers = [stored.settings_of(run, allow_import)]
-    words = _words(overrides)
+    words = as_words(overrides)
     return Request([*_own_seed(layers, words), *layers], words, run, logs, resume, checkpoint, source)
 
 
-def _starting_from(run: Run, allow_import: Collection[str]) -> list[dict[str, Any]]:
+def starting_from(run: Run, allow_import: Collection[str]) -> list[dict[str, Any]]:
     """Settings for a new run with this one's weights. Its seed, its folder and where it was stopped are left out."""
     settings = stored.settings_of(run, allow_import)
     if "data.num_envs" not in run.settings:
@@ -95,15 +95,26 @@ def _starting_from(run: Run, allow_import: Collection[str]) -> list[dict[str, An
 
 def _own_seed(layers: list[dict[str, Any]], words: list[str]) -> list[dict[str, Any]]:
     """Unless a seed is given, trained weights get a new one. With their first they would meet the same levels."""
-    given = {key: value for layer in layers for key, value in flatten(layer)}
-    given |= dict(word.removeprefix("--").replace(".init_args", "").split("=", 1) for word in words if "=" in word)
-    weights = given.get("weights_from") or given.get("model.network.source")
-    if "seed_everything" in given or weights in (None, "null"):
+    given = as_given(layers, words)
+    if "seed_everything" in given or (weights := first_weights(given)) is None:
         return []
-    return [{"seed_everything": zlib.crc32(locate(str(weights)).read_bytes())}]
+    return [{"seed_everything": zlib.crc32(weights.read_bytes())}]
 
 
-def _words(overrides: Overrides) -> list[str]:
+def as_given(layers: list[dict[str, Any]], words: list[str]) -> dict[str, Any]:
+    """The flattened settings that these name, before they are parsed."""
+    given = {key: value for layer in layers for key, value in flatten(layer)}
+    typed = (word.removeprefix("--").replace(".init_args", "").split("=", 1) for word in words if "=" in word)
+    return given | dict(typed)
+
+
+def first_weights(settings: Mapping[str, Any]) -> Path | None:
+    """The file of the trained weights with which a run begins, if any."""
+    source = settings.get("weights_from") or settings.get("model.network.source")
+    return None if source in (None, "null") else locate(str(source))
+
+
+def as_words(overrides: Overrides) -> list[str]:
     words: list[str] = []
     for word in [_word(*item) for item in overrides.items()] if isinstance(overrides, Mapping) else overrides:
         if words and words[-1].startswith("--") and "=" not in words[-1] and not word.startswith("--"):

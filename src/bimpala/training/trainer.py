@@ -78,6 +78,7 @@ class FitCLI(LightningCLI):
         parser.add_argument("--total_steps", type=int | None, help="Environment steps to train for, under PPO.")
         parser.link_arguments("total_steps", "model.init_args.total_steps", lambda n: TOTAL_STEPS if n is None else n)
         parser.add_argument("--checkpoint_seconds", type=float, default=30.0, help="Time between checkpoints.")
+        parser.add_argument("--keep_agents", type=int | None, help="Also keep the agent at this many even steps.")
         parser.add_argument("--weights_from", type=str | None, help="An agent whose weights the network begins with.")
         parser.add_argument("--threads", type=int | None, help="Torch's CPU threads (default: 1 beside a GPU).")
         for key, kind in CALLBACKS.items():
@@ -163,7 +164,7 @@ class FitCLI(LightningCLI):
             raise InputError(f"the strategy {given.strategy} is not supported: use ddp")
         if not given.fast_dev_run:
             saving = {"seconds": self.config.checkpoint_seconds, "checkpoints": given.enable_checkpointing is not False}
-            callbacks.append(RunWriter(run, self.settings, **saving))
+            callbacks.append(RunWriter(run, self.settings, keep_agents=self.config.keep_agents, **saving))
             options["enable_checkpointing"] = True
         for callback in callbacks:
             if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:
