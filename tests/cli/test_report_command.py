@@ -1,10 +1,14 @@
 import shutil
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from pages import text_of
 
 import bimpala
+from bimpala.analyses import ablate
+from bimpala.report import page
 
 pytestmark = pytest.mark.usefixtures("blank_figures")
 
@@ -13,20 +17,19 @@ SHORT = ("--level", 0, "--max_steps", 2)
 
 def test_complete_runs_what_is_missing_and_the_page_then_holds_it(cli, small_run, monkeypatch):
     shutil.copy(small_run / "agent.safetensors", "mine.safetensors")
-    ablate, asked = bimpala.analyses.ablate, []
+    asked = []
 
-    def only_ablations(command, agent, **options):
+    def only_a_small_ablation(command, agent, **options):
         asked.append(command)
         if options.get("basis") == "actions":
             ablate(agent, levels=2, max_steps=2, keep=[1], **options)
 
-    for command in ("probe", "decompose", "ablate", "explain"):
-        monkeypatch.setattr(bimpala.analyses, command, partial(only_ablations, command))
+    monkeypatch.setattr(page, "catalogue", SimpleNamespace(function=lambda name: partial(only_a_small_ablation, name)))
     result = cli.json("report", "mine.safetensors", *SHORT, "--complete")
     assert asked == ["probe", "decompose", "ablate", "ablate", "explain"]
-    assert result["analyses"] == ["ablate-actions"]
+    (shown,) = result["analyses"]
+    assert shown.startswith("ablate-actions") and shown in text_of("report.html")
     assert "bimpala ablate mine.safetensors --basis channels" in result["missing"]
-    assert "The top k eigenvectors of each action" in Path("report.html").read_text()
     assert result["bytes"] == Path("report.html").stat().st_size
 
 

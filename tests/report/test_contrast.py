@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from bimpala.report.retraining.choice import shared_trait
-from bimpala.report.retraining.contrast import contrast
+from bimpala.report.contrast import contrast
 
 LEVELS = np.arange(200)
 
@@ -38,10 +37,3 @@ def test_the_interval_has_its_closed_form():
     assert (found.before, found.after, found.change.mean) == (0, 3.5, 3.5)
     assert found.change.high == pytest.approx(3.5 + np.hypot(over_levels, over_seeds), rel=1e-5)
     assert contrast(before, np.ones((2, 4)), np.arange(4), (0, 1)).sign == 1
-
-
-def test_listed_levels_share_a_trait_only_beyond_chance():
-    random = np.random.default_rng(0)
-    facts = {"size": random.choice([3, 5, 7], 200), "corner": random.random(200) < 0.9, "x": random.normal(size=200)}
-    assert str(shared_trait(facts, ~facts["corner"] | (LEVELS < 5))) == "corner == False"
-    assert sum(shared_trait(facts, random.permutation(LEVELS) < 20) is not None for _ in range(50)) <= 1

@@ -2,14 +2,14 @@
 
 import numpy as np
 import pytest
+from pages import macros, words_of
 
 from bimpala.analyses.subject import Subject
 from bimpala.envs import Episode, Gymnasium, ProcGen, play
 from bimpala.envs.actions import MOVES
 from bimpala.envs.procgen import GAMES
-from bimpala.report import games
 from bimpala.report.episodes import passing_by, telling_levels
-from bimpala.report.examination import examine
+from bimpala.report.examination import Examination, run_test
 
 
 @pytest.fixture
@@ -18,18 +18,13 @@ def subject(quickstart_run):
 
 
 def test_it_opens_on_failures_of_the_kind_that_was_asked_about(subject):
-    examination, skipped = examine(subject, 12, 0, "size == 7", [])
+    examination = Examination(subject.env, 20, 0, run_test(subject, 20, 0), run_test(subject, 20, 0, "size == 7"))
     levels = telling_levels(subject.agent, examination, 20)
     episodes = play(subject.agent, levels, max_steps=20)
-    assert not skipped and len(set(levels)) == 4
+    assert len(set(levels)) == 4
     assert subject.env.facts(levels[:3])["size"] == [7, 7, 7]
     assert [episode.solved for episode in episodes] == [False, False, True, True]
     assert min(len(episode.actions) for episode in episodes) > 1
-
-
-def test_a_kind_that_no_level_has_is_left_out_and_not_fatal(subject):
-    examination, skipped = examine(subject, 2, 0, "colour == 1", [])
-    assert examination.asked is None and "colour" in skipped["play on levels where colour == 1"]
 
 
 def test_a_mouse_passes_the_cheese_by_if_it_comes_nearer_and_draws_away():
@@ -45,12 +40,15 @@ def test_a_mouse_passes_the_cheese_by_if_it_comes_nearer_and_draws_away():
 
 
 def test_every_game_is_described_with_its_actions():
-    assert all(game in games.describe(ProcGen(game)) for game in GAMES)
-    assert games.describe(ProcGen("maze")).endswith("left, down, up, right and stay.")
-    cart = games.describe(Gymnasium("CartPole-v1"))
-    assert "0 is “Push cart to the left” and 1 is “Push cart to the right”" in cart and "http" not in cart
+    def described(env):
+        return words_of(macros("game.html", env).describe())
+
+    assert all(game in described(ProcGen(game)) for game in GAMES)
+    assert all(move in described(ProcGen("maze")) for move in MOVES)
+    cart = described(Gymnasium("CartPole-v1"))
+    assert "Push cart to the left" in cart and "http" not in cart
 
 
 def test_every_fact_of_the_maze_is_explained():
     env = ProcGen("maze")
-    assert all(games.explain_facts(env, f"where {fact} <= 3").startswith(f"“{fact}” is") for fact in env.facts([0]))
+    assert all(fact in macros("game.html", env).explain_facts(f"where {fact} &lt;= 3") for fact in env.facts([0]))

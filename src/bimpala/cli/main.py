@@ -56,7 +56,7 @@ def _dispatch(argv: list[str]) -> None:
     if name == "fit":
         return run_fit(argv[1:])
     with lasting_imports():
-        function = bimpala.report.write_report if name == "report" else catalogue.function(name)
+        function = bimpala.report.report if name == "report" else catalogue.function(name)
     options = vars(parser_for(name, function).parse_args(argv[1:]))
     as_json = options.pop("json")
     with contextlib.redirect_stdout(sys.stderr):  # stdout carries the result alone, whatever a library prints

@@ -46,6 +46,12 @@ class Request:
     groups: Sequence[Group]
     behaviours: Mapping[str, Behaviour]
 
+    def settings(self) -> dict[str, object]:
+        """All that tells this page from another of the same agent."""
+        chosen = {name: getattr(self, name) for name in ("levels", "max_steps", "seed", "replay")}
+        retrained = [run.weights for group in self.groups for run in group.members]
+        return chosen | {"home": str(self.home.resolve()), "retrained": retrained, "behaviours": list(self.behaviours)}
+
     def viewed_steps(self, subject: Subject) -> int:
         return self.max_steps or min(subject.step_limit(), VIEWED_STEPS)
 

@@ -1,7 +1,6 @@
 """The command `report`: one HTML file that holds its own pictures, data, style and script."""
 
 import os
-import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,12 +15,10 @@ from bimpala.report.contents import Request, gather
 from bimpala.report.rendering import render
 from bimpala.report.retraining import compared_behaviour, read_groups
 from bimpala.report.saved import missing, read_cards
+from bimpala.report.saving import check_place, save_page
 from bimpala.report.viewer import viewer_data
-from bimpala.storage.files import check_writable, write_bytes
 from bimpala.storage.paths import PathLike, as_path
 from bimpala.storage.plain import plain
-
-_OUR_PAGE = re.compile(r" · bimpala report</title>.*<footer[^>]*>bimpala \S+ · weights (\w+) ", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -33,7 +30,7 @@ class Report(Shown):
         analyses: The folders of the saved analyses that it shows.
         missing: The commands that would add the rest.
         skipped: What was found but left out, and why.
-        moved: If another agent's page was at `path`, where that is now.
+        moved: If another page was at `path`, where that is now.
     """
 
     path: Path
@@ -55,7 +52,7 @@ class Report(Shown):
             yield "Not in the page yet (--complete runs them all):"
             yield from (f"  {line}" for line in self.missing)
         if self.moved:
-            yield f"The page of another agent that was in {self.path} is now {self.moved}."
+            yield f"The other page that was in {self.path} is now {self.moved}."
         training = f", {self.training_frames:,} training frames" if self.training_frames else ""
         counts = f"{self.frames:,} steps of play{training}, saved analyses: {len(self.analyses)}"
         yield f"Wrote {self.path} ({self.path.stat().st_size / 1e6:.1f} MB): {counts}."
@@ -90,7 +87,7 @@ def write_report(
 
     Args:
         agent: Anything that `load` takes, or a network. A run folder adds its learning curves and training frames.
-        out: The page. An earlier page of the same agent is written again, and one of another agent is renamed.
+        out: The page. An earlier one of the same agent and options is brought up to date, and any other is renamed.
         levels: The levels that the viewer shows, at most 32. By default four telling ones, with failures among them.
         max_steps: The steps that each level is allowed. By default as in `evaluate`, and the viewer shows the first 64.
         seed: For sampling the actions.
@@ -112,7 +109,7 @@ def write_report(
         raise InputError(f"there is no folder of analyses at {analyses}")
     subject = Subject.open(agent, **options)
     path = as_path(out)
-    _earlier_page_goes_to(path, subject.weights)  # refuses before the long work
+    check_place(path)
     request = Request(
         levels=None if levels is None else [int(level) for level in levels],
         max_steps=max_steps,
@@ -129,7 +126,7 @@ def write_report(
 
     contents = gather(subject, request)
     viewer = viewer_data(contents)
-    moved = _save(path, render(contents, viewer), subject.weights)
+    moved = save_page(path, render(contents, viewer), subject.about | request.settings())
     return Report(
         path=path,
         frames=sum(map(len, contents.walk.steps)),
@@ -146,35 +143,3 @@ def _run_missing(agent: Source, subject: Subject, loading: dict[str, Any]) -> No
     for kind, settings in missing(subject, cards).items():
         print(f"Running {kind}", file=sys.stderr)
         catalogue.function(kind.split()[0])(agent, **settings, **loading)
-
-
-def _save(path: Path, html: str, weights: str) -> Path | None:
-    """Write the page, and return where another agent's went, if one was in the way."""
-    moved = _earlier_page_goes_to(path, weights)
-    if moved:
-        write_bytes(moved, path.read_bytes())
-    write_bytes(path, html.encode(errors="replace"))
-    return moved
-
-
-def _earlier_page_goes_to(path: Path, weights: str) -> Path | None:
-    """None if the path is free, or holds a page of these weights. Any file that is not our page is refused."""
-    if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
-        raise InputError(f"the report is one page: name a file that ends in .html, not {path}")
-    check_writable(path.parent, "--out")
-    if not os.path.lexists(path):
-        return None
-    theirs = _weights_in(path)
-    if theirs == weights:
-        return None
-    if theirs is None:
-        raise InputError(f"{path} is not a report, and is never replaced: move it, or choose another --out")
-    aside = path.with_stem(f"{path.stem}-{theirs[:8]}")
-    if os.path.lexists(aside) and _weights_in(aside) != theirs:
-        raise InputError(f"{path} is another agent's report, and {aside} is taken: choose another --out")
-    return aside
-
-
-def _weights_in(page: Path) -> str | None:
-    found = _OUR_PAGE.search(page.read_bytes().decode(errors="replace")) if page.is_file() else None
-    return found[1] if found else None
