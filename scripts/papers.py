@@ -15,11 +15,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+from drawings.diagrams import plot_architecture, plot_derivation
+
 from bimpala import Agent, InputError, load
 from bimpala.errors import choice
 from bimpala.storage.files import atomic, write_bytes
 from bimpala.storage.tensors import fingerprint
-from bimpala.viz.diagrams import plot_architecture, plot_derivation
 
 #: Each figure's step, its file in that step's folder, and what it shows. Training the grid is slowest, so it is last.
 FIGURES = {

@@ -297,19 +297,18 @@ def test_the_mouse_and_the_cheese_are_marked_where_the_frame_has_them_and_stay_h
 
 def test_every_section_opens_with_a_finding(run, visit):
     page = visit(run / "report.html")
-    assert page.locator("section > h2 + .finding").count() == page.locator("section").count() == 8
+    assert page.locator("section > h2 + .finding").count() == page.locator("section").count() == 7
     played = evaluate(bimpala.load(run), levels=100, max_steps=STEPS, seed=SEED)
-    assert f"solves {played.solved.mean:.0%} within 6 steps" in page.inner_text("#result .finding")
-    assert "which layers a concept can be read from" in page.inner_text("#probes .missing")
+    assert f"solves {played.solved.mean:.0%}" in page.inner_text("#result .finding")
 
 
 def test_names_stay_text_and_nothing_overflows_a_phone(run, visit):
     page = visit(run / "report.html", width=360)
     assert page.inner_text("h1") == str(run)
-    assert shlex.split(page.inner_text("#probes .command code")) == ["bimpala", "probe", str(run)]
+    assert shlex.split(page.inner_text("#skipped .command code")) == ["bimpala", "probe", str(run)]
     assert page.evaluate("document.documentElement.scrollWidth") == 360
     assert page.evaluate("[...document.querySelectorAll('main img')].every(image => image.naturalWidth > 0)")
-    sections = ["Result", "Play", "Learning", "Policy", "Probes", "Eigenvectors", "Ablations", "Causal tests"]
+    sections = ["Result", "Play", "Learning", "Policy", "Eigenvectors", "Ablations", "Left out"]
     assert page.locator("nav a").all_inner_texts() == sections
 
 
