@@ -18,7 +18,6 @@ import numpy as np
 import pandas as pd
 import torch
 import yaml
-from bimpala.ppo.loss import ppo_loss
 from drawings.misgeneralisation import plot_over_training, plot_story
 from scipy.stats import mannwhitneyu, spearmanr
 from studies import Study
@@ -34,6 +33,7 @@ from bimpala.envs import ProcGen
 from bimpala.envs.base import HELD_OUT
 from bimpala.envs.behaviours import Corner
 from bimpala.hardware.cores import usable_cores
+from bimpala.ppo.loss import ppo_loss
 from bimpala.results import intervals
 from bimpala.storage.files import atomic, write_bytes
 from bimpala.storage.paths import as_path
