@@ -1,6 +1,6 @@
 """How long an analysis of a saved agent takes to start, as a ratio of CPU time to that of importing torch.
 
-    python benchmarks/start_up.py
+python benchmarks/start_up.py
 """
 
 import resource

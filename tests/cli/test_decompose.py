@@ -15,16 +15,16 @@ SITE = "stage0.block0.gate"
 @pytest.mark.slow
 def test_an_action_is_decomposed_drawn_and_saved(cli, quickstart_run):
     agent = bimpala.load(quickstart_run)
-    drawn = ("--levels", 2, "--top", 1, "--step", 1, "--connections")
+    drawn = ("--levels", 2, "--top", 1, "--step", 1)
     data = cli.json("decompose", quickstart_run, "--action", "Left", "--centred", *drawn, "--out", "o")
     rows = agent.logits.weight.detach().double()
     expected = eigen.decompose(agent, "fc", rows[0] - rows.mean(dim=0))
     assert data["values"] == pytest.approx(expected.values.tolist())
-    assert 0 < data["residual"] < 1e-5 and data["frames"] == "game" and len(data["connections"]) == 7
+    assert 0 < data["residual"] < 1e-5 and data["frames"] == "game"
     folder = Path("o")
     assert json.loads((folder / "result.json").read_text()) == {"format": 2, **data}
     assert data["weights"] == fingerprint(agent.state_dict())
-    pictures = {"spectra", "filters", "activations", "top_frames", "connections"}
+    pictures = {"spectra", "filters", "top_frames"}
     assert {file.stem for file in folder.glob("*.png")} == pictures
     torch.testing.assert_close(load_file(folder / "spectrum.safetensors")["filters"], expected.filters)
 
@@ -40,7 +40,7 @@ def test_without_a_game_the_weights_are_still_read_and_the_noise_is_named(cli):
         assert "file [b]u.csv" in text and "frames of noise" in text and "filters.png, spectra.png, result.json" in text
         assert f"{length * eigen.decompose(agent, SITE, channel=1).values[0]:+.4g}" in text
     assert len(list(Path("analyses").glob("*/*/result.json"))) == 2
-    for unused in ("--level=3", "--step=0", "--connections", "--start_level=3"):
+    for unused in ("--level=3", "--step=0", "--start_level=3"):
         assert "has no ProcGen game" in cli.refusal(*asked, unused)
 
 

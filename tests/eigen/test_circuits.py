@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from bimpala import Agent, eigen
-from bimpala.eigen.circuits.finding import pixel_maps
+from bimpala.eigen.circuits.finding import activation_maps, pixel_maps
 from bimpala.errors import InputError
 from bimpala.nn import MLP, GatedConv2d, GatedLinear, Impala, wrap
 
@@ -45,8 +45,23 @@ class Own(nn.Module):
         return torch.distributions.Categorical(logits=self.actor(hidden)), self.critic(hidden)
 
 
-def own(*middle, axes=(0, 3, 1, 2)):
-    return wrap(Own(*middle), prepare=lambda frames: frames.permute(axes) / 255)
+def own(*middle, prepare=lambda x: x):
+    return wrap(Own(*middle), prepare=lambda frames: prepare(frames.permute(0, 3, 1, 2) / 255))
+
+
+class Applying(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def trained(norm):
+    for tensor in norm.state_dict().values():
+        tensor.copy_(torch.rand(tensor.shape) + 0.5)
+    return norm
 
 
 NETWORKS = {
@@ -58,6 +73,13 @@ NETWORKS = {
     "impala": lambda: Impala(channels=(2, 3, 3), hidden=8, actions=4),
     "a user's": lambda: own(nn.Conv2d(2, 2, 3, padding=1)),
     "a user's, with a gate": lambda: own(GatedConv2d(2, 2, bias=True)),
+    "group and batch norm": lambda: own(trained(nn.GroupNorm(2, 2)), trained(nn.BatchNorm2d(2))).eval(),
+    "layer and RMS norm": lambda: own(trained(nn.LayerNorm([2, 8, 8])), trained(nn.RMSNorm(8))),
+    "a division": lambda: own(Applying(lambda x: (x - x.mean(1, True)) / (x.std((1, 2, 3), keepdim=True) + 1))),
+    "an inverse": lambda: own(
+        Applying(lambda x: F.normalize(x * (1 / (1 + x.norm(dim=1, keepdim=True))) - x.mean(1, True)))
+    ),
+    "a constant channel": lambda: own(prepare=lambda x: torch.cat([x[:, :2], torch.ones_like(x[:, 2:])], dim=1)),
 }
 
 
@@ -225,8 +247,8 @@ def test_top_frames_are_where_a_filter_fires():
     others = torch.stack([frame // 2, 0 * frame, frame.roll(8, 0)])
     name = "stage0.block1/1.0@0,4"
     peaks = eigen.circuit(agent, frame, nodes=2).top_frames([name], others, count=2)[name]
-    assert (peaks.indices.tolist(), peaks.places.tolist()) == ([2, 0], [[2, 4], [0, 4]])
-    assert peaks.values.tolist() == pytest.approx([1, 0.25], rel=0.02)
+    assert (peaks.indices[0].tolist(), peaks.positions[0].tolist()) == ([2, 0], [[2, 4], [0, 4]])
+    assert peaks.activations[0].tolist() == pytest.approx([1, 0.25], rel=0.02)
 
 
 def test_a_mean_circuit_is_the_mean_of_its_frames_and_its_test_is_an_edit_of_the_weights():
@@ -270,6 +292,27 @@ def test_each_frames_map_is_that_of_its_own_action():
     torch.testing.assert_close(pixel_maps(agent, frames, actions), torch.stack(each).float(), rtol=1e-3, atol=1e-8)
 
 
+def test_a_pixel_gets_its_own_part_wherever_the_network_moves_it():
+    agent, frame = (
+        own(prepare=lambda x: x[:, :, 3:35, 20:52].flip(3).repeat_interleave(2, 2).repeat_interleave(2, 3)),
+        noise(),
+    )
+    pixels = frame.float().requires_grad_()
+    (gradient,) = torch.autograd.grad(agent(pixels)[1].sum(), pixels)  # with only ReLUs, nothing needs holding
+    found = eigen.circuit(agent, frame[0], action="value", nodes=2)
+    torch.testing.assert_close(found.pixels.float(), (pixels * gradient).detach()[0].sum(dim=2))
+    assert found.centre("body.0", (1, 2)) == pytest.approx((41.5, 8.5), abs=0.3)
+
+
+@pytest.mark.parametrize("readout", ["flatten", "mean", "max"])
+def test_the_pixels_of_an_eigenvector_add_up_to_its_activation(readout):
+    agent, frames = Agent(**PATCHES, readout=readout, normalise=True).double(), noise()
+    nn.init.zeros_(agent.stem.bias)
+    top = eigen.decompose(agent, "fc", "value").top(3)
+    maps = activation_maps(agent, "fc", top, frames[0])
+    torch.testing.assert_close(maps.sum(dim=(1, 2)), top.activations(eigen.layer_input(agent, "fc", frames))[0])
+
+
 def test_a_head_of_zeros_has_an_empty_circuit():
     agent = Agent(**PATCHES)
     nn.init.zeros_(agent.logits.weight)
@@ -292,8 +335,10 @@ def twice():
     [
         (lambda: Agent(**PATCHES, gate="gelu"), "gelu gate"),
         (lambda: own(nn.Tanh()), "account for"),
-        (lambda: own(nn.GroupNorm(1, 2)), "account for"),
-        (lambda: own(axes=(0, 3, 2, 1)), "moves or mixes"),
+        (lambda: own(nn.Softmax(1)), "account for"),
+        (lambda: own(prepare=lambda x: x.transpose(2, 3)), "turns, resizes or mixes"),
+        (lambda: own(prepare=lambda x: F.avg_pool2d(x, 3, 1, 1)), "mixes a frame's pixels"),
+        (lambda: own(prepare=lambda x: x - x.mean(dim=(2, 3), keepdim=True)), "mixes a frame's pixels"),
         (lambda: own(Clipped(2, 2)), "not the sum of its eigenfilters"),
         (twice, "more than once"),
         (lambda: own(nn.Flatten(2), GatedLinear(64, 64)), "neither a batch of vectors"),

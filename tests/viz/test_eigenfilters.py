@@ -3,7 +3,6 @@ import pytest
 import torch
 
 from bimpala import Agent, eigen
-from bimpala.viz.connections import plot_connections
 from bimpala.viz.eigenfilters import plot_activations, plot_filters, plot_responses, plot_spectra
 from bimpala.viz.png import panels, png
 
@@ -73,9 +72,3 @@ def test_crops_are_centred_where_a_filter_is_most_positive_and_most_negative(age
     assert len(boxes) == 3
     for axis, (left, _, width, *_) in zip(figure.axes, boxes, strict=True):
         assert left <= axis.bbox.x0 < axis.bbox.x1 <= left + width < axis.bbox.x1 + 60
-
-
-def test_the_bars_of_each_connection_sum_to_its_total(agent, frames):
-    splits = eigen.trace(agent, "fc", "value", frames[0])
-    for axis, split in zip(plot_connections(splits, frames[0], count=2).axes[:14:2], splits, strict=True):
-        assert sum(bar.get_width() for bar in axis.patches) == pytest.approx(split.total, abs=1e-6)

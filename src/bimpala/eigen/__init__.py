@@ -4,7 +4,6 @@ from bimpala.eigen.ablation import Ablation, ablate
 from bimpala.eigen.activations import TopFrames, layer_input, residual, top_frames
 from bimpala.eigen.circuits.finding import circuit, mean_circuit
 from bimpala.eigen.circuits.result import Circuit
-from bimpala.eigen.connections import Split, split, trace
 from bimpala.eigen.directions import action_weights, as_direction
 from bimpala.eigen.edits import keep, remove, truncate
 from bimpala.eigen.forms import interaction_tensor, quadratic_form
@@ -17,7 +16,6 @@ __all__ = [
     "Circuit",
     "LayerSpectrum",
     "Spectrum",
-    "Split",
     "TopFrames",
     "ablate",
     "action_weights",
@@ -33,8 +31,6 @@ __all__ = [
     "quadratic_form",
     "remove",
     "residual",
-    "split",
     "top_frames",
-    "trace",
     "truncate",
 ]

@@ -1,6 +1,7 @@
 """Eigenfilters on real inputs."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +11,10 @@ from torch import Tensor, nn
 
 from bimpala.display.progress import progress
 from bimpala.eigen.directions import Direction, as_direction
-from bimpala.eigen.layers import as_float64, find_gate
+from bimpala.eigen.layers import as_float64, as_maps, find_gate
 from bimpala.eigen.spectrum import Spectrum, decompose
 from bimpala.envs.geometry import WHOLE_FRAME, Geometry, geometry_of
-from bimpala.errors import InputError, check_range
+from bimpala.errors import InputError, integer
 from bimpala.policies.contract import evaluating
 
 _BATCH = 32
@@ -36,6 +37,30 @@ class TopFrames:
     positions: Int[Tensor, "term rank 2"]
     grid: tuple[int, int]
     geometry: Geometry = WHOLE_FRAME
+
+    @classmethod
+    def among(
+        cls, batches: Iterable[Float[Tensor, "batch term h w"]], count: int, sign: int, geometry: Geometry
+    ) -> "TopFrames":
+        """The `count` highest peaks of each term's maps. `sign` is as for `top_frames`."""
+
+        def size(activations: Tensor) -> Tensor:
+            return activations * sign if sign else activations.abs()
+
+        count = integer("count", count, 1, math.inf)
+        peaks = []
+        places = []
+        for maps in batches:
+            height, width = maps.shape[2:]
+            places.append(size(maps).flatten(2).argmax(dim=2))
+            peaks.append(maps.flatten(2).gather(2, places[-1][..., None])[..., 0])
+        if not peaks:
+            raise InputError("there are no frames")
+        peak = torch.cat(peaks).T
+        best = size(peak).argsort(dim=1, descending=True, stable=True)[:, :count]
+        place = torch.cat(places).T.gather(1, best)
+        positions = torch.stack([place // width, place % width], dim=2)
+        return cls(best, peak.gather(1, best), positions, (height, width), geometry)
 
 
 def layer_input(model: nn.Module, site: str, frames: Any) -> Float[Tensor, "batch ..."]:
@@ -92,24 +117,10 @@ def top_frames(
         count: How many to find for each eigenfilter.
         sign: 1 for the most positive activations, -1 for the most negative, and 0 for the largest in size.
     """
-
-    def size(activations: Tensor) -> Tensor:
-        return activations * sign if sign else activations.abs()
-
-    check_range("count", count, 1, 10**9)
     if spectrum.values.ndim != 1:
         raise InputError("top_frames takes the spectrum of one direction: index the batch")
-    peaks, places = [], []
-    for x in _inputs(model, site, frames):
-        height, width = x.shape[2:] or (1, 1)
-        maps = spectrum.activations(x).reshape(len(x), -1, height * width)
-        places.append(size(maps).argmax(dim=2))
-        peaks.append(maps.gather(2, places[-1][..., None])[..., 0])
-    peak, place = torch.cat(peaks).T, torch.cat(places).T
-    best = size(peak).argsort(dim=1, descending=True, stable=True)[:, :count]
-    place = place.gather(1, best)
-    positions = torch.stack([place // width, place % width], dim=2)
-    return TopFrames(best, peak.gather(1, best), positions, (height, width), geometry_of(model))
+    maps = (as_maps(spectrum.activations(x)) for x in _inputs(model, site, frames))
+    return TopFrames.among(maps, count, sign, geometry_of(model))
 
 
 def _inputs(model: nn.Module, site: str, frames: Any) -> Iterator[Float[Tensor, "batch ..."]]:

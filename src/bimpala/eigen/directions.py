@@ -112,11 +112,9 @@ def _head(agent: nn.Module, name: str) -> Float[Tensor, "row hidden"]:
 
 
 def _head_direction(agent: nn.Module, site: str, name: str, centred: bool) -> Float[Tensor, " hidden"]:
-    if site != last_gate(agent):
-        raise InputError(
-            f"{name!r} is no direction at {site or 'this layer'}: actions and the value read only fc linearly, "
-            "so choose fc, or give a channel or a vector"
-        )
+    if site != (last := last_gate(agent)):
+        why = f"actions and the value read only {last} linearly" if last else "no linear head reads a gate directly"
+        raise InputError(f"{name!r} is no direction at {site or 'this layer'}, since {why}: give a channel or a vector")
     if name.strip().lower() == "value":
         if centred:
             raise InputError("only an action's direction can be centred, not the value's")

@@ -18,6 +18,7 @@ from bimpala.eigen.spectrum import Spectrum, decompose
 from bimpala.errors import InputError, check_range, choice
 from bimpala.nn import Gate, GatedConv2d
 from bimpala.nn.gates import Edit
+from bimpala.nn.sites import Network, lacks
 from bimpala.policies.contract import copy_network
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -120,13 +121,15 @@ def _action_basis(model: nn.Module, site: str, centred: bool) -> tuple[Tensor, T
     """Each logit's direction, and how to write to it without changing another logit or the value."""
     rows = range(len(action_weights(model, 0)))
     directions = torch.stack([as_direction(model, site, action=row, centred=centred) for row in rows])
-    heads: list[str | int] = [*rows, "value"] if isinstance(getattr(model, "value", None), nn.Linear) else [*rows]
+    heads: list[str | int] = [*rows] if lacks(model, "value") else [*rows, "value"]
     readings = torch.stack([as_direction(model, site, action=head) for head in heads])
     return directions, _writes(readings)[:, : len(rows)]
 
 
 def _convolutions(model: nn.Module) -> list[str]:
-    return [name for name, module in model.named_modules() if isinstance(module, GatedConv2d)]
+    """The gated ones, in the order in which they run if the model has sites."""
+    declared = [name for name, module in model.named_modules() if isinstance(module, GatedConv2d)]
+    return [site for site in model.sites if site in declared] if isinstance(model, Network) else declared
 
 
 def _chosen_sites(model: nn.Module, basis: str, sites: str | Sequence[str] | None) -> list[str]:

@@ -44,7 +44,6 @@ class LayerSpectrum(Result, Spectrum):
         inputs: An MLP's names for its inputs.
         eigenvectors: An MLP's top eigenvectors over those inputs, in their own units.
         constants: What each of those adds before it is squared. The JSON calls them `offsets`.
-        connections: If they were asked for, the `Split.record` of each step of a `trace`.
         weights: The agent's fingerprint.
         drawings: The figures, which need the agent and its frames.
     """
@@ -64,7 +63,6 @@ class LayerSpectrum(Result, Spectrum):
     inputs: list[str] | None = None
     eigenvectors: list[list[float]] | None = None
     constants: list[float] | None = None
-    connections: list[dict[str, Any]] = field(default_factory=list, repr=False)
     weights: str
     drawings: Figures = field(default_factory=dict, repr=False, metadata=UNSAVED)
 

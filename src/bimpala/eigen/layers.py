@@ -79,6 +79,11 @@ def as_float64(tensor: Tensor) -> Tensor:
     return tensor.detach().cpu().double()
 
 
+def as_maps(values: Float[Tensor, "batch channel ..."]) -> Float[Tensor, "batch channel h w"]:
+    """A fully connected layer has one place."""
+    return values[..., None, None] if values.ndim == 2 else values
+
+
 def check_size(what: str, numbers: int) -> None:
     if numbers > MAX_NUMBERS:
         raise InputError(f"{what} would hold {numbers:,} numbers; the limit is {MAX_NUMBERS:,}")

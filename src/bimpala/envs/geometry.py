@@ -1,17 +1,26 @@
 """Where the entries of an agent's feature maps lie in the frame."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
 
 from bimpala.errors import InputError, check_range
+from bimpala.policies.places import Line, map_lines
 
 Landmarks = dict[str, tuple[float, float]]  # where things are in a frame: column and row, with pixel i centred on i
+UNPLACED = "the network turns, resizes or mixes its frames or maps, other than by convolutions and pools"
 
 
 @dataclass(frozen=True)
 class Geometry:
     """An agent reads the central `crop` × `crop` pixels, in patches of `stride`. Each pool then halves its maps.
+
+    For any other network, `geometry_of` measures the `rows` and `columns` of its maps, and the central square that
+    holds all that it sees. If its maps lie on no grid over the frame, they are not `placed`.
 
     >>> small = Geometry(crop=28, stride=4)
     >>> small.sides, small.centres(7), small.centres(2), Geometry().centres(16)
@@ -21,6 +30,9 @@ class Geometry:
     crop: int = 64
     stride: int = 1
     stages: int = 3
+    rows: tuple[Line, ...] = field(default=(), repr=False)
+    columns: tuple[Line, ...] = field(default=(), repr=False)
+    placed: bool = True
 
     def __post_init__(self) -> None:
         check_range("stride", self.stride, 1, 16)
@@ -39,35 +51,74 @@ class Geometry:
         stem = self.crop // self.stride
         return stem, *(-(-stem // 2 ** (stage + (self.stride == 1))) for stage in range(self.stages))
 
-    def centres(self, side: int) -> tuple[float, float]:
-        """The pixel on which a map's first row or column is centred, and the pixels from each to the next.
+    def centres(self, side: int, across: bool = False) -> tuple[float, float]:
+        """The pixel on which a map's first row, or column `across`, is centred, and the pixels to the next.
 
-        The pools are padded, so every map has the stem's first centre.
+        An agent's pools are padded, so every map has the stem's first centre.
         """
+        if self.rows:
+            return _measured_centres(self.columns if across else self.rows, side)
         stem = self.sides[0]
         steps = [self.stride * 2**pools for pools in range(self.stages + 1) if -(-stem // 2**pools) == side]
         return self.margin + (self.stride - 1) / 2, steps[0] if steps else self.crop / side
 
-    def edges(self, side: int) -> tuple[float, float]:
-        """Where a map begins and ends, with pixel i centred on i."""
-        first, step = self.centres(side)
-        return first - step / 2, first + (side - 0.5) * step
+    def centre(self, place: Sequence[int], shape: Sequence[int]) -> tuple[float, float]:
+        """The column and row of the pixel on which a map's cell, given as (row, column), is centred."""
+        top, height = self.centres(shape[0])
+        left, width = self.centres(shape[1], across=True)
+        return left + place[1] * width, top + place[0] * height
+
+    def extent(self, shape: Sequence[int]) -> tuple[float, float, float, float]:
+        """A map's left, right, bottom and top, as `imshow` takes them."""
+        top, height = self.centres(shape[0])
+        left, width = self.centres(shape[1], across=True)
+        return left - width / 2, left + (shape[1] - 0.5) * width, top + (shape[0] - 0.5) * height, top - height / 2
 
 
 WHOLE_FRAME = Geometry()
+_measured: WeakKeyDictionary[nn.Module, Geometry] = WeakKeyDictionary()
 
 
 def geometry_of(model: object) -> Geometry:
-    """Where a model's maps lie in a frame. Unless it says otherwise, they cover all of it."""
-    found = getattr(model, "geometry", None)
-    return found if isinstance(found, Geometry) else WHOLE_FRAME
+    """Where a model's maps lie in a frame: as its `geometry` says, or else as running it shows."""
+    if isinstance(declared := getattr(model, "geometry", None), Geometry):
+        return declared
+    if not isinstance(model, nn.Module):
+        return WHOLE_FRAME
+    if model not in _measured:
+        _measured[model] = _measure(model)
+    return _measured[model]
+
+
+def _measure(model: nn.Module) -> Geometry:
+    try:
+        lines = map_lines(model, torch.zeros(64, 64, 3, dtype=torch.uint8))
+    except (RuntimeError, TypeError, ValueError, IndexError, AssertionError):  # it takes other observations
+        return WHOLE_FRAME
+    if lines is None:
+        return Geometry(placed=False)
+    rows, columns = lines
+    ends = [line.first + index * line.step for line in (*rows[:1], *columns[:1]) for index in (0, line.side - 1)]
+    margin = min((round(min(end, 63 - end)) for end in ends), default=0)
+    return Geometry(max(64 - 2 * margin, 8), rows=tuple(rows), columns=tuple(columns))
+
+
+def _measured_centres(lines: Sequence[Line], side: int) -> tuple[float, float]:
+    """A map of a size that the network never makes is spread evenly over what it sees."""
+    for line in lines:
+        if line.side == side:
+            return line.first, line.step
+    seen = lines[0]
+    step = seen.step * seen.side / side
+    return seen.first + (step - seen.step) / 2, step
 
 
 def check_in_view(model: object, lines: Iterable[int], world: int) -> None:
     """Refuse a model whose crop hides the middle of any of these rows or columns, in a maze's world of this size."""
-    needed, crop = max(abs(2 * line + 1 - world) for line in lines) * 64 / world, geometry_of(model).crop
-    if crop < needed:
+    needed = max(abs(2 * line + 1 - world) for line in lines) * 64 / world
+    declared = getattr(model, "geometry", None)  # a crop in a user's own `forward` is the user's choice
+    if isinstance(declared, Geometry) and declared.crop < needed:
         raise InputError(
-            f"the agent's crop of {crop} pixels hides part of the maze, which needs {math.ceil(needed)} or more: "
-            "use smaller mazes (max_size), or an agent with a larger crop"
+            f"the agent's crop of {declared.crop} pixels hides part of the maze, which needs "
+            f"{math.ceil(needed)} or more: use smaller mazes (max_size), or an agent with a larger crop"
         )

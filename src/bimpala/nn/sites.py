@@ -257,14 +257,16 @@ def admit(module: nn.Module, frames: Any = None) -> Any:
 
 def part(model: nn.Module, name: str) -> str:
     """The layer that is a model's `logits` or `value` head, or the gate `fc` that both read. Other names stay."""
-    if isinstance(model, Wrapped) and name in ("logits", "value", "fc"):
+    if isinstance(model, Network) and name in ("logits", "value", "fc") and not model._is_as_built():
         return model._find_sites().parts.get(name, name)
     return name
 
 
 def lacks(model: nn.Module, name: str) -> bool:
     """Whether no layer plays that part, whatever its layers are called."""
-    return name not in model._find_sites().parts if isinstance(model, Wrapped) else not hasattr(model, name)
+    if isinstance(model, Network) and not model._is_as_built():
+        return name not in model._find_sites().parts
+    return not hasattr(model, name)
 
 
 def is_hooked(model: nn.Module) -> bool:

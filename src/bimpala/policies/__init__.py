@@ -6,5 +6,6 @@ answer for an observation depends on nothing else: not on chance, on earlier cal
 
 - `contract` checks that, and reads the outputs.
 - `tracing` finds the layers that run, and the heads among them.
+- `places` finds the pixels that it reads, and where its maps lie among them.
 - `state_dicts` finds a network's weights in a file, and `layouts` and `stable_baselines` know whose they are.
 """

@@ -153,8 +153,9 @@ class Explanation(Result):
             return figures
         if shown.policies:
             figures["policy"] = lambda: viz.plot_policy(shown.policies)
+        if shown.geometry.placed:
+            figures["activations"] = lambda: viz.probes.plot_activations(self)
         return figures | {
-            "activations": lambda: viz.probes.plot_activations(self),
             "singular_values": lambda: viz.probes.plot_singular_values(found),
             "spectra": lambda: viz.probes.plot_singular_spectra(self),
             "ranking": lambda: viz.probes.plot_ranking(found, k=_LISTED, by=self.rank_by),

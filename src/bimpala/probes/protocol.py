@@ -8,7 +8,10 @@ and X the gate's input, the probe's output is exactly
 where probe·X is the skip path, which a probe of the gate itself does not have.
 """
 
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Float, Int
@@ -19,7 +22,7 @@ from bimpala.display.progress import progress
 from bimpala.eigen import Spectrum
 from bimpala.eigen.layers import as_float64, find_gate
 from bimpala.errors import InputError, check_range, choice
-from bimpala.nn import Agent
+from bimpala.nn import Gate
 from bimpala.nn.agent import Frames
 from bimpala.nn.sites import Network
 from bimpala.probes.probe import Probe
@@ -88,15 +91,47 @@ class Decomposition:
         return Spectrum(self.spectra.values[j, i], self.spectra.filters[j, i], self.spectra.offsets[j, i])
 
 
-def preceding_gate(agent: Network, site: str) -> str:
-    """The bilinear layer whose output is all or part of a site."""
+class Writer(NamedTuple):
+    """The gate whose output a site is, and whether a skip path adds the gate's input to that."""
+
+    gate: str
+    skip: bool
+
+
+@torch.no_grad()
+def writers(agent: Network, frames: Frames) -> dict[str, Writer]:
+    """The sites that are a gate's output, or that plus its input. They are found by running the agent on the frames."""
+    found: dict[str, Writer] = {}
+    latest: dict[Writer, Tensor] = {}  # what each would be, for the gate that ran last
+
+    def after_gate(gate: str, _: Gate, inputs: tuple[Tensor, ...], y: Tensor) -> None:
+        latest.clear()
+        latest[Writer(gate, skip=False)] = y.clone()
+        if inputs[0].shape == y.shape:
+            latest[Writer(gate, skip=True)] = inputs[0] + y
+
+    def after_site(site: str, output: Tensor) -> None:
+        for writer, expected in latest.items():
+            if output.equal(expected):
+                found.setdefault(site, writer)
+
+    with ExitStack() as hooks:
+        for name, layer in agent.named_modules():
+            if isinstance(layer, Gate):
+                hooks.enter_context(layer.register_forward_hook(partial(after_gate, name)))
+        hooks.enter_context(agent.hooks({site: partial(after_site, site) for site in agent.sites}))
+        agent(frames)
+    return found
+
+
+def writer_of(agent: Network, site: str, frames: Frames) -> Writer:
+    """Refuse a site whose probe is no sum of eigenfilters."""
+    found = writers(agent, frames)
     site = choice("site", site, agent.sites)
-    if not isinstance(agent, Agent):  # where its skip paths lie is not known
-        return find_gate(agent, site)[0]
-    if site.endswith("pool") or site in ("stem", "logits", "value"):
-        raise InputError(f"no gate writes straight to {site}: choose a block, a gate, a stage or fc")
-    block = f"{site}.block1" if site.startswith("stage") and "." not in site else site
-    return find_gate(agent, block if block.endswith(("gate", "fc")) else f"{block}.gate")[0]
+    if site not in found and found:
+        raise InputError(f"no gate writes straight to {site}: choose from {', '.join(found)}")
+    find_gate(agent, found[site].gate if found else site)  # which refuses a network without a bilinear gate there
+    return found[site]
 
 
 def check_probe(agent: Network, probe: Probe) -> None:
@@ -126,7 +161,7 @@ def decompose_probe(
     check_probe(agent, probe)
     if not len(present) or not len(absent):
         raise InputError("a gap needs frames with the concept and frames without")
-    gate = preceding_gate(agent, probe.site)
+    gate, has_skip = writer_of(agent, probe.site, present[:_BATCH])
     weight, bias = probe.linear_map(label)
     if not weight.any():
         raise InputError(f"the probe of {probe.site} has only zero weights, so it reads nothing")
@@ -145,7 +180,7 @@ def decompose_probe(
     for frames, share in progress(batches, "measuring eigenfilters", unit="batch"):
         x = as_float64(eigen.layer_input(agent, gate, frames))
         reading = read(agent, probe, frames, label)
-        carried = x.new_zeros(len(x)) if probe.site == gate else x.flatten(1) @ weight.flatten()
+        carried = x.flatten(1) @ weight.flatten() if has_skip else x.new_zeros(len(x))
         rebuilt = bias + carried
         for j, (value, position) in enumerate(zip(singular_values, positions, strict=True)):
             written = spectra[j].contributions(x).reshape(len(x), -1, len(position))

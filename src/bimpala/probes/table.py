@@ -3,7 +3,6 @@
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,7 +16,6 @@ from bimpala.display import Parts, Table, number
 from bimpala.display.progress import progress
 from bimpala.display.words import SCORES, concept_name
 from bimpala.errors import InputError, check_range, choice
-from bimpala.nn import Agent
 from bimpala.nn.sites import Network, admit
 from bimpala.probes.activations import collect, passes
 from bimpala.probes.examples import Examples, Split
@@ -30,7 +28,6 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 CONTROLS = ("shuffled", "untrained", "pixels")
-_SAME_AS = {f"stage{i}": f"stage{i}.block1" for i in range(3)}
 
 
 @dataclass(frozen=True)
@@ -208,20 +205,10 @@ def probe_sites(agent: Network, examples: Examples, *, sites: Sequence[str] | No
 
 def _fit_sites(agent: Network, splits: Sequence[Split], sites: Sequence[str]) -> Iterator[tuple[str, list[Probe]]]:
     frames = splits[0].frames
-    same = _SAME_AS if isinstance(agent, Agent) else {}
-    for group in passes(agent, frames, list(dict.fromkeys(same.get(site, site) for site in sites))):
+    for group in passes(agent, frames, sites):
         activations = collect(agent, frames, group)
-        for distinct in group:
-            fitted = _fit(agent, distinct, activations.pop(distinct), splits)
-            for site in sites:
-                if same.get(site, site) == distinct:
-                    yield site, [_renamed(probe, site) for probe in fitted]
-
-
-def _renamed(probe: Probe, site: str) -> Probe:
-    renamed = deepcopy(probe)
-    renamed.site = site
-    return renamed
+        for site in group:
+            yield site, _fit(agent, site, activations.pop(site), splits)
 
 
 def _fit(

@@ -64,11 +64,11 @@ def _show_sample(axis: Axes, answer: Attribution, sample: Sample, game: str | No
         frame = picture(sample.shown)
     # Pale and grey, so that a map shows on it.
     show_frame(axis, frame if sample.where is None else pale(frame), title, answer.geometry)
-    if sample.where is not None and (limit := np.abs(sample.where).max()):
-        low, high = answer.geometry.edges(len(sample.where))
+    if sample.where is not None and answer.geometry.placed and (limit := np.abs(sample.where).max()):
+        extent = answer.geometry.extent(sample.where.shape)
         options = {"vmin": -limit, "vmax": limit, "alpha": 0.6 * np.abs(sample.where) / limit}
         axis.set_autoscale_on(False)
-        axis.imshow(sample.where, SIGNED, extent=(low, high, high, low), interpolation="nearest", **options)
+        axis.imshow(sample.where, SIGNED, extent=extent, interpolation="nearest", **options)
 
 
 def plot_attention(answers: Mapping[str, Attribution]) -> Figure:

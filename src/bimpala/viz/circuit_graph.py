@@ -12,8 +12,6 @@ from matplotlib.path import Path
 
 from bimpala.eigen import Circuit
 from bimpala.eigen.circuits.graph import BIASES, OUTPUT, PIXELS, REMAINDER, Edge, Node
-from bimpala.eigen.circuits.regions import place_in_words
-from bimpala.envs.maze import Maze
 from bimpala.viz.pixel_maps import lay_over
 from bimpala.viz.style import NEGATIVE, NEUTRAL, POSITIVE
 
@@ -35,7 +33,7 @@ def graph_size(found: Circuit) -> tuple[float, float]:
     return (len(columns) + 2) * _ACROSS, max([2, *map(len, columns.values())]) * _DOWN + 0.3
 
 
-def draw_graph(axis: Axes, found: Circuit, maze: Maze | None) -> None:
+def draw_graph(axis: Axes, found: Circuit) -> None:
     columns = _columns(found)
     width, height = graph_size(found)
     middle = (height + 0.3) / 2
@@ -53,7 +51,7 @@ def draw_graph(axis: Axes, found: Circuit, maze: Maze | None) -> None:
     for i, nodes in enumerate(columns.values(), 1):
         axis.text((i + 0.5) * _ACROSS, 0.12, nodes[0].filter.layer, size=11, weight="bold", va="center", **_TEXT)
         for node in nodes:
-            _node(axis, found, node, places[node.name], maps[node.name].numpy(), maze)
+            _node(axis, found, node, places[node.name], maps[node.name].numpy())
     others = found.all_nodes - len(found.kept)
     words = {
         PIXELS: "pixels" if found.pixels.ndim == 2 else "the inputs",
@@ -65,13 +63,13 @@ def draw_graph(axis: Axes, found: Circuit, maze: Maze | None) -> None:
         _box(axis, places[name], words[name], bold=name == OUTPUT)
     axis.set(xlim=(0, width), ylim=(height, 0), aspect="equal")
     axis.set_axis_off()
-    axis.set_title(_caption(found, maze), fontsize=11)
+    axis.set_title(_caption(found), fontsize=11)
 
 
-def _caption(found: Circuit, maze: Maze | None) -> str:
+def _caption(found: Circuit) -> str:
     placed = " at one place (the pink box)" if any(node.place for node in found.kept) else ""
     read = "pixels" if found.is_picture else "inputs"
-    marks = "\nThe ring is the mouse, the diamond the cheese, and places are in cells." if maze else ""
+    marks = "\nThe ring is the mouse, the diamond the cheese, and places are in cells." if found.maze else ""
     if any(node.filter.kind == "filter" for node in found.kept):
         marks += " Filter 7.1 is eigenfilter 1 of channel 7."
     return (
@@ -133,12 +131,12 @@ def _box(axis: Axes, place: Point, words: str, bold: bool) -> None:
     axis.text(x, y, words, size=9.5, va="center", weight="bold" if bold else "normal", **_TEXT)
 
 
-def _node(axis: Axes, found: Circuit, node: Node, place: Point, pixels: np.ndarray, maze: Maze | None) -> None:
+def _node(axis: Axes, found: Circuit, node: Node, place: Point, pixels: np.ndarray) -> None:
     x, y = place
     colour = POSITIVE if node.score > 0 else NEGATIVE
     axis.add_patch(Rectangle((x - _HALF - 0.04, y - 0.5), 2 * _HALF + 0.08, 1, color="white", alpha=0.9, zorder=2))
     if found.is_picture:
-        _tile(axis, found, node, place, pixels, maze)
+        _tile(axis, found, node, place, pixels)
     else:
         parts = "\n".join(f"{name[:14]} {part:+.2g}" for name, part in found.inputs(3, pixels).items())
         axis.text(x, y, parts, size=8, va="center", **_TEXT)
@@ -146,12 +144,11 @@ def _node(axis: Axes, found: Circuit, node: Node, place: Point, pixels: np.ndarr
     axis.add_patch(Rectangle((x - 0.5, y - 0.5), 1, 1, facecolor=face, edgecolor=colour, linewidth=1.5, zorder=4))
     title = f"{node.filter.kind} {node.filter.number}:  {node.score:+.3g}"
     axis.text(x, y - 0.55, title, size=10, va="bottom", color=colour, weight="bold", bbox=_BACKING, **_TEXT)
-    if maze is not None and node.place is not None:
-        where = place_in_words(found.centre(node.site, node.place), maze)
-        axis.text(x, y + 0.55, where, size=8.5, va="top", bbox=_BACKING, **_TEXT)
+    if node.place_in_words:
+        axis.text(x, y + 0.55, node.place_in_words, size=8.5, va="top", bbox=_BACKING, **_TEXT)
 
 
-def _tile(axis: Axes, found: Circuit, node: Node, place: Point, pixels: np.ndarray, maze: Maze | None) -> None:
+def _tile(axis: Axes, found: Circuit, node: Node, place: Point, pixels: np.ndarray) -> None:
     """The node's own pixel map, close up, with its place and any landmarks."""
     row, column, side = _window(found, pixels)
     picture = lay_over(found.mean_frame, pixels)[row : row + side, column : column + side]
@@ -167,7 +164,7 @@ def _tile(axis: Axes, found: Circuit, node: Node, place: Point, pixels: np.ndarr
         low, high = np.clip([centre - half, centre + half], 0, 1)
         box = Rectangle((left + low[0], top + low[1]), *(high - low), fill=False, edgecolor=_PLACE, zorder=5)
         axis.add_patch(box)
-    for name, point in (maze.landmarks if maze else {}).items():
+    for name, point in (found.maze.landmarks if found.maze else {}).items():
         x, y = inside(point)
         if 0 < x < 1 and 0 < y < 1:
             size = np.clip(330 / side, 7, 17)

@@ -14,7 +14,6 @@ from bimpala.eigen.circuits.decision import VALUE, Decision
 from bimpala.eigen.circuits.graph import Node
 from bimpala.eigen.circuits.interventions import Interventions
 from bimpala.eigen.circuits.layers import Filter
-from bimpala.eigen.circuits.regions import regions
 from bimpala.envs.maze import Maze
 from bimpala.viz.circuit_graph import draw_graph, graph_size
 from bimpala.viz.eigenfilters import mark_cell
@@ -37,25 +36,26 @@ def plot_circuit(found: Circuit, *, maze: Maze | None = None) -> Figure:
         found: What `eigen.circuit` or `eigen.mean_circuit` gave.
         maze: What the frame shows, to name its parts and the nodes' places. By default, the circuit's own.
     """
-    maze = maze or found.maze
+    if maze is not None:
+        found = found.in_maze(maze)
     sketch = found.pruned(shown_nodes(found))
     width, height = graph_size(sketch)
     height *= min(_WIDTH / width, 1.25)
     figure = Picture(figsize=(_WIDTH, _TOP + height + 1.1), layout="constrained")
     rows = figure.add_gridspec(2, 1, height_ratios=(_TOP - 0.6, height))
-    has_parts = maze is not None or not found.is_picture
+    has_parts = found.regions or not found.is_picture
     widths = [0.8, 0.8, 0.8] if has_parts else [0.8, 0.8]
     if found.is_picture:
         widths = [1.25, 1.25, *widths]
     cells = rows[0].subgridspec(1, len(widths), width_ratios=widths)
     panels = (figure.add_subplot(cells[i]) for i in range(len(widths)))
     if found.is_picture:
-        _frames(next(panels), next(panels), found, maze)
+        _frames(next(panels), next(panels), found)
     if has_parts:
-        _bars(next(panels), _sources(found, maze), "What each part\nadds to the output")
+        _bars(next(panels), _sources(found), "What each part\nadds to the output")
     _policy(next(panels), found)
     _test(next(panels), found, found.interventions)
-    draw_graph(figure.add_subplot(rows[1]), sketch, maze)
+    draw_graph(figure.add_subplot(rows[1]), sketch)
     figure.suptitle(headline(found), fontsize=14, fontweight="bold", parse_math=False)
     return figure
 
@@ -77,18 +77,17 @@ def plot_circuit_filters(found: Circuit, frames: UInt8[np.ndarray, "frame 64 64 
     peaks = found.top_frames(names, frames, count=count)
     figure, axes = grid(max(len(nodes), 1), 1 + min(count, len(frames)), (1.8, 1.85))
     for node, (first, *others) in zip(nodes, axes, strict=False):
-        cells = found.tracer.shapes[node.site][2], found.tracer.shapes[node.site][3]
+        own = peaks[node.name]
         eigenvalue = "" if node.filter.eigenvalue is None else f"λ = {node.filter.eigenvalue:+.2g}, "
         title = f"{node.filter.name}\n{eigenvalue}carries {node.score:+.3g}"
         show_frame(first, lay_over(found.mean_frame, maps[node.name].numpy()), title, found.geometry)
         if node.place is not None:
-            mark_cell(first, list(node.place), cells, found.geometry)
-        own = peaks[node.name]
+            mark_cell(first, node.place, own.grid, found.geometry)
         for rank, axis in enumerate(others):
             lead = "it is most active on\n" if rank == 0 else ""
-            title = f"{lead}{own.values[rank]:+.3g}"
-            show_frame(axis, np.asarray(frames[int(own.indices[rank])]), title, found.geometry)
-            mark_cell(axis, own.places[rank].tolist(), cells, found.geometry, 32)
+            title = f"{lead}{own.activations[0, rank]:+.3g}"
+            show_frame(axis, np.asarray(frames[int(own.indices[0, rank])]), title, found.geometry)
+            mark_cell(axis, own.positions[0, rank].tolist(), own.grid, found.geometry, 32)
     return figure
 
 
@@ -109,8 +108,7 @@ def headline(found: Circuit) -> str:
     number = f"{found.decision.label} is {found.output:+.3g}"
     if len(found.frames) > 1:
         return f"Over {len(found.frames):,} frames, {number} on average"
-    chosen = found.policy.likeliest
-    return f"The agent favours “{chosen}”. Why {number}"
+    return f"The agent favours “{found.likeliest}”. Why {number}"
 
 
 def _colours(decision: Decision) -> str:
@@ -128,13 +126,13 @@ def _label_offset(place: tuple[float, float], above: bool, margin: int) -> tuple
     return 38 if x < 32 else -38, 0
 
 
-def _frames(plain: Axes, mapped: Axes, found: Circuit, maze: Maze | None) -> None:
+def _frames(plain: Axes, mapped: Axes, found: Circuit) -> None:
     frame = found.mean_frame
     show_frame(plain, frame, geometry=found.geometry)
     show_frame(mapped, lay_over(frame, found.pixels.numpy()), geometry=found.geometry)
     plain.set_title("The frame" if len(found.frames) == 1 else "The mean frame", fontsize=11)
     mapped.set_title(f"Where it looked\n{_colours(found.decision)}", fontsize=11)
-    landmarks = maze.landmarks if maze else {}
+    landmarks = found.maze.landmarks if found.maze else {}
     highest = min(landmarks, key=lambda name: landmarks[name][1], default=None)
     for axis, name in product((plain, mapped), landmarks):
         label = axis.annotate(
@@ -151,9 +149,9 @@ def _frames(plain: Axes, mapped: Axes, found: Circuit, maze: Maze | None) -> Non
         label.set_in_layout(False)
 
 
-def _sources(found: Circuit, maze: Maze | None) -> dict[str, float]:
-    if maze is not None:
-        parts = {name: region.score for name, region in regions(found.pixels, maze, found.geometry).items()}
+def _sources(found: Circuit) -> dict[str, float]:
+    if found.regions:
+        parts = {name: region.score for name, region in found.regions.items()}
     else:
         parts = found.inputs(_MOST_BARS)
     return parts | {"biases": found.base}
@@ -174,10 +172,10 @@ def _bars(axis: Axes, values: Mapping[str, float], title: str, colours: Sequence
 
 
 def _policy(axis: Axes, found: Circuit) -> None:
-    chances = found.policy.mean
+    chances = found.probabilities
     likeliest = sorted(chances, key=lambda name: -chances[name])[:_MOST_BARS]
     shown = {name: chance for name, chance in chances.items() if name in likeliest}
-    colours = [MAIN if name == found.policy.likeliest else NEUTRAL for name in shown]
+    colours = [MAIN if name == found.likeliest else NEUTRAL for name in shown]
     _bars(axis, shown, "Action\nprobabilities", colours, ".0%")
 
 

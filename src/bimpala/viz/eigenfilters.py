@@ -18,9 +18,8 @@ from bimpala.eigen import Spectrum, TopFrames
 from bimpala.envs.base import Frame
 from bimpala.envs.geometry import WHOLE_FRAME, Geometry, Landmarks
 from bimpala.errors import InputError, check_range
+from bimpala.viz.pixel_maps import lay_over
 from bimpala.viz.style import NEGATIVE, POSITIVE, SIGNED, grid, mark, show_frame
-
-__all__ = ["plot_activations", "plot_filters", "plot_spectra", "plot_top_frames"]
 
 MAX_PANELS = 32
 
@@ -55,21 +54,19 @@ def plot_spectra(spectra: Mapping[str, Spectrum]) -> Figure:
     return figure
 
 
-def plot_filters(spectrum: Spectrum, *, count: int = 4, input_shape: tuple[int, ...] | None = None) -> Figure:
+def plot_filters(spectrum: Spectrum, *, count: int = 4) -> Figure:
     """The top eigenfilters, with a tile for each input channel, in reading order.
 
     Args:
         spectrum: Of one direction.
         count: How many eigenfilters to draw.
-        input_shape: For a fully connected layer, the [channel, h, w] that its input was flattened from.
     """
-    top = _top(spectrum, count)
-    filters = top.filters if input_shape is None else top.filters.unflatten(1, input_shape)
+    filters = _top(spectrum, count).filters
     figure, axes = grid(1, len(filters), (2.7, 2.5))
     limit = float(filters.abs().max())
     for i, (axis, kernel) in enumerate(zip(axes[0], filters, strict=True)):
         image = axis.imshow(_tiles(kernel), cmap=SIGNED, vmin=-limit, vmax=limit, interpolation="nearest")
-        axis.set_title(f"{_name(spectrum, i)}\na tile for each input channel", fontsize=9)
+        axis.set_title(f"{_name(spectrum, i)}\na tile for each input", fontsize=9)
         axis.set_axis_off()
     figure.colorbar(image, ax=axes[0], shrink=0.7, label="weight")
     return figure
@@ -94,51 +91,38 @@ def plot_inputs(spectrum: Spectrum, names: Sequence[str], scale: Tensor, *, coun
 
 def plot_activations(
     spectrum: Spectrum,
-    x: Float[Tensor, "channel ..."],
+    x: Float[Tensor, "channel h w"],
     frame: Frame,
     *,
     count: int = 4,
-    input_shape: tuple[int, ...] | None = None,
     geometry: Geometry = WHOLE_FRAME,
     landmarks: Landmarks | None = None,
 ) -> Figure:
     """The top eigenfilters' activations over a frame, and below them their signed contributions.
 
     Args:
-        spectrum: Of one direction.
+        spectrum: Of one direction of a convolution.
         x: The layer's input on this frame, without a batch axis.
         frame: The picture to draw them over.
         count: How many eigenfilters to draw.
-        input_shape: As in `plot_filters`. A fully connected filter has one activation, so its map shows what each
-            cell of the input adds to that.
         geometry: For an agent with a crop or a stride, its `geometry`.
         landmarks: A maze's `landmarks`, to mark the mouse and the cheese.
     """
     top = _top(spectrum, count)
-    activations, contributions = top.activations(x[None])[0], top.contributions(x[None])[0]
-    titles = [_name(spectrum, i) for i in range(len(top.values))]
-    if x.ndim == 1:
-        if input_shape is None:
-            raise InputError("a fully connected layer has no map unless `input_shape` gives its input one")
-        rows = {"each cell's part of f·x": (top.filters * x.cpu()).unflatten(1, input_shape).sum(dim=1)}
-        titles = [
-            f"{title}\nf·x = {a:+.3g}, gives {c:+.3g}"
-            for title, a, c in zip(titles, activations, contributions, strict=True)
-        ]
-    else:
-        rows = {"activation f∗X": activations, "contribution λ(f∗X)²": contributions}
-    figure, axes = grid(len(rows), len(titles) + 1, (2.2, 2.3))
+    if x.ndim != 3:
+        raise InputError("only a convolution's eigenfilters have maps: `x` must be [channel, h, w]")
+    rows = {"activation f∗X": top.activations(x[None])[0], "contribution λ(f∗X)²": top.contributions(x[None])[0]}
+    figure, axes = grid(2, len(top.values) + 1, (2.2, 2.3))
     show_frame(axes[0, 0], np.asarray(frame), "frame", geometry)
     for row, (label, maps) in zip(axes, rows.items(), strict=True):
         for axis, values in zip(row[1:], maps, strict=True):
             image = _overlay(axis, frame, values, float(maps.abs().max()), geometry, landmarks)
         figure.colorbar(image, ax=row[1:], shrink=0.8, label=label)
-    if len(rows) > 1:
-        total = spectrum.contributions(x[None])[0].sum(dim=0)
-        _overlay(axes[1, 0], frame, total, float(total.abs().max()), geometry, landmarks)
-        axes[1, 0].set_title(f"all terms (scale ±{total.abs().max():.3g})", fontsize=9)
-    for axis, title in zip(axes[0, 1:], titles, strict=True):
-        axis.set_title(title, fontsize=9)
+    total = spectrum.contributions(x[None])[0].sum(dim=0)
+    _overlay(axes[1, 0], frame, total, float(total.abs().max()), geometry, landmarks)
+    axes[1, 0].set_title(f"all terms (scale ±{total.abs().max():.3g})", fontsize=9)
+    for i, axis in enumerate(axes[0, 1:]):
+        axis.set_title(_name(spectrum, i), fontsize=9)
     return figure
 
 
@@ -156,12 +140,17 @@ def plot_responses(
     Args:
         peaks: For the signs 1 and −1, what `top_frames` found in `frames`.
         field: The side of the filters' receptive field, in pixels.
+        maps: Their activations on `frame`; for a fully connected layer, what each pixel gives to those.
     """
     count = peaks[1].indices.shape[1]
     geometry = peaks[1].geometry
     figure, axes = grid(len(maps), 1 + 2 * count, (1.45, 2.1), width_ratios=[1.5] + [1] * 2 * count)
     for i, (first, *tiles) in enumerate(axes):
-        _overlay(first, frame, maps[i], float(maps[i].abs().max()), geometry, landmarks)
+        if spectrum.filters.ndim == 2:
+            show_frame(first, lay_over(frame, maps[i].numpy()), geometry=geometry)
+            mark(first, landmarks)
+        else:
+            _overlay(first, frame, maps[i], float(maps[i].abs().max()), geometry, landmarks)
         first.set_title(_name(spectrum, i), fontsize=10)
         for axis, (sign, rank) in zip(tiles, product((1, -1), range(count)), strict=True):
             found = peaks[sign]
@@ -196,22 +185,23 @@ def plot_top_frames(found: TopFrames, frames: UInt8[np.ndarray, "frame 64 64 3"]
     return figure
 
 
-def mark_cell(axis: Axes, position: list[int], cells: tuple[int, int], geometry: Geometry, field: int = 64) -> None:
+def mark_cell(axis: Axes, place: Sequence[int], cells: tuple[int, int], geometry: Geometry, field: int = 64) -> None:
     """Box one cell of a map on a frame, and crop the frame to the `field` pixels around it, if that is less."""
-    if cells != (1, 1):
-        (top, height), (left, width) = map(geometry.centres, cells)
-        x, y = left + position[1] * width, top + position[0] * height
-        axis.set_autoscale_on(False)
-        axis.add_patch(Rectangle((x - width / 2, y - height / 2), width, height, fill=False, ec="#ff2bd6", lw=1.5))
-        if field < geometry.crop:
-            axis.set(xlim=(x - field / 2, x + field / 2), ylim=(y + field / 2, y - field / 2))
+    if cells == (1, 1) or not geometry.placed:
+        return
+    x, y = geometry.centre(place, cells)
+    _, height = geometry.centres(cells[0])
+    _, width = geometry.centres(cells[1], across=True)
+    axis.set_autoscale_on(False)
+    axis.add_patch(Rectangle((x - width / 2, y - height / 2), width, height, fill=False, ec="#ff2bd6", lw=1.5))
+    if field < geometry.crop:
+        axis.set(xlim=(x - field / 2, x + field / 2), ylim=(y + field / 2, y - field / 2))
 
 
 def show_map(axis: Axes, values: Float[Tensor, "h w"], limit: float, geometry: Geometry) -> AxesImage:
     """Draw a signed map in a frame's coordinates. A map of one number fills the frame."""
-    (top, bottom), (left, right) = map(geometry.edges, values.shape)
     limit = limit or 1
-    edges = (left, right, bottom, top) if values.numel() > 1 else (-0.5, 63.5, 63.5, -0.5)
+    edges = geometry.extent(values.shape) if values.numel() > 1 else (-0.5, 63.5, 63.5, -0.5)
     image = axis.imshow(values, cmap=SIGNED, vmin=-limit, vmax=limit, extent=edges, interpolation="nearest")
     low, high = geometry.margin - 0.5, 63.5 - geometry.margin
     axis.set(xlim=(low, high), ylim=(high, low))

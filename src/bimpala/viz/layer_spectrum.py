@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from bimpala import eigen
+from bimpala.eigen.circuits.finding import activation_maps
 from bimpala.eigen.layer_spectrum import LayerSpectrum, random_directions
 from bimpala.envs.base import Frame
 from bimpala.envs.geometry import Landmarks, geometry_of
@@ -38,15 +39,15 @@ class SpectrumFigures:
 
     def by_name(self) -> Figures:
         figures: Figures = {"filters": self._filters}
-        if self.frame is not None:
+        if self.frame is not None and self._is_convolution:
             figures["activations"] = self._activations
         if self.picture is not None:
             figures["top_frames"] = self._top_frames
         return figures | {"spectra": self._spectra}
 
     @property
-    def _input_shape(self) -> tuple[int, ...] | None:
-        return getattr(self.model, "fc_input_shape", None) if self.found.site == "fc" else None
+    def _is_convolution(self) -> bool:
+        return self.found.filters.ndim > 2
 
     def _spectra(self) -> Figure:
         found = self.found
@@ -63,14 +64,16 @@ class SpectrumFigures:
             return self._responses(self.frame)
         if found.inputs:
             return eigenfilters.plot_inputs(found, found.inputs, self.model.scale, count=found.shown)
-        return eigenfilters.plot_filters(found, count=found.shown, input_shape=self._input_shape)
+        return eigenfilters.plot_filters(found, count=found.shown)
 
     def _responses(self, frame: Frame) -> Figure:
         site = self.found.site
         top = self.found.top(self.found.shown)
         peaks = {s: eigen.top_frames(self.model, site, top, self.frames, count=_CROPS, sign=s) for s in (1, -1)}
-        x = eigen.layer_input(self.model, site, frame[None]).cpu()
-        maps = top.activations(x)[0] if x.ndim > 2 else (top.filters * x).unflatten(1, self._input_shape).sum(dim=1)
+        if self._is_convolution:
+            maps = top.activations(eigen.layer_input(self.model, site, frame[None]))[0]
+        else:
+            maps = activation_maps(self.model, site, top, frame)
         reach = self.model.receptive_field(site) if hasattr(self.model, "receptive_field") else 64
         return eigenfilters.plot_responses(self.found, peaks, self.frames, reach, frame, maps, self.landmarks)
 
@@ -81,7 +84,6 @@ class SpectrumFigures:
             eigen.layer_input(self.model, self.found.site, self.frame[None])[0],
             self.frame,
             count=self.found.shown,
-            input_shape=self._input_shape,
             geometry=geometry_of(self.model),
             landmarks=self.landmarks,
         )

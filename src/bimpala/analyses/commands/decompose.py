@@ -5,12 +5,15 @@ from typing import Any
 
 from torch import Tensor
 
-from bimpala import eigen, viz
+from bimpala import eigen
 from bimpala.analyses.analysis import Analysis
 from bimpala.analyses.scenes import EarlyFrames, Scene
 from bimpala.analyses.subject import Source, Subject
 from bimpala.eigen import LayerSpectrum
+from bimpala.eigen.circuits.decision import NoCircuit
+from bimpala.eigen.circuits.finding import pixel_maps
 from bimpala.eigen.layers import find_gate
+from bimpala.envs.geometry import UNPLACED, geometry_of
 from bimpala.errors import InputError, integer
 from bimpala.storage.paths import PathLike, as_path
 from bimpala.storage.tensors import fingerprint
@@ -33,7 +36,6 @@ def decompose(
     start_level: int | None = None,
     level: int | None = None,
     step: int | None = None,
-    connections: bool = False,
     seed: int = 0,
     out: PathLike | None = None,
     **options: Any,
@@ -52,7 +54,6 @@ def decompose(
         start_level: Take those from this level on, whether or not they are held out.
         level: The level over which to draw the filters' maps. By default, the first of those.
         step: The step of that level. By default, 0.
-        connections: Also follow the strongest connection on that frame back to the first gate.
         seed: For the actions, and for the random directions.
         out: A folder for the result. By default, a new one under analyses/.
         options: How to load the agent: `at`, `game`, `mode`, `env`, `into` and `device`, as for `Subject.open`.
@@ -64,16 +65,14 @@ def decompose(
     site = find_gate(model, site)[0]
     name, vector = _direction(model, site, action, channel, direction, centred)
     early = EarlyFrames.of(subject, integer("levels", levels, 1, MAX_LEVELS), start_level, seed)
-    scene = None
-    if _has_maps(model, site, early):
-        scene = Scene.at(subject, early.episodes[0].level if level is None else level, step or 0, seed)
-    elif level is not None or step is not None or connections:
-        why = early.no_game or f"{site} has no map over a picture"
-        raise InputError(f"--level, --step and --connections need a frame to draw on, and {why}")
+    no_map = _why_no_map(model, site, early)
+    if no_map and (level is not None or step is not None):
+        raise InputError(f"--level and --step choose the frame under a map, and there is no map: {no_map}")
+    scene = None if no_map else Scene.at(subject, early.episodes[0].level if level is None else level, step or 0, seed)
 
     settings = early.settings() | (scene.settings if scene else {})
     settings |= {"site": site, "direction": name, "direction_fingerprint": fingerprint({"direction": vector})}
-    settings |= {"centred": centred, "top": top, "with_connections": connections, "seed": seed}
+    settings |= {"centred": centred, "top": top, "seed": seed}
     destination = subject.destination(["decompose", site, name], settings, out)
 
     labels = {"direction": name, "shown": top, "no_game": early.no_game, "weights": subject.weights}
@@ -87,11 +86,7 @@ def decompose(
         landmarks=scene.maze.landmarks if scene and scene.maze else None,
         seed=seed,
     ).by_name()
-    splits = []
-    if scene and connections:
-        splits = eigen.trace(model, site, vector, scene.frames[0])
-        drawings["connections"] = lambda: viz.plot_connections(splits, scene.frames[0], count=top)
-    return destination.save(replace(found, drawings=drawings, connections=[each.record(top) for each in splits]))
+    return destination.save(replace(found, drawings=drawings))
 
 
 def _direction(
@@ -118,9 +113,14 @@ def _direction(
     return name, vector
 
 
-def _has_maps(model: Any, site: str, early: EarlyFrames) -> bool:
-    """Whether the layer's input can be laid over a picture of the game."""
+def _why_no_map(model: Any, site: str, early: EarlyFrames) -> str:
+    """Empty if what the layer's eigenfilters read can be laid over a picture of the game."""
     if early.no_game or early.frames.shape[1:] != (64, 64, 3):
-        return False
-    reads_maps = find_gate(model, site)[1].left.weight.ndim == 4
-    return reads_maps or (site == "fc" and hasattr(model, "fc_input_shape"))
+        return early.no_game or "the observations are no pictures"
+    if find_gate(model, site)[1].left.weight.ndim == 4:
+        return "" if geometry_of(model).placed else UNPLACED
+    try:
+        pixel_maps(model, early.frames[:1], actions=[0])
+    except NoCircuit as error:
+        return str(error)
+    return ""

@@ -3,23 +3,23 @@
 from collections.abc import Sequence
 from typing import Any
 
-from bimpala import eigen, probes
+from bimpala import probes
 from bimpala.analyses.analysis import Analysis
 from bimpala.analyses.commands.probe import refuse_beside
 from bimpala.analyses.subject import Source, Subject
 from bimpala.envs import ProcGen
 from bimpala.errors import InputError, choice, integer
-from bimpala.nn import Agent
 from bimpala.nn.sites import Network
 from bimpala.probes import Concept, Explanation, Probe
 from bimpala.probes.causal import MIN_PAIRS
 from bimpala.probes.concepts import CONCEPTS, PAIRS, default_concept, environment
 from bimpala.probes.explanation import check_settings
-from bimpala.probes.protocol import RANKINGS, check_probe, preceding_gate
+from bimpala.probes.protocol import RANKINGS, check_probe, writer_of, writers
 from bimpala.storage.paths import PathLike
 from bimpala.storage.tensors import fingerprint
 
 _MAX_LEVELS = 5_000
+_USUAL_SITE = "stage0.block1"
 
 
 def explain(
@@ -50,7 +50,7 @@ def explain(
         cell: For cheese_at and mouse_at: the column from the left and the row from the bottom, counted from 0. By
             default 8 14, or the like of it in smaller mazes.
         pairs: How many levels to fit the probe on. By default, 2,000.
-        site: Where to probe: a block, a gate, a stage or fc. By default, stage0.block1.
+        site: Where to probe: a block, a gate, a stage or fc. By default stage0.block1, or else the first gate.
         probe: A saved probe, in place of --concept, --cell, --pairs and --site.
         label: For a concept with classes, the one to explain.
         remove: How many eigenfilters to remove.
@@ -79,7 +79,7 @@ def explain(
         site = fitted.site
         settings = question.source(env, fitted.source["pairs"]) | {"probe_weights": fingerprint(fitted.state_dict())}
 
-    preceding_gate(network, site)
+    writer_of(network, site, network.usual_frames())
     label = question.choose_label(label)
     levels = integer("levels", levels, MIN_PAIRS, _MAX_LEVELS)
     max_steps = subject.step_limit(max_steps)
@@ -104,9 +104,8 @@ def explain(
 
 
 def _usual_site(network: Network) -> str:
-    if isinstance(network, Agent):
-        return "stage0.block1"
-    return next(iter(eigen.bilinear_sites(network)), network.sites[0])
+    written = list(writers(network, network.usual_frames()))
+    return _USUAL_SITE if _USUAL_SITE in written else (written or network.sites)[0]
 
 
 def _saved_probe(file: PathLike, network: Network, env: ProcGen) -> Probe:

@@ -107,7 +107,7 @@ class Scorer:
         if layer.conv is not None and len(self.question.layers) == 1:
             where = _coarse(layer.scores_by_position(keys, errors, gradients))
         scores = layer.scores(keys, errors, gradients) if where is None else where.sum((2, 3))
-        if self._cells is not None:  # a bias's part of the score has no place
+        if self._cells is not None and self._cells[1:] != (1, 1):  # a bias's part of the score has no place
             where = (errors @ layer.stack(gradients, dim=1)[0] * keys).unflatten(2, self._cells).sum(dim=2)
         return RecordScores(i, ids, scores, attention, where, cosine)
 

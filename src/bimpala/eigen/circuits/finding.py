@@ -13,6 +13,7 @@ from bimpala.eigen.circuits.graph import Edge, Node, Scores, edges, strongest
 from bimpala.eigen.circuits.interventions import intervene
 from bimpala.eigen.circuits.result import Circuit, Workings
 from bimpala.eigen.circuits.tracer import Frames, Tracer, differentiating
+from bimpala.eigen.spectrum import Spectrum
 from bimpala.envs.behaviours import MAX_FRAMES
 from bimpala.envs.play import outputs
 from bimpala.errors import InputError, check_range, first_line, integer
@@ -43,7 +44,7 @@ def circuit(
     (torch.Size([2]), True)
 
     Args:
-        agent: A network of convolutions, linear and bilinear layers, ReLUs and pools, with linear heads.
+        agent: A network of convolutions, linear and bilinear layers, ReLUs, pools and norms, with linear heads.
         frame: One observation, without a batch axis.
         action: A name, a number or "value". By default the likeliest action.
         versus: Another action, whose logit is subtracted.
@@ -97,6 +98,16 @@ def pixel_maps(
         for batch in tracer.batches(own, "mapping"):
             maps.update(zip(batch.tolist(), tracer.account(frames[batch])[1].pixels, strict=True))
     return torch.stack([maps[i] for i in range(len(frames))])
+
+
+@differentiating()
+def activation_maps(agent: nn.Module, site: str, spectrum: Spectrum, frame: Any) -> Float[Tensor, "term ..."]:
+    """What each pixel of a frame gives to the activation of each eigenvector of a fully connected layer."""
+    frames = _as_frames(frame)[None]
+    tracer = make_tracer(agent, frames, None)
+    trace, _ = tracer.account(frames)
+    x, _ = trace.layers[site]
+    return torch.cat([tracer.parts(trace, x @ vector).pixels for vector in spectrum.filters])
 
 
 @differentiating()

@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from bimpala.eigen.circuits.decision import Decision, NoCircuit
-from bimpala.eigen.layers import as_float64, last_gate
+from bimpala.eigen.layers import as_float64, as_maps, last_gate
 from bimpala.eigen.spectrum import Spectrum, decompose
 from bimpala.nn import Gate, Impala
 from bimpala.nn.impala import Residual
@@ -78,7 +78,7 @@ class Channels:
     width: int
 
     def nodes(self, x: Tensor, y: Tensor, held: bool, channel: slice = ALL, term: slice = ALL) -> Nodes:
-        return _as_maps(y)[:, channel, None]
+        return as_maps(y)[:, channel, None]
 
     def output(self, nodes: Nodes, y: Tensor) -> Tensor:
         return nodes.sum(dim=2).view_as(y)
@@ -106,7 +106,7 @@ class Eigenfilters:
             flat = F.linear(x, filters, offsets)
         else:
             flat = F.conv2d(x, filters, offsets, padding=filters.shape[2] // 2)
-        activations = _as_maps(flat).unflatten(1, values.shape)
+        activations = as_maps(flat).unflatten(1, values.shape)
         return values[..., None, None] * (activations.detach() if held else activations) * activations
 
     def output(self, nodes: Nodes, y: Tensor) -> Tensor:
@@ -175,8 +175,3 @@ def _as_nodes(network: Network, site: str, decision: Decision) -> Layer:
         return Eigenfilters(site, decompose(network, site, torch.eye(width)))
     direction = decision.weights @ as_float64(network.get_parameter(f"{part(network, decision.head)}.weight"))
     return Eigenvectors(site, decompose(network, site, direction[None]), direction)
-
-
-def _as_maps(values: Tensor) -> Float[Tensor, "batch channel h w"]:
-    """A fully connected layer has one place."""
-    return values[..., None, None] if values.ndim == 2 else values

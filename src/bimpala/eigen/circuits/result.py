@@ -8,18 +8,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int, Shaped
+from jaxtyping import Float, Shaped
 from numpy.typing import ArrayLike
 from torch import Tensor
 from typing_extensions import Self
 
 from bimpala import viz
 from bimpala.display import Parts
+from bimpala.eigen.activations import TopFrames
 from bimpala.eigen.circuits.decision import Decision, Policy
 from bimpala.eigen.circuits.graph import NODE_COLUMNS, OUTPUT, REMAINDER, Edge, Node, part_of_output
 from bimpala.eigen.circuits.interventions import KNOCKED_OUT, Interventions, Outcome, knock_out, run_masked
 from bimpala.eigen.circuits.regions import Region, place_in_words, regions
-from bimpala.eigen.circuits.summary import LISTED, summarise
+from bimpala.eigen.circuits.summary import summarise
 from bimpala.eigen.circuits.tracer import Frames, Tracer, differentiating
 from bimpala.envs.geometry import Geometry
 from bimpala.envs.maze import Maze
@@ -31,21 +32,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 EDGE_COLUMNS = ("source", "target", "score")
-
-
-@dataclass(frozen=True)
-class Peaks:
-    """The frames on which a filter gives most in size, best first.
-
-    Attributes:
-        indices: Into the frames that were searched.
-        values: What it gives at its peak: λa², or a channel's output.
-        places: The peak's row and column in the layer's map.
-    """
-
-    indices: Int[Tensor, " rank"]
-    values: Float[Tensor, " rank"]
-    places: Int[Tensor, "rank 2"]
+_NAMED_INPUTS = 10  # in the JSON
 
 
 @dataclass(frozen=True)
@@ -134,7 +121,7 @@ class Circuit(Result):
         data["frames"] = data.pop("frame_count")
         data["nodes"] = data.pop("kept")
         data["edges"] = self._edge_rows()
-        data["inputs"] = None if self.is_picture else self.inputs(LISTED)
+        data["inputs"] = None if self.is_picture else self.inputs(_NAMED_INPUTS)
         return data | {"label": self.decision.label, "residual": self.residual}
 
     @classmethod
@@ -173,6 +160,11 @@ class Circuit(Result):
     @property
     def counts(self) -> dict[str, int]:
         return self._live.counts
+
+    @property
+    def likeliest(self) -> str:
+        """The action of highest mean probability."""
+        return max(self.probabilities, key=self.probabilities.__getitem__)
 
     @property
     def residual(self) -> float:
@@ -239,12 +231,11 @@ class Circuit(Result):
 
     def centre(self, site: str, place: Sequence[int]) -> tuple[float, float]:
         """The column and row of the pixel on which a place of a layer's map is centred."""
-        (top, height), (left, width) = map(self.geometry.centres, self.tracer.shapes[site][2:])
-        return left + place[1] * width, top + place[0] * height
+        return self.geometry.centre(place, self.tracer.shapes[site][2:])
 
     def spacing(self, site: str) -> float:
         """The pixels from one place of a layer's map to the next."""
-        return self.geometry.centres(self.tracer.shapes[site][2])[1]
+        return abs(self.geometry.centres(self.tracer.shapes[site][2])[1])
 
     @differentiating()
     def pixels_of(self, names: Sequence[str]) -> dict[str, Float[Tensor, "..."]]:
@@ -259,18 +250,15 @@ class Circuit(Result):
         return maps
 
     @torch.no_grad()
-    def top_frames(self, names: Sequence[str], frames: Any, *, count: int = 6) -> Mapping[str, Peaks]:
-        """For each node, the frames that excite its filter most, at any place."""
-        count = integer("count", count, 1, 10**9)
-        if not len(frames):
-            raise InputError("there are no frames")
+    def top_frames(self, names: Sequence[str], frames: Any, *, count: int = 6) -> dict[str, TopFrames]:
+        """For each node, the frames on which its filter gives most in size at any place."""
         nodes = [self.node(name) for name in _several(names)]
         maps: dict[str, list[Tensor]] = {node.name: [] for node in nodes}
         for batch in self.tracer.batches(as_tensor(frames).cpu(), "reading frames"):
             values = self.tracer.run(batch).nodes
             for node in nodes:
-                maps[node.name].append(values[node.site][:, node.slot[0], node.slot[1]].clone())
-        return {name: _peaks(torch.cat(own), count) for name, own in maps.items()}
+                maps[node.name].append(values[node.site][:, node.slot[0], node.slot[1], None].clone())
+        return {name: TopFrames.among(own, count, 0, self.geometry) for name, own in maps.items()}
 
     @differentiating()
     def knock_out(self, count: int = KNOCKED_OUT) -> Outcome:
@@ -284,10 +272,3 @@ class Circuit(Result):
 
 def _several(names: Sequence[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(dict.fromkeys(names))
-
-
-def _peaks(maps: Float[Tensor, "frame h w"], count: int) -> Peaks:
-    sizes, places = maps.abs().flatten(1).max(dim=1)
-    best = sizes.argsort(descending=True, stable=True)[:count]
-    rows, columns = torch.unravel_index(places[best], maps.shape[1:])
-    return Peaks(best, maps[best, rows, columns], torch.stack([rows, columns], dim=1))

@@ -1,24 +1,25 @@
 """Passes through a network in which its nodes can be read and changed, and in which it can be held linear."""
 
-import copy
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from jaxtyping import Float, Shaped
 from torch import Tensor, nn
 
 from bimpala.display.progress import progress
 from bimpala.eigen.circuits.decision import Decision, NoCircuit
+from bimpala.eigen.circuits.holding import Holding
 from bimpala.eigen.circuits.layers import Eigenfilters, Layer, Nodes, node_layers, weighted_layers
 from bimpala.eigen.layers import check_size
-from bimpala.envs.geometry import geometry_of
+from bimpala.envs.geometry import UNPLACED, geometry_of
+from bimpala.envs.pictures import is_image
 from bimpala.errors import InputError
-from bimpala.nn.agent import Normalise
 from bimpala.nn.sites import Network, part
+from bimpala.policies.contract import copy_network
+from bimpala.policies.places import CONSTANT, sources
 
 Frames = Shaped[Tensor, "batch ..."]
 Change = Callable[[str, Nodes], Nodes]
@@ -70,14 +71,14 @@ class Tracer:
 
     def __init__(self, agent: Network, decision: Decision, frame: Tensor, dtype: torch.dtype) -> None:
         self.decision = decision
-        self.frame_shape = frame.shape
         self.dtype = dtype
         self.geometry = geometry_of(agent)
         self.heads = {head: part(agent, head) for head in ("logits", decision.head)}
         self.layers: dict[str, Layer] = node_layers(agent, decision)
-        self.network = copy.deepcopy(agent).to("cpu", dtype).eval().requires_grad_(False)
+        self.network = copy_network(agent).to("cpu", dtype).eval().requires_grad_(False)
         self.weighted = list(weighted_layers(self.network).values())
-        biases = [bias for name, bias in self.network.named_parameters() if name.endswith("bias")]
+        tensors = self.network.state_dict(keep_vars=True)
+        biases = dict.fromkeys(bias for name, bias in tensors.items() if name.endswith(("bias", "running_mean")))
         offsets = [layer.spectra.offsets for layer in self.layers.values() if isinstance(layer, Eigenfilters)]
         self.biases = [bias.requires_grad_() for bias in (*biases, *offsets) if bias.any()]
         with torch.no_grad():
@@ -88,7 +89,7 @@ class Tracer:
         size = sum(shape.numel() for shape in self.shapes.values())
         self.batch_size = min(max(_NODES_A_BATCH // size, 1), _LARGEST_BATCH)
         self._check_layers(trace)
-        self._check_placement(frame, trace.entry)
+        self._find_pixels(frame)
 
     def count(self, site: str, *, places: bool = True) -> int:
         """How many nodes a layer has, or without `places` how many filters."""
@@ -123,9 +124,6 @@ class Tracer:
             trace.nodes[site] = nodes if change is None else change(site, nodes)
             return self.layers[site].output(trace.nodes[site], y)
 
-        def hold(normalise: Normalise, inputs: tuple[Tensor, ...], _: Tensor) -> Tensor:
-            return inputs[0] * normalise.scale(inputs[0].detach())
-
         with ExitStack() as hooks:
             for layer in self.weighted:
                 hooks.enter_context(layer.register_forward_pre_hook(enter))
@@ -135,9 +133,8 @@ class Tracer:
             for head, site in self.heads.items():
                 keep = partial(_keep, trace.heads, head)
                 hooks.enter_context(self.network.get_submodule(site).register_forward_hook(keep))
-            for layer in self.network.modules():
-                if held and isinstance(layer, Normalise):
-                    hooks.enter_context(layer.register_forward_hook(hold, prepend=True))
+            if held:
+                hooks.enter_context(Holding())
             self.network(frames)
         return trace
 
@@ -146,14 +143,17 @@ class Tracer:
 
     def parts(self, trace: Trace, number: Tensor) -> Parts:
         """Split a sum of numbers that a held pass computed."""
-        sources = [trace.entry, *self.biases, *trace.nodes.values()]
-        by_entry, *others = torch.autograd.grad(number.sum(), sources, retain_graph=True, allow_unused=True)
+        inputs = [trace.entry, *self.biases, *trace.nodes.values()]
+        by_entry, *others = torch.autograd.grad(number.sum(), inputs, retain_graph=True, allow_unused=True)
         by_biases = zip(self.biases, others[: len(self.biases)], strict=True)
         by_nodes = zip(trace.nodes, others[len(self.biases) :], strict=True)
-        entry = trace.entry.detach()
+        biases = sum(float((bias.detach() * slope).sum()) for bias, slope in by_biases if slope is not None)
+
+        entering = trace.entry.detach().flatten(1) * (0 if by_entry is None else by_entry.flatten(1))
+        totals = entering.new_zeros(len(entering), self._places.numel() + 1).index_add_(1, self._sources, entering)
         return Parts(
-            pixels=self._placed(torch.zeros_like(entry) if by_entry is None else entry * by_entry),
-            biases=sum(float((bias.detach() * slope).sum()) for bias, slope in by_biases if slope is not None),
+            pixels=totals[:, :-1].reshape(-1, *self._places),
+            biases=biases + float(totals[:, -1].sum()),
             gradients={site: gradient for site, gradient in by_nodes if gradient is not None},
         )
 
@@ -171,21 +171,9 @@ class Tracer:
             raise NoCircuit(
                 f"this {type(self.network).__name__} has no exact circuit: its inputs and biases account for "
                 f"{found:.6g} of {whole:.6g}. The frame must enter through one layer, and then pass only through "
-                "convolutions, linear and bilinear layers, ReLUs, pools and sums"
+                "convolutions, linear and bilinear layers, ReLUs, pools, sums and normalisations"
             )
         return trace, parts
-
-    def _placed(self, entry: Tensor) -> Float[Tensor, "batch ..."]:
-        """Numbers shaped like the first layer's input, laid over the frame. A pixel's colours add up."""
-        margin = self.geometry.margin
-        if entry.ndim == 4 and [side + 2 * margin for side in entry.shape[2:]] == list(self.frame_shape[:2]):
-            return F.pad(entry.sum(dim=1), [margin] * 4)
-        if entry.shape[1:].numel() == self.frame_shape.numel():
-            return entry.reshape(-1, *self.frame_shape)
-        raise NoCircuit(
-            f"the network's first layer reads {list(entry.shape[1:])}, "
-            f"which cannot be laid over a frame of {list(self.frame_shape)}"
-        )
 
     def _check_layers(self, trace: Trace) -> None:
         """A subclass of a gate may compute something else than its weights say."""
@@ -194,18 +182,34 @@ class Tracer:
             if (rebuilt - y).norm() > 1e-4 * (y.norm() + trace.nodes[site].norm()) + 1e-12:
                 raise NoCircuit(f"the output of {site} is not the sum of its eigenfilters' terms")
 
-    @torch.no_grad()
-    def _check_placement(self, frame: Tensor, entry: Tensor) -> None:
-        """A network may turn or mix its frames before the first layer. So change one pixel, and see where it lands."""
-        shape = self._placed(entry).shape[1:]
-        margin = self.geometry.margin
-        place = tuple(min(margin + axis + 1, side - 1) for axis, side in enumerate(shape))
-        other = frame.clone()
-        other[place] = frame[place] == 0
-        moved = self._placed((self.run(other[None]).entry - entry).abs())[0]
-        moved[place] = 0
-        if moved.any():
-            raise NoCircuit("the network moves or mixes a frame's pixels before its first layer, so they have no map")
+    def _find_pixels(self, frame: Tensor) -> None:
+        """The pixel behind each number that the first layer reads. A constant gets one more slot, and is a bias."""
+        image = is_image(frame.numpy())
+        found = sources(self._entry, frame, image)
+        if found is None:
+            raise NoCircuit("the network mixes a frame's pixels before its first layer, so none has a part of its own")
+        if not self.geometry.placed:
+            raise NoCircuit(f"the nodes have no places, since {UNPLACED}")
+        self._places = frame.shape[:2] if image else frame.shape
+        self._sources = found.flatten().where(found.flatten() != CONSTANT, self._places.numel())
+
+    def _entry(self, frames: Frames) -> Tensor:
+        """What the first layer reads. The layers themselves are not run."""
+
+        def stop(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+            raise _Entered(inputs[0])
+
+        with ExitStack() as hooks:
+            for layer in self.weighted:
+                hooks.enter_context(layer.register_forward_pre_hook(stop))
+            try:
+                return self.network(frames)
+            except _Entered as entered:
+                return entered.args[0]
+
+
+class _Entered(Exception):
+    """Ends a pass at its first layer."""
 
 
 def _keep(outputs: dict[str, Tensor], name: str, _: nn.Module, __: object, output: Tensor) -> None:
