@@ -3,6 +3,7 @@
 import copy
 import io
 import shutil
+import signal
 import sys
 from contextlib import nullcontext, suppress
 from functools import partial
@@ -273,16 +274,29 @@ def test_a_bias_before_batchnorm_moves_on_noise_which_is_no_samples(tmp_path, se
     assert answer.residual < 1e-4 and len(answer.causes) == 1
 
 
-def test_an_exception_leaves_every_finished_step(tmp_path):
+def test_a_history_without_a_step_says_so(tmp_path):
+    with pytest.raises(InputError, match="no optimiser step was saved"):
+        ask(tmp_path, train(tmp_path, Policy(), epochs=0))
+
+
+def terminate():
+    assert signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL  # or the tests would end here
+    signal.raise_signal(signal.SIGTERM)
+
+
+@pytest.mark.parametrize("stop", [partial(signal.default_int_handler, signal.SIGINT, None), terminate])
+def test_ctrl_c_or_sigterm_leaves_every_finished_step(tmp_path, request, stop):
     def step(network, optimizer, ids):
         losses(network, ids).mean().backward()
         if 23 in ids:
-            raise KeyboardInterrupt
+            stop()
         update(network, optimizer, ids)
 
+    request.addfinalizer(partial(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.SIG_DFL)))
     network = Policy()
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises((KeyboardInterrupt, SystemExit)):
         train(tmp_path, network, step=step)
+    assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
     answer = ask(tmp_path, network)
     assert (answer.coverage.last, answer.samples) == (3, 17) and answer.residual < 1e-2
 
@@ -438,7 +452,7 @@ def test_a_step_that_a_grad_scaler_skips_gives_its_samples_no_credit(tmp_path, f
     assert answer.table("sample")["sample"].tolist() == [*range(4), *range(13, 24)]
 
 
-@pytest.mark.parametrize("column", ["episode", "colour", "observation"])
+@pytest.mark.parametrize("column", ["episode", "colour", "observation", "reward"])
 @pytest.mark.parametrize("resumed", [False, True])
 def test_an_id_that_names_two_samples_is_refused(tmp_path, column, resumed):
     network = train(tmp_path, Policy(), epochs=resumed)
@@ -448,7 +462,7 @@ def test_an_id_that_names_two_samples_is_refused(tmp_path, column, resumed):
             history.batch(ids, **columns(ids))
             history.batch(ids, **columns(ids) | {"advantage": 0.5})
         with pytest.raises(InputError, match=f"id 0 has come before with another `{column}`"):
-            history.batch(ids, **columns(ids) | {column: columns(ids + 8)[column]})
+            history.batch(ids, **columns(ids) | {column: (columns(ids + 8) | {"reward": 0.5})[column]})
         history.batch(ids + 24, **columns(ids + 8))
 
 

@@ -1,5 +1,6 @@
 """Recording Stable-Baselines3, and opening what it saves."""
 
+import copy
 import json
 import zipfile
 
@@ -12,7 +13,7 @@ from stable_baselines3.common.callbacks import BaseCallback, CheckpointCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import VecFrameStack, VecMonitor, VecNormalize
 from torch import nn
 
 import bimpala
@@ -237,6 +238,38 @@ def test_the_agent_of_normalised_training_takes_raw_observations_and_the_history
     torch.testing.assert_close(sb3.agent_of(A2C.load(tmp_path / "model.zip", env=again))(seen)[1], values)
 
 
+@pytest.mark.parametrize(
+    ("wrap", "inner", "cause"),
+    [
+        (lambda env: VecFrameStack(VecNormalize(env), 2), None, "VecFrameStack may change"),
+        (lambda env: VecNormalize(VecNormalize(env), norm_obs=False), None, "several VecNormalize"),
+        (lambda env: env, gym.wrappers.NormalizeObservation, "use VecNormalize"),
+    ],
+)
+def test_statistics_that_an_agent_cannot_keep_are_refused(wrap, inner, cause):
+    with pytest.raises(InputError, match=cause):
+        sb3.agent_of(A2C("MlpPolicy", wrap(make_vec_env("CartPole-v1", wrapper_class=inner))))
+
+
+@pytest.mark.filterwarnings("ignore:.*Monitor")
+def test_an_agent_of_stacked_frames_plays_under_gymnasiums_stack_as_in_training(tmp_path):
+    env = VecMonitor(VecNormalize(VecFrameStack(make_vec_env("CartPole-v1"), 2)))
+    model = A2C("MlpPolicy", env, seed=0, policy_kwargs=dict(SMALL)).learn(10, callback=sb3.Recorder(tmp_path))
+    with pytest.raises(InputError, match=r"shape \[8\], not \[4\]"):
+        bimpala.envs.play(bimpala.load(tmp_path), [3], env="CartPole-v1")
+
+    stacked = gym.wrappers.FrameStackObservation(gym.make("CartPole-v1"), 2, padding_type="zero")
+    (episode,) = bimpala.envs.play(
+        bimpala.load(tmp_path), [3], env=gym.wrappers.FlattenObservation(stacked), greedy=True
+    )
+    env.venv.training = False
+    env.seed(3)
+    seen = env.reset()
+    for frame, action in zip(episode.frames, episode.actions, strict=True):
+        assert np.array_equal(env.get_original_obs()[0], frame) and model.predict(seen, deterministic=True)[0] == action
+        seen = env.step(action[None])[0]
+
+
 class Stop(BaseCallback):
     def __init__(self, calls, error=None):
         super().__init__()
@@ -262,6 +295,30 @@ def test_ctrl_c_saves_the_history_and_ends_the_recording(tmp_path):
     model.learn(32, reset_num_timesteps=False)
     answer = answer_in(tmp_path)
     assert (answer.coverage.last, answer.samples) == (2, 32)
+
+
+def test_a_learn_that_never_began_leaves_its_folder_to_the_next(tmp_path):
+    class Early(Stop):
+        def _on_training_start(self):
+            raise KeyboardInterrupt
+
+    model = cartpole(A2C)
+    with pytest.raises(KeyboardInterrupt):
+        model.learn(16, callback=[sb3.Recorder(tmp_path), Early(0)])
+    model.learn(16, callback=sb3.Recorder(tmp_path))
+    assert answer_in(tmp_path).samples == 16
+
+
+def test_a_copy_of_a_recorded_model_trains_apart_from_the_history(tmp_path):
+    class Copies(BaseCallback):
+        def _on_step(self):
+            if self.n_calls == 9:
+                copy.deepcopy(self.model).learn(16).save(tmp_path / "copy.zip")
+            return True
+
+    cartpole(A2C).learn(32, callback=[sb3.Recorder(tmp_path), Copies()])
+    answer = answer_in(tmp_path)
+    assert (answer.coverage.last, answer.samples) == (2, 32) and answer.residual < 1e-3
 
 
 @pytest.mark.parametrize("stop", [19, 22])

@@ -10,7 +10,7 @@ from training import same_weights
 import bimpala
 from bimpala import InputError, Run, dual, envs
 from bimpala.envs import Gymnasium
-from bimpala.envs.origins import make_again
+from bimpala.envs.origins import can_make, make_again
 from bimpala.envs.task import GYMNASIUM, Task
 from bimpala.nn import MLP
 
@@ -142,7 +142,7 @@ def test_an_mlp_takes_its_scales_from_bounds_that_mean_something():
     ],
 )
 def test_a_file_may_name_only_the_two_libraries_own_observation_wrappers(options, allowed):
-    assert Gymnasium.needs_no_import(options) == allowed
+    assert can_make(Task(GYMNASIUM, options)) == allowed
 
 
 def test_a_task_without_an_end_is_stopped_and_the_result_says_so():

@@ -4,10 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from training import SMALL
 
+from bimpala import InputError, Run
 from bimpala.envs import Gymnasium, ProcGen, evaluate
 from bimpala.envs.met import Met
-from bimpala.envs.testing import choose_levels
+from bimpala.envs.testing import choose_levels, step_limit
 from bimpala.nn import Origin
 
 SMALL_MAZES = ProcGen(backgrounds=False, four_moves=True, max_size=7, random_start=True)
@@ -85,3 +87,23 @@ def test_met_levels_add_up_and_come_back_from_their_file(tmp_path):
     loaded = Met.load(tmp_path / "met.safetensors")
     assert loaded.levels.tolist() == [2, 5, 9, 11]
     assert loaded.contents.tolist() == sorted(set(SMALL_MAZES.contents([2, 5, 9, 11])))
+
+
+def test_the_agent_of_a_run_has_that_runs_step_limit_in_its_own_task_only(train):
+    run = Run(train("--held_out.max_steps=9", "--total_steps=64", "--recorder=null", base=SMALL))
+    agent = run.agent()
+    assert evaluate(agent, levels=2).max_steps == evaluate(agent, levels=2, env=run.env).max_steps == 9
+    assert step_limit(run.env, 12, agent) == 12
+    assert step_limit(ProcGen(**run.env.options | {"max_size": 5}), None, agent) == 500
+
+
+def test_an_agent_of_a_subclass_plays_only_where_it_is_given_one():
+    class Shifted(ProcGen):
+        def make_level(self, level):
+            return super().make_level(level + 1)
+
+    env = Shifted(**SMALL_MAZES.options)
+    agent = trained_on(env, None)
+    with pytest.raises(InputError, match=r"Shifted.*`env`"):
+        evaluate(agent, levels=1)
+    assert evaluate(agent, levels=1, start_level=5, env=env).outcomes[0]["level"] == 6

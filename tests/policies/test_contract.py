@@ -134,6 +134,8 @@ def test_there_must_be_one_logit_for_each_action(actions):
 def test_a_lone_output_may_be_q_values_so_it_is_not_sampled_until_that_is_settled():
     with pytest.raises(InputError, match=r"Q-values.*`greedy`.*log_softmax"):
         envs.play(Expert(lambda logits, *_: logits), [0], env=CUE)
+    with pytest.raises(InputError, match="Q-values"):
+        envs.play(lambda frames: Expert()(frames)[0], [0], env=CUE)
     (greedy,) = envs.play(Expert(lambda logits, *_: logits), [0], env=CUE, greedy=True)
     (sampled,) = envs.play(Expert(lambda logits, *_: logits.log_softmax(1)), [0], env=CUE)
     assert greedy.rewards.sum() == sampled.rewards.sum() == 10

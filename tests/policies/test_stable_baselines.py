@@ -11,7 +11,7 @@ import pytest
 import torch
 from stable_baselines3 import A2C
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 import bimpala
 from bimpala import InputError
@@ -97,6 +97,15 @@ def test_a_normalised_model_needs_its_statistics_and_then_keeps_them(cli, protoc
     bimpala.save(bimpala.load("m.zip"), "a.safetensors")
     torch.testing.assert_close(bimpala.load("a.safetensors")(FRAMES)[1], values(model, env.normalize_obs(FRAMES)))
     assert not Path("sprung").exists()
+
+
+def test_frames_that_were_stacked_after_they_were_normalised_are_refused(tmp_path):
+    env = VecNormalize(make_vec_env("CartPole-v1"))
+    model_of(VecFrameStack(env, 2)).learn(5).save(tmp_path / "m.zip")
+    (tmp_path / "m").mkdir()
+    env.save(tmp_path / "m" / "vecnormalize.pkl")
+    with pytest.raises(InputError, match="stacked after VecNormalize"):
+        bimpala.load(tmp_path / "m.zip")
 
 
 def test_a_stored_agent_normalises_as_it_did():

@@ -42,7 +42,6 @@ class Subject:
         holder: The run that holds it, as its last agent, an earlier one or a checkpoint.
         home: The folder of its analyses.
         given_env: The environment that the user chose, if any.
-        own_task: The title of the environment that it names itself, if any.
         flags: What a command needs besides its name, to open it in the same way.
     """
 
@@ -53,7 +52,6 @@ class Subject:
     holder: Run | None
     home: Path
     given_env: Environment | None
-    own_task: str | None
     flags: tuple[str, ...]
 
     @classmethod
@@ -88,13 +86,12 @@ class Subject:
         given_env = None if env is None else _environment(env)
         found = _find(source, at, instance(into))
 
-        own_task = _title_of_task(found.network)
         origin = getattr(found.network, "origin", None) or Origin()
         if game or mode:
             origin = origin.in_game(game, mode)
         agent = _with_sites(found.network, origin, given_env).to(find_device(device or "cpu"))
         weights = fingerprint(agent.state_dict())
-        return cls(agent, found.name, weights, found.run, found.holder, found.home, given_env, own_task, flags)
+        return cls(agent, found.name, weights, found.run, found.holder, found.home, given_env, flags)
 
     @property
     def has_env(self) -> bool:
@@ -135,9 +132,7 @@ class Subject:
 
     def step_limit(self, given: int | None = None) -> int:
         """The steps that a test episode is allowed: those given, or else as in the run's own tests."""
-        if given is None and self.holder and self.holder.config_file.exists() and self.task == self.own_task:
-            given = self.holder.settings.get("held_out.max_steps")
-        return step_limit(self.env, given)
+        return step_limit(self.env, given, self.agent)
 
 
 class _Found(NamedTuple):

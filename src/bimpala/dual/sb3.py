@@ -2,8 +2,8 @@
 
 import copy
 import math
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import spaces
+from gymnasium.wrappers import NormalizeObservation
 from jaxtyping import Float
 from torch import nn
 
@@ -28,13 +29,20 @@ try:
     from stable_baselines3.common.callbacks import BaseCallback
     from stable_baselines3.common.preprocessing import is_image_space
     from stable_baselines3.common.torch_layers import FlattenExtractor, MlpExtractor, NatureCNN
+    from stable_baselines3.common.vec_env import (
+        DummyVecEnv,
+        SubprocVecEnv,
+        VecCheckNan,
+        VecMonitor,
+        VecNormalize,
+        VecVideoRecorder,
+    )
 except ImportError as error:
     raise ImportError("bimpala.dual.sb3 needs Stable-Baselines3: pip install stable-baselines3") from error
 
 __all__ = ["Recorder", "agent_of"]
 
 _OWN_COLUMNS = ("episode", "episode_step", "action", "advantage", "reward", OBSERVATION)
-_WRAPPED = ("collect_rollouts", "dump_logs", "train", "save", "_excluded_save_params")  # and so kept out of a zip
 _UNKNOWN_STEP = -1  # the `episode_step` of an episode that began before the recording
 
 
@@ -54,6 +62,7 @@ def agent_of(model: Any) -> ActorCritic:
         isinstance(space, spaces.Discrete) and space.start for space in (model.action_space, model.observation_space)
     ):
         raise InputError("the model has a Discrete space that does not start at 0, which Stable-Baselines3 ignores")
+    _check_statistics(model)
     policy = getattr(model.policy, "_orig_mod", model.policy)  # what torch.compile wrapped
     options = sizes(policy.state_dict()) | _observations(model.observation_space, policy.normalize_images)
     if type(policy.features_extractor) is not NatureCNN:
@@ -140,20 +149,9 @@ class Recorder(BaseCallback):
         self._collected = max(self._collected, _next_id(history.recording.index))
         self._update_agent()
         self._find_episodes()
-        self._wrap(model.rollout_buffer, "_get_samples", self._get_samples)
-        self._wrap(model, "collect_rollouts", self._collect_rollouts)
-        self._wrap(model, "dump_logs", self._closing_on_error)
-        self._wrap(model, "train", self._closing_on_error)
-        self._wrap(model, "save", self._save)
-        self._wrap(model, "_excluded_save_params", lambda excluded: [*excluded(), *_WRAPPED])
-
-    def _wrap(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
-        """Until `close`, have a method called through `wrapper`, which gets that method as its first argument."""
-        if name in vars(owner):  # someone else has wrapped it too
-            self._undo.callback(setattr, owner, name, vars(owner)[name])
-        else:
-            self._undo.callback(delattr, owner, name)
-        setattr(owner, name, partial(wrapper, getattr(owner, name)))
+        self._undo.enter_context(_wrapped(model.rollout_buffer, {"_get_samples": self._get_samples}))
+        wrappers = dict.fromkeys(("collect_rollouts", "dump_logs", "train"), self._closing_on_error)
+        self._undo.enter_context(_wrapped(model, wrappers | {"save": self._save, "_setup_learn": self._closing_first}))
 
     def _closing_on_error(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """Stable-Baselines3 tells a callback of no exception."""
@@ -163,10 +161,10 @@ class Recorder(BaseCallback):
             self.close()
             raise
 
-    def _collect_rollouts(self, method: Callable[..., Any], env: Any, callback: Any, *rest: Any, **options: Any) -> Any:
-        if callback is not self.locals["callback"]:  # another `learn`, after ours was interrupted between two methods
-            self.close()
-        return self._closing_on_error(method, env, callback, *rest, **options)
+    def _closing_first(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """Another `learn` begins, so ours was interrupted between two methods."""
+        self.close()
+        return method(*arguments, **options)
 
     def _save(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """A history can go on only from a step at which it was saved."""
@@ -254,6 +252,23 @@ class Recorder(BaseCallback):
         self.close()
 
 
+@contextmanager
+def _wrapped(owner: Any, wrappers: dict[str, Callable[..., Any]]) -> Iterator[None]:
+    """Have methods called through wrappers, which get the method first. Copies and zips of the owner have none."""
+    methods: dict[str, Any] = {name: partial(wrapper, getattr(owner, name)) for name, wrapper in wrappers.items()}
+    methods["__getstate__"] = lambda: {name: x for name, x in vars(owner).items() if name not in methods}
+    if excluded := getattr(owner, "_excluded_save_params", None):
+        methods["_excluded_save_params"] = lambda: [*excluded(), *methods]
+    replaced = {name: x for name, x in vars(owner).items() if name in methods}  # someone else's wrappers
+    vars(owner).update(methods)
+    try:
+        yield
+    finally:
+        for name in methods:
+            vars(owner).pop(name, None)
+        vars(owner).update(replaced)
+
+
 def _next_id(index: Index) -> int:
     """The first id that a history has not used."""
     if not index.entries:
@@ -266,16 +281,37 @@ def _next_id(index: Index) -> int:
 def _normaliser(model: Any) -> Any:
     """The `VecNormalize` that prepares a model's observations, if one does."""
     normaliser = model.get_vec_normalize_env()
-    if normaliser is None and model._last_original_obs is not None:
+    return normaliser if normaliser is not None and normaliser.norm_obs else None
+
+
+def _check_statistics(model: Any) -> None:
+    """Refuse a model whose observations are normalised in a way that its agent cannot keep."""
+    if model.get_vec_normalize_env() is None and model._last_original_obs is not None:
         raise InputError(
             "this model was trained under VecNormalize, and its statistics are part of the agent: load the model with "
             "env=VecNormalize.load(file, env)"
         )
-    if normaliser is None or not normaliser.norm_obs:
-        return None
-    if normaliser.observation_space.shape != model.observation_space.shape:
-        raise InputError("a wrapper changes the observations after VecNormalize: make VecNormalize the outermost one")
-    return normaliser
+    layers = [model.env]
+    while hasattr(layers[-1], "venv"):
+        layers.append(layers[-1].venv)
+    if sum(isinstance(layer, VecNormalize) for layer in layers) > 1:
+        raise InputError("the environment has several VecNormalize wrappers: let one do both observations and rewards")
+    outside = layers[: layers.index(normaliser)] if (normaliser := _normaliser(model)) else []
+    for layer in outside:
+        if not isinstance(layer, VecMonitor | VecCheckNan | VecVideoRecorder):
+            raise InputError(
+                f"{type(layer).__name__} may change the observations after they are normalised: "
+                "make VecNormalize the outermost wrapper"
+            )
+    if isinstance(layers[-1], DummyVecEnv | SubprocVecEnv) and _has_own_statistics(layers[-1]):
+        raise InputError(
+            "NormalizeObservation keeps other statistics in each environment, and an agent can hold only one set: "
+            "use VecNormalize in its place"
+        )
+
+
+def _has_own_statistics(envs: Any) -> bool:
+    return not getattr(envs, "closed", False) and any(envs.env_is_wrapped(NormalizeObservation))
 
 
 def _copy_statistics(model: Any, agent: ActorCritic) -> None:

@@ -163,7 +163,7 @@ def ablate(
         control=control,
         env=env,
         levels=choose_levels(agent, env, levels, start_level),
-        max_steps=step_limit(env, max_steps),
+        max_steps=step_limit(env, max_steps, agent),
         seed=seed,
     )
     return study.run()

@@ -180,14 +180,15 @@ def evaluate(
         agent: Any network or function from frames to logits and values.
         levels: How many to play.
         start_level: Play the levels from this one on, in place of held-out ones.
-        max_steps: The steps that each is allowed. By default the task's own timeout, or 10,000 if it has none.
+        max_steps: The steps that each is allowed. By default as in the tests of the agent's run, or else the
+            task's own timeout, or else 10,000.
         seed: For sampling the actions.
         greedy: Take the likeliest action instead of sampling.
         env: By default the agent's own. It may also be a `gymnasium.Env`, or the id of one.
     """
     env = environment_of(agent) if env is None else as_environment(env)
     chosen = choose_levels(agent, env, levels, start_level)
-    max_steps = step_limit(env, max_steps)
+    max_steps = step_limit(env, max_steps, agent)
     played = evaluate_on(agent, chosen.levels, env, max_steps, seed, greedy, title=str(chosen))
     return with_sizes(played, agent, chosen, env, seed, greedy)
 

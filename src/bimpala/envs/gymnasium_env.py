@@ -3,7 +3,7 @@
 import itertools
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, SupportsIndex
 from weakref import WeakKeyDictionary
@@ -12,7 +12,7 @@ import numpy as np
 
 from bimpala.envs.base import MAX_ACTIONS, Environment, Frame, Game, Picture
 from bimpala.envs.copying import faithful_copy, layers
-from bimpala.envs.gymnasium_making import Wrapper, is_harmless, make_env, portable
+from bimpala.envs.gymnasium_making import Wrapper, make_env, portable
 from bimpala.envs.levels import EVEN, HELD_OUT, Mix
 from bimpala.envs.mixing import Mixing
 from bimpala.envs.repeatability import check_repeatable
@@ -116,11 +116,6 @@ class Gymnasium(Mixing, Environment):
     @property
     def _draws_own_levels(self) -> bool:
         return type(self).make is not Gymnasium.make
-
-    @staticmethod
-    def needs_no_import(options: Mapping[str, Any]) -> bool:
-        """Whether these options make an environment from Gymnasium and MiniGrid alone. No file may ask for more."""
-        return is_harmless(options)
 
     def facts(self, levels: Sequence[int]) -> dict[str, list[Any]]:
         """Where an observation is a short vector, the numbers with which a level begins: start_0, start_1 and so on."""

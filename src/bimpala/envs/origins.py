@@ -2,16 +2,17 @@
 
 from bimpala.envs.base import Environment
 from bimpala.envs.gymnasium_env import Gymnasium, MissionHidden
+from bimpala.envs.gymnasium_making import is_harmless
 from bimpala.envs.procgen import ProcGen
 from bimpala.envs.task import GYMNASIUM, PROCGEN, Task, task_of
 from bimpala.errors import InputError
 
 
 def can_make(task: Task | None) -> bool:
-    if task is None:
+    if task is None or task.subclass:
         return False
     if task.class_path == GYMNASIUM:
-        return task.subclass is None and Gymnasium.needs_no_import(task.init_args)
+        return is_harmless(task.init_args)
     return task.game is not None and not _lacks_mode(task)
 
 

@@ -96,7 +96,8 @@ def play(
     Args:
         agent: Any network or function from frames to logits and values.
         levels: Their numbers.
-        max_steps: The steps that each is allowed. By default the task's own timeout, or 10,000 if it has none.
+        max_steps: The steps that each is allowed. By default as in the tests of the agent's run, or else the
+            task's own timeout, or else 10,000.
         seed: For sampling the actions. A level's random numbers depend only on this and that level.
         greedy: Take the likeliest action instead of sampling.
         env: By default the agent's own. It may also be a `gymnasium.Env`, or the id of one.
@@ -107,7 +108,7 @@ def play(
     env = environment_of(agent) if env is None else as_environment(env)
     env.check_in_view(agent)
     games = map(env.fastest().make_level, levels)
-    limit = step_limit(env, max_steps)
+    limit = step_limit(env, max_steps, agent)
     player = Player(agent, env.actions)
     played = play_games(player, games, len(levels), max_steps=limit, seed=seed, greedy=greedy, keep_frames=keep_frames)
     return played if env.solved_means else [replace(episode, solved=None) for episode in played]

@@ -8,7 +8,6 @@ import numpy as np
 from jaxtyping import UInt8
 
 from bimpala.envs.actions import FOUR_MOVES
-from bimpala.envs.actions import MOVES as MOVES
 from bimpala.envs.base import Environment, Game
 from bimpala.envs.geometry import check_in_view
 from bimpala.envs.levels import MAX_SEED, Draws
@@ -126,17 +125,6 @@ class ProcGen(Mixing, Environment):
     def _draws_own_levels(self) -> bool:
         return self.subclass is not None
 
-    @staticmethod
-    def refuse_subclass(name: str | None) -> None:
-        """Refuse to let plain ProcGen stand in for the subclass of this name."""
-        if name:
-            raise InputError(
-                f"this agent was trained in {name}, your own subclass of ProcGen, and a stored file never imports "
-                "your code: pass one as `env`, or with --env"
-            )
-
-    warn_of_subclass = refuse_subclass
-
     @property
     def maze_span(self) -> range:
         """The columns, and the rows, of the largest maze."""
@@ -162,8 +150,11 @@ class ProcGen(Mixing, Environment):
         if (game := game or task.game) is None:
             raise InputError("this agent names no task: choose a ProcGen game with --game, or pass `env` or --env")
         game = choice("game", game, GAMES)
-        if cls is ProcGen and task.game:
-            cls.refuse_subclass(task.subclass)
+        if cls is ProcGen and task.game and task.subclass:
+            raise InputError(
+                f"this agent was trained in {task.subclass}, your own subclass of ProcGen, and a stored file never "
+                "imports your code: pass one as `env`, or with --env"
+            )
         trained = ProcGen().options | (task.init_args if task.game else {})
         names = ["backgrounds", "four_moves"]
         if game == "maze":

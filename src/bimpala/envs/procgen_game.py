@@ -13,7 +13,6 @@ from bimpala.envs import procgen_library, procgen_state
 from bimpala.envs.actions import ACTION_NAMES, FOUR_MOVES
 from bimpala.envs.base import Game
 from bimpala.envs.levels import Draws
-from bimpala.envs.procgen_library import package as package
 from bimpala.errors import InputError
 
 _PLACE = struct.Struct("<5q")  # the three numbers of a game's draws, `begun`, and the steps since the last edit

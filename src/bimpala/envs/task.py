@@ -7,11 +7,12 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from bimpala.envs.levels import HELD_OUT, TrainingLevels
+from bimpala.envs.levels import TrainingLevels
 from bimpala.errors import InputError
 
 PROCGEN = "bimpala.envs.ProcGen"
 GYMNASIUM = "bimpala.envs.Gymnasium"
+_OF_DRAWING = {"start_level", "num_levels", "without_levels", "more_of", "more_share", "vary_start"}
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,11 @@ class Task:
 
     def same_game(self, other: "Task") -> bool:
         return self._name == other._name
+
+    def plays_like(self, other: "Task") -> bool:
+        """Whether the two differ at most in which levels they draw."""
+        shared = (self.init_args.keys() & other.init_args.keys()) - _OF_DRAWING
+        return self.same_game(other) and all(self.init_args[name] == other.init_args[name] for name in shared)
 
     @property
     def _name(self) -> tuple[str | None, ...]:
@@ -78,27 +84,3 @@ class Task:
 def task_of(agent: object) -> Task | None:
     """What an agent was trained on, if it says."""
     return getattr(getattr(agent, "origin", None), "task", None)
-
-
-@dataclass(frozen=True)
-class UnseenLevels:
-    """Levels on which to test an agent. They are `held_out` only if its task says that they did not train."""
-
-    levels: range
-    held_out: bool
-
-    @classmethod
-    def of(cls, task: Task | None, count: int, start: int = HELD_OUT) -> "UnseenLevels":
-        if task is None or task.levels is None:
-            return cls(range(start, start + count), held_out=False)
-        return cls(task.levels.held_out(count, start), held_out=True)
-
-    def __str__(self) -> str:
-        """
-        >>> print(UnseenLevels.of(Task(PROCGEN, levels=TrainingLevels(999_900, 200)), 50))
-        50 held-out levels from 1,000,100
-        """
-        count, start = len(self.levels), self.levels.start
-        if not self.held_out:
-            return f"{count:,} levels from {start:,} (whether it trained on them is not known)"
-        return f"{count:,} held-out levels" + ("" if start == HELD_OUT else f" from {start:,}")

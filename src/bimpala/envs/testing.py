@@ -86,8 +86,11 @@ def named(levels: Sequence[int]) -> str:
     return " ".join(map(str, levels[:_NAMED])) + more
 
 
-def step_limit(env: Environment, given: int | None = None) -> int:
-    """The steps that a test episode is allowed: those given, or else the task's own timeout."""
+def step_limit(env: Environment, given: int | None = None, agent: Any = None) -> int:
+    """The steps that a test episode is allowed: those given, or as in the agent's own run, or the task's timeout."""
+    task = task_of(agent)
+    if given is None and task is not None and agent.origin.max_steps and task.plays_like(env.as_task()):
+        given = agent.origin.max_steps()
     if given is not None:
         return integer("max_steps", given, 1, 10**9)
     return ENDLESS_STEPS if math.isinf(env.timeout) else int(env.timeout)

@@ -29,6 +29,8 @@ def choice(what: str, value: str, choices: Iterable[str]) -> str:
 
 def check_range(what: str, value: float, low: float, high: float) -> None:
     """Refuse a value outside [low, high], or NaN."""
+    if value is None:
+        raise InputError(f"{what} must be a number, and cannot be turned off")
     if not low <= value <= high:
         raise InputError(f"{what} must be between {low:,} and {high:,}, not {value:,}")
 

@@ -33,11 +33,13 @@ class Origin:
         task: None if that is not known.
         steps: The environment steps for which it was trained.
         met: Gives the levels that its training met, if its run kept them. Agent files do not store it.
+        max_steps: Likewise, gives the steps that its run's own tests allowed an episode.
     """
 
     task: Task | None = None
     steps: int = 0
     met: Callable[[], "Met | None"] | None = field(default=None, repr=False, compare=False)
+    max_steps: Callable[[], int | None] | None = field(default=None, repr=False, compare=False)
 
     @property
     def game(self) -> str | None:
@@ -50,7 +52,8 @@ class Origin:
             raise InputError("a mode is ProcGen's, and this agent names no game of it: add `game`, or --game")
         game = game and choice("game", game, GAMES)
         mode = mode and choice("mode", mode, ("easy", "hard"))
-        return replace(self, task=(self.task or Task(PROCGEN)).in_game(game, mode))
+        task = (self.task or Task(PROCGEN)).in_game(game, mode)
+        return self if task == self.task else replace(self, task=task, max_steps=None)
 
     def stored(self) -> dict[str, Any]:
         return {"task": self.task and self.task.stored(), "steps": self.steps}

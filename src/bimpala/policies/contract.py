@@ -127,11 +127,13 @@ class Player:
         with evaluating(self.policy):
             if not self.examined:
                 self._examine(frames)
-            logits, value = self._reader(self.policy(frames), len(frames))
+            outputs = self.policy(frames)
+        logits, value = self._reader(outputs, len(frames))
         if self.actions not in (None, logits.shape[1]):
             hint = ": see `four_moves`" if {self.actions, logits.shape[1]} == {4, 15} else ""
             raise InputError(f"this game has {self.actions} actions, but the agent has {logits.shape[1]} logits{hint}")
-        if value is None and isinstance(self.policy, nn.Module):
+        # A function that returns `logits, None` has said what they are. `wrap` gives that for any network.
+        if value is None and (isinstance(self.policy, nn.Module) or isinstance(outputs, Tensor)):
             self._may_be_q_values |= bool(logits.logsumexp(dim=1).abs().max() > 1e-3)
         return logits, value
 
@@ -140,7 +142,7 @@ class Player:
         if self._may_be_q_values:
             raise InputError(
                 f"{self._reader.name} gives no value, so its outputs may be logits or Q-values. If they are Q-values, "
-                "play with `greedy`. If they are logits, say so by ending its `forward` with log_softmax"
+                "play with `greedy`. If they are logits, say so by returning their log_softmax"
             )
 
     def _examine(self, frames: Shaped[Tensor, "batch ..."]) -> None:

@@ -56,6 +56,11 @@ def read_model(path: Path, activations: Collection[str]) -> tuple[Weights, dict[
             f"{path} has a {WEIGHTS_FILE}, but its `data` does not describe a policy: {error!r}"
         ) from error
     statistics = {f"normalise.{name}": x for name, x in _statistics(path, data).items()}
+    if statistics and (shape := list(statistics["normalise.mean"].shape)) != options["shape"]:
+        raise InputError(
+            f"{path} takes observations of shape {options['shape']}, but its statistics have the shape {shape}. They "
+            "are another model's, or frames were stacked after VecNormalize, which is not supported"
+        )
     return _renamed(weights, options["shared"]) | statistics, options | {"normalise": bool(statistics)}
 
 

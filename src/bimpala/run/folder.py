@@ -10,7 +10,6 @@ from typing import Any
 import yaml
 from torch import nn
 
-from bimpala.envs import ProcGen
 from bimpala.envs.met import Met
 from bimpala.envs.origins import make_again
 from bimpala.envs.task import Task
@@ -97,8 +96,10 @@ class Run:
         """The environment that it trained in, with its range of levels."""
         task = self.task
         if task is None or (env := make_again(task)) is None:
-            raise InputError(f"the environment of {self} needs imports, and a stored run never imports: make your own")
-        ProcGen.refuse_subclass(task.subclass)
+            name = (task and task.subclass) or "an environment"
+            raise InputError(
+                f"{self} was trained in {name} that needs your code, which it never imports: make your own"
+            )
         return env
 
     @property
@@ -119,8 +120,13 @@ class Run:
         """Tell one of its agents which levels trained it. An early agent is told of the whole run's."""
         if agent.origin.task and agent.origin.task.levels is None:
             agent.origin = replace(agent.origin, task=self.task)
-        agent.origin = replace(agent.origin, met=Run(self.path.absolute(), check=False).met)
+        run = Run(self.path.absolute(), check=False)
+        agent.origin = replace(agent.origin, met=run.met, max_steps=run.max_steps)
         return agent
+
+    def max_steps(self) -> int | None:
+        """The steps that its tests on held-out levels allowed an episode, if it set a limit."""
+        return self.settings.get("held_out.max_steps") if self.config_file.exists() else None
 
     def met(self) -> Met | None:
         """All the levels that its weights have trained on. None if they are not known."""

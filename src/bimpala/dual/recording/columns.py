@@ -20,6 +20,7 @@ IDS = "samples/ids"
 WORDS = "samples/words"
 PREFIX = "samples/columns/"
 _TAKEN = ("sample", "score", "attention", "samples", "episodes")  # by tables
+_FIXED = ("level", "episode", "episode_step", "action", "reward", OBSERVATION)  # also where they are held as floats
 _REMEMBERED = 2**16  # samples. Ids that start again, as a buffer's rows do, come back to the first ones
 #: By column: the words that its numbers stand for, or None where it is no text.
 Words = dict[str, list[str] | None]
@@ -84,7 +85,7 @@ class Batch(NamedTuple):
 
 
 class Identities:
-    """Tests that an id names one sample: when it comes again, so must its observation, text and whole numbers.
+    """Tests that an id names one sample: when it comes again, so must its text, whole numbers and `_FIXED` columns.
 
     Other numbers, such as an advantage, may be computed anew for each pass.
     """
@@ -99,7 +100,7 @@ class Identities:
     def add(self, batch: Batch) -> tuple[int, str] | None:
         """Remember a batch. Returns an id that has come before with another value, and that column, if there is one."""
         for name, column in batch.columns.items():
-            if column.dtype.kind == "f" and name != OBSERVATION:
+            if column.dtype.kind == "f" and name not in _FIXED:
                 continue
             known = self._values.setdefault(name, {})
             for sample, row in zip(batch.ids.tolist(), column if column.ndim > 1 else column.tolist(), strict=True):

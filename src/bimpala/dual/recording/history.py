@@ -40,6 +40,8 @@ class Recorded:
         # A killed run's history may go on past its last saved weights, and ranks may have dropped unequally many.
         wanted = {name: layer_fingerprint(layer, self.final) for name, layer in self.layers.items()}
         ends = [entry.last for entry in first.entries if wanted.items() <= entry.after.items()]
+        if not ends and (not first.entries or wanted.items() <= first.entries[0].before.items()):
+            raise InputError(f"no optimiser step was saved in {run} before these weights, so there is nothing to trace")
         if not ends or any(first.layers[name] != layer for name, layer in self.layers.items()):
             hint = "; bimpala.load gives the agent of its last saved step" if run.agent_file.exists() else ""
             raise InputError(

@@ -1,6 +1,9 @@
 """Recording a training loop of one's own."""
 
 import math
+import signal
+import sys
+import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
 from types import TracebackType
@@ -111,6 +114,7 @@ class LoopHistory:
             stack.enter_context(self._optimizer.register_step_post_hook(self._after_step))
             hook = self._called.register_forward_pre_hook(self._note_call, with_kwargs=True)
             stack.callback(Uncopied(self._called, hook).remove)
+            _exit_on_sigterm(stack)
             save(self._network, self.run.agent_file)  # so that there is always a network to resume from
             self._remember_samples(recording.index)
             self._undo = stack.pop_all()
@@ -207,6 +211,13 @@ class LoopHistory:
                 f"bimpala.load({str(run)!r}, into=network), where for Stable-Baselines3 that is sb3.agent_of(model)"
             )
         return steps[-1]
+
+
+def _exit_on_sigterm(stack: ExitStack) -> None:
+    """Let `kill` unwind the program, as Ctrl-C does, so that the history is saved. A user's own handler stays."""
+    if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        stack.callback(signal.signal, signal.SIGTERM, signal.SIG_DFL)
 
 
 def _call(network: nn.Module, arguments: tuple[tuple[Any, ...], dict[str, Any]]) -> object:

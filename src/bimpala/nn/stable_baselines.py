@@ -1,1 +1,0 @@
-from bimpala.policies.stable_baselines import sizes as sizes
