@@ -14,7 +14,7 @@ model:
 data:
   env:
     class_path: bimpala.envs.Gymnasium
-    init_args: {id: CartPole-v1}
+    init_args: {id: CartPole-v1, input_names: auto, action_names: auto}
   num_envs: 32
   rollout_steps: 64
   minibatch_size: 256

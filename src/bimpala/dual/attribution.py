@@ -26,6 +26,7 @@ from bimpala.dual.totals import Totals
 from bimpala.envs import Environment
 from bimpala.envs.actions import action_names
 from bimpala.envs.geometry import geometry_of
+from bimpala.envs.names import input_names
 from bimpala.errors import InputError, integer
 from bimpala.nn.file import FORMAT as AGENT_FORMAT
 from bimpala.ppo import PPO
@@ -216,6 +217,7 @@ def _answers(source: _Source, tally: Tally) -> Iterator[Attribution]:
             totals=_totals(tally, scores),
             timeline=timeline,
             actions=actions,
+            inputs=input_names(question.model),
             attention_map=totals.attention_map(query, actions),
             geometry=geometry_of(question.model),
             unattributed=unattributed,

@@ -46,7 +46,8 @@ def open_history(
     recorded = Recorded(run, questions, device or "cpu")
     if experience is None:
         return recorded, None
-    experience.end(questions[0].state)  # the tape that describes the samples must be of the same run
+    if not recorded.ends_outside_the_optimiser:  # the tape does not see such a change
+        experience.end(questions[0].state)  # the tape that describes the samples must be of the same run
     if replay is False or recorded.edges[0] <= experience.settings.step:
         return recorded, experience
     return _replay_in_place_of_records(experience, questions, device, module), experience

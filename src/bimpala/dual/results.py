@@ -178,6 +178,7 @@ class Attribution(Result):
             its first sample). The last two hold only the highest and the lowest.
         drift: Under replay, the largest distance of a replayed segment's end from its snapshot, over its length.
         actions: Under PPO in ProcGen, what each action does, by its number.
+        inputs: What each number of an observation is called, if they have names.
         geometry: Where the samples' `where` lies in their frames.
         attention_map: With `maps=True`, under PPO.
         unattributed: What changes that belong to no sample did, and `causes` what they were and when they came.
@@ -206,6 +207,7 @@ class Attribution(Result):
     totals: dict[str, dict[Any, float]] = field(repr=False)
     timeline: Timeline = field(repr=False)
     actions: tuple[str, ...] = field(default=(), repr=False)
+    inputs: tuple[str, ...] = field(default=(), repr=False)
     geometry: Geometry = field(default=WHOLE_FRAME, repr=False)
     unattributed: float = 0.0
     causes: tuple[str, ...] = ()

@@ -24,6 +24,8 @@ def action_names(count: int, task: Any) -> list[str]:
     (['left', 'left', 'left', 'down', 'stay'], ['left-down', 'left'], ['0', '1'])
     """
     task = task.as_task() if hasattr(task, "as_task") else getattr(task, "task", task)
+    if task and len(task.action_names) == count:
+        return list(task.action_names)
     if count == len(MOVES) and task and task.init_args.get("four_moves"):
         return list(MOVES)
     if count != len(ACTION_NAMES) or (task and task.class_path == GYMNASIUM):

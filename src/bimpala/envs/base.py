@@ -13,6 +13,7 @@ from jaxtyping import Shaped, UInt8
 from bimpala.envs.gym_view import view_class
 from bimpala.envs.levels import HELD_OUT as HELD_OUT
 from bimpala.envs.levels import TrainingLevels
+from bimpala.envs.names import checked_names
 from bimpala.envs.task import Task
 from bimpala.errors import InputError
 
@@ -70,6 +71,7 @@ class Environment(ABC):
     Attributes:
         shape, dtype: Of a frame, which is uint8 or float32.
         timeout, return_limits: The most steps, and the least and most return, that an episode can have.
+        input_names, action_names: Optional: what tables and figures call each number of a frame, and each action.
     """
 
     actions: int = 15
@@ -77,6 +79,8 @@ class Environment(ABC):
     dtype: str = "uint8"
     timeout: float = math.inf
     return_limits: tuple[float, float] = (-math.inf, math.inf)
+    input_names: Sequence[str] = ()
+    action_names: Sequence[str] = ()
 
     @abstractmethod
     def make(self, seed: int) -> Game:
@@ -103,7 +107,12 @@ class Environment(ABC):
 
     def as_task(self) -> Task:
         """This environment as the plain data that runs and agents keep."""
-        return Task(f"{type(self).__module__}.{type(self).__qualname__}", levels=self.levels_in_training)
+        return Task(
+            f"{type(self).__module__}.{type(self).__qualname__}",
+            levels=self.levels_in_training,
+            input_names=checked_names("input", self.input_names, math.prod(self.shape)),
+            action_names=checked_names("action", self.action_names, self.actions),
+        )
 
     def check_in_view(self, agent: object) -> None:  # noqa: B027 (most tasks hide nothing)
         """Refuse an agent that cannot see all of the task."""

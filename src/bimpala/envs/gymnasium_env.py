@@ -15,6 +15,7 @@ from bimpala.envs.copying import faithful_copy, layers
 from bimpala.envs.gymnasium_making import Wrapper, make_env, portable
 from bimpala.envs.levels import EVEN, HELD_OUT, Mix
 from bimpala.envs.mixing import Mixing
+from bimpala.envs.names import gymnasium_names
 from bimpala.envs.repeatability import check_repeatable
 from bimpala.envs.solving import solving_of
 from bimpala.envs.spaces import Observations
@@ -51,6 +52,9 @@ class Gymnasium(Mixing, Environment):
             number that its return must reach; or None, to leave that out. `auto` takes `is_success` if the task
             reports it, or else the goal of a task of Gymnasium's or MiniGrid's, or else the registered
             `reward_threshold` if the task has its registered arguments and time limit, or else None.
+        input_names: What tables and figures call each number of an observation. `auto` gives the names of
+            Gymnasium's classic tasks, where no wrapper changes them.
+        action_names: The same for the actions, which `--action` then also takes by name.
     """
 
     _carried: list[Wrapper] | None = None  # in a copy, the wrappers with the script's own classes in them
@@ -66,6 +70,8 @@ class Gymnasium(Mixing, Environment):
         more_of: str | list[int] | None = None,
         more_share: float = 0.5,
         solved: float | str | None = "auto",
+        input_names: list[str] | str | None = None,
+        action_names: list[str] | str | None = None,
     ) -> None:
         self.id: Any = id if isinstance(id, str) else faithful_copy(_gymnasiums(id))
         self.kwargs = kwargs
@@ -81,6 +87,8 @@ class Gymnasium(Mixing, Environment):
             if self.observations.has_mission:
                 _refuse_missions(raw, self.title)
             self.solving = solving_of(raw, solved, self.timeout)
+            self.input_names = gymnasium_names("input", input_names, math.prod(self.observations.shape), raw)
+            self.action_names = gymnasium_names("action", action_names, self.actions, raw)
         self.shape = self.observations.shape
         self.dtype = self.observations.dtype
         check_repeatable(self.raw, self.title)
@@ -109,9 +117,8 @@ class Gymnasium(Mixing, Environment):
             options = json.loads(json.dumps(self.options))
         except TypeError:  # an argument is an object, so only its user can make it again
             options = {}
-        return Task(
-            GYMNASIUM, options, self.levels_in_training, None if type(self) is Gymnasium else type(self).__name__
-        )
+        subclass = None if type(self) is Gymnasium else type(self).__name__
+        return replace(super().as_task(), class_path=GYMNASIUM, init_args=options, subclass=subclass)
 
     @property
     def _draws_own_levels(self) -> bool:

@@ -22,11 +22,12 @@ def make_again(task: Task | None) -> Environment | None:
         return None
     if task.class_path == PROCGEN:
         return ProcGen(**task.init_args)
+    options = task.init_args | {"input_names": task.input_names, "action_names": task.action_names}
     try:
-        return Gymnasium(**task.init_args)
+        return Gymnasium(**options)
     except MissionHidden:  # earlier releases trained on such a task, and showed the agent the grid alone
         wrappers = [*(task.init_args.get("wrappers") or ()), "minigrid.wrappers.ImgObsWrapper"]
-        return Gymnasium(**task.init_args | {"wrappers": wrappers})
+        return Gymnasium(**options | {"wrappers": wrappers})
 
 
 def environment_of(agent: object) -> Environment:

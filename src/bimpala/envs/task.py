@@ -24,12 +24,15 @@ class Task:
         init_args: The arguments of one of our two classes. ProcGen's `game` or `mode` is None where it is not known.
         levels: None if it is not known which levels trained.
         subclass: The name of a subclass of ours that makes its own games, and so may play differently.
+        input_names, action_names: As the environment has them. They do not make it another task.
     """
 
     class_path: str
     init_args: dict[str, Any] = field(default_factory=dict)
     levels: TrainingLevels | None = None
     subclass: str | None = None
+    input_names: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    action_names: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
     @property
     def game(self) -> str | None:
@@ -66,7 +69,8 @@ class Task:
                 tuple(stored["levels"]["listed"]),
                 tuple((first, count) for first, count in stored["levels"]["earlier"]),
             )
-            return cls(str(stored["class_path"]), dict(stored["init_args"]), levels, stored["subclass"])
+            names = {key: tuple(map(str, stored.get(key, ()))) for key in ("input_names", "action_names")}
+            return cls(str(stored["class_path"]), dict(stored["init_args"]), levels, stored["subclass"], **names)
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"the description of the task is damaged ({error!r})") from error
 

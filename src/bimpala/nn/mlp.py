@@ -91,8 +91,9 @@ def sizes_for(env: Environment) -> dict[str, Any]:
     """An MLP's `inputs`, `actions` and `scale`. Three digits keep a config readable, and the same on every machine."""
     sizes = env.input_sizes().flatten()
     factors = [float(f"{factor:.3g}") for factor in 1 / np.where(sizes > 0, sizes, 1)]
+    numbered = [f"input {i}" for i in range(len(sizes))] if len(sizes) <= _MOST_NAMES else len(sizes)
     return {
-        "inputs": [f"input {i}" for i in range(len(sizes))] if len(sizes) <= _MOST_NAMES else len(sizes),
+        "inputs": list(env.input_names) or numbered,
         "actions": env.actions,
         "scale": factors[0] if len(set(factors)) == 1 else factors,
     }

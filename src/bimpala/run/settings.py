@@ -14,7 +14,7 @@ from bimpala.storage.plain import is_plain, plain
 #: Settings that do not decide what is learnt, beyond rounding: what is logged and saved, where, and on which machine.
 _INCIDENTAL = re.compile(
     r"(format|only_in_python|checkpoint_seconds|keep_agents|threads|data\.workers|model\.compile"
-    r"|recorder|tape|held_out|spectra|attention_maps"
+    r"|data\.env\.(input|action)_names|recorder|tape|held_out|spectra|attention_maps"
     r"|trainer\.(accelerator|deterministic|benchmark|default_root_dir|logger|enable_\w+|profiler|log_every_n_steps))"
     r"(\.|$)"
 )

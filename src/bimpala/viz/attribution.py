@@ -12,7 +12,6 @@ from bimpala.envs import ProcGen
 from bimpala.envs.actions import ACTION_NAMES, action_names
 from bimpala.envs.base import Frame
 from bimpala.errors import InputError
-from bimpala.viz.observations import picture
 from bimpala.viz.style import MAIN, NEGATIVE, NEUTRAL, POSITIVE, SIGNED, grid, pale, show_frame
 
 
@@ -41,7 +40,7 @@ def plot_samples(answer: Attribution, query: Frame | None = None, *, game: str |
         for axis, sample in zip(row[1:], samples, strict=False):
             _show_sample(axis, answer, sample, game, by_attention=name == "most attended")
     if query is not None:
-        show_frame(axes[0, 0], query, "the query", answer.geometry)
+        show_frame(axes[0, 0], query, "the query", answer.geometry, answer.inputs)
     summary = f"output {answer.output:.4g}\nbase {answer.base:.4g}\nattributed {answer.attributed:.4g}"
     if query is None or len(rows) > 1:
         free = axes[int(query is not None), 0]
@@ -59,11 +58,11 @@ def _show_sample(axis: Axes, answer: Attribution, sample: Sample, game: str | No
     if sample.level is not None:
         title += f"\nlevel {sample.level}"
     title += f"\n{'env. step' if answer.coverage.unit == 'environment steps' else 'sample'} {sample.id:,}"
-    frame = np.full((64, 64, 3), 235, np.uint8) if sample.frame is None else picture(sample.frame)
+    frame = np.full((64, 64, 3), 235, np.uint8) if sample.frame is None else sample.frame
     if sample.shown is not None and sample.where is None:  # a map lies over the frame, and not over a rendering
-        frame = picture(sample.shown)
+        frame = sample.shown
     # Pale and grey, so that a map shows on it.
-    show_frame(axis, frame if sample.where is None else pale(frame), title, answer.geometry)
+    show_frame(axis, frame if sample.where is None else pale(frame), title, answer.geometry, answer.inputs)
     if sample.where is not None and answer.geometry.placed and (limit := np.abs(sample.where).max()):
         extent = answer.geometry.extent(sample.where.shape)
         options = {"vmin": -limit, "vmax": limit, "alpha": 0.6 * np.abs(sample.where) / limit}

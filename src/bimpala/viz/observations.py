@@ -1,5 +1,7 @@
 """A picture of any observation."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from jaxtyping import UInt8
 from PIL import Image, ImageDraw
@@ -7,6 +9,15 @@ from PIL import Image, ImageDraw
 from bimpala.envs.pictures import is_image
 
 _SIDE = 64
+_MOST_NUMBERS = 16
+
+
+def named_numbers(frame: np.ndarray, names: Sequence[str] = ()) -> list[tuple[str, float]]:
+    """Each number of a short vector with its name. Any other observation gives none, and is shown as a picture."""
+    if frame.ndim != 1 or len(frame) > _MOST_NUMBERS:
+        return []
+    numbered = [f"input {i}" for i in range(len(frame))]
+    return list(zip(names if len(names) == len(frame) else numbered, frame.tolist(), strict=True))
 
 
 def picture(frame: np.ndarray) -> UInt8[np.ndarray, "h w 3"]:

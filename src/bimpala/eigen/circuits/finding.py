@@ -15,9 +15,9 @@ from bimpala.eigen.circuits.result import Circuit, Workings
 from bimpala.eigen.circuits.tracer import Frames, Tracer, differentiating
 from bimpala.eigen.spectrum import Spectrum
 from bimpala.envs.behaviours import MAX_FRAMES
+from bimpala.envs.names import input_names
 from bimpala.envs.play import outputs
 from bimpala.errors import InputError, check_range, first_line, integer
-from bimpala.nn import MLP
 from bimpala.nn.sites import Network, admit, as_tensor
 
 NODES = 50
@@ -162,7 +162,7 @@ def find(tracer: Tracer, frames: Frames, *, places: bool, nodes: int | None, see
         flows=_mean_flows(tracer, frames, kept),
         all_nodes=sum(counts.values()),
         interventions=None if seed is None else intervene(tracer, frames, policy, kept, seed),
-        input_names=tracer.network.input_names if isinstance(tracer.network, MLP) else None,
+        input_names=list(input_names(tracer.network)) or None,
         is_picture=frames.shape[1:] == (64, 64, 3) and pixels.ndim == 2,
         workings=Workings(tracer, frames, policy, counts),
     )
