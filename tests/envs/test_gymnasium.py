@@ -15,7 +15,7 @@ from bimpala.dual.replay.experience import Experience
 from bimpala.dual.replay.learner import Snapshot
 from bimpala.envs import Gymnasium, ProcGen
 from bimpala.envs.vector import VectorEnv
-from bimpala.nn import MLP
+from bimpala.nn import MLP, Origin
 from bimpala.ppo.actor import Actor
 from bimpala.ppo.collect import Collector
 
@@ -128,6 +128,16 @@ def test_a_stored_environment_never_imports(tmp_path):
         agent.origin = bimpala.nn.Origin.from_stored({"gymnasium_options": options})
         with pytest.raises(InputError, match="needs imports"):
             bimpala.envs.evaluate(agent)
+
+
+def test_the_id_that_allows_an_import_keeps_the_runs_other_settings():
+    id = "gymnasium.envs:CartPole-v1"
+    agent = MLP(4, actions=2)
+    agent.origin = Origin(Gymnasium(id, kwargs={"max_episode_steps": 3}).as_task())
+    with pytest.raises(InputError, match=f"--env {id}"):
+        bimpala.envs.evaluate(agent, levels=2)
+    assert bimpala.envs.evaluate(agent, levels=2, env=id).mean_steps.mean == 3
+    assert bimpala.envs.evaluate(agent, levels=2, env="CartPole-v1").mean_steps.mean > 3
 
 
 def test_procgen_passes_gymnasiums_own_check():

@@ -80,7 +80,7 @@ def test_a_kind_can_be_of_how_a_gymnasium_level_starts():
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"more_of": "size > 7", "max_size": 7}, "none of the 50 training levels"),
+        ({"more_of": "size > 7", "max_size": 7}, "none of the 50 levels"),
         ({"more_of": "sise > 3"}, "did you mean 'size'"),
         ({"more_of": "size == 'large'"}, "text with a number"),
         ({"more_of": "size > 3", "game": "heist"}, "no facts"),

@@ -12,7 +12,6 @@ from torch import nn
 
 from bimpala.analyses.analysis import Destination
 from bimpala.envs import Environment, Gymnasium, ProcGen
-from bimpala.envs.gymnasium_env import as_environment
 from bimpala.envs.origins import environment_of, make_again
 from bimpala.envs.testing import TestLevels, choose_levels, step_limit
 from bimpala.errors import InputError, instance
@@ -83,8 +82,8 @@ class Subject:
             raise InputError("give either `env`, or `game` and `mode`")
         named = {"--game": game, "--mode": mode, "--into": _class_path(into), "--env": _env_name(env)}
         flags = tuple(word for flag, value in named.items() if value for word in (flag, value))
-        given_env = None if env is None else _environment(env)
         found = _find(source, at, instance(into))
+        given_env = None if env is None else _environment(found.network, env)
 
         origin = getattr(found.network, "origin", None) or Origin()
         if game or mode:
@@ -181,10 +180,10 @@ def _title_of_task(agent: nn.Module) -> str | None:
         return None
 
 
-def _environment(given: Any) -> Environment:
+def _environment(agent: nn.Module, given: Any) -> Environment:
     """A Gymnasium id has a version after a dash, and so is no import path."""
     is_import_path = isinstance(given, str) and re.fullmatch(r"[\w.]+[.:]\w+", given)
-    return as_environment(instance(given) if is_import_path else given)
+    return environment_of(agent, instance(given) if is_import_path else given)
 
 
 def _env_name(env: object) -> str | None:

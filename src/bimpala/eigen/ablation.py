@@ -14,7 +14,6 @@ from bimpala.display.words import term_name
 from bimpala.eigen.edits import Truncator, usual_basis
 from bimpala.envs import Environment, Episode, Evaluation, play, random_policy
 from bimpala.envs.evaluation import evaluate_on
-from bimpala.envs.gymnasium_env import as_environment
 from bimpala.envs.origins import environment_of
 from bimpala.envs.testing import TestLevels, choose_levels, step_limit
 from bimpala.errors import check_range, choice, integer
@@ -155,7 +154,7 @@ def ablate(
         env: By default the agent's own. It may also be a `gymnasium.Env`, or the id of one.
     """
     truncator = Truncator(agent, basis or usual_basis(agent, sites), sites, centred)
-    env = environment_of(agent) if env is None else as_environment(env)
+    env = environment_of(agent, env)
     study = Study(
         truncator=truncator,
         keep=values_of_k(keep, truncator.basis),

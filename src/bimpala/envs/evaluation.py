@@ -11,7 +11,6 @@ from bimpala import viz
 from bimpala.display import Parts, Table, estimate
 from bimpala.display.words import counted
 from bimpala.envs.base import Environment
-from bimpala.envs.gymnasium_env import as_environment
 from bimpala.envs.origins import environment_of
 from bimpala.envs.play import Episode, Policy, play
 from bimpala.envs.testing import TestLevels, choose_levels, named, step_limit
@@ -186,7 +185,7 @@ def evaluate(
         greedy: Take the likeliest action instead of sampling.
         env: By default the agent's own. It may also be a `gymnasium.Env`, or the id of one.
     """
-    env = environment_of(agent) if env is None else as_environment(env)
+    env = environment_of(agent, env)
     chosen = choose_levels(agent, env, levels, start_level)
     max_steps = step_limit(env, max_steps, agent)
     played = evaluate_on(agent, chosen.levels, env, max_steps, seed, greedy, title=str(chosen))

@@ -21,13 +21,15 @@ _HARMLESS_WRAPPERS = re.compile(
 _PYGAME = {"PYGAME_HIDE_SUPPORT_PROMPT": "1", "SDL_AUDIODRIVER": "dummy", "SDL_NO_SIGNAL_HANDLERS": "1"}
 
 
-def is_harmless(options: Mapping[str, Any]) -> bool:
-    """Whether making it imports nothing but Gymnasium and MiniGrid, and only their observation wrappers."""
-    id = options.get("id")
-    if not isinstance(id, str) or ":" in id.removeprefix("minigrid:"):
-        return False
+def needs_import(id: object) -> bool:
+    """Whether it takes more than Gymnasium and MiniGrid to make an environment of this id."""
+    return not isinstance(id, str) or ":" in id.removeprefix("minigrid:")
+
+
+def own_wrappers(options: Mapping[str, Any]) -> list[Any]:
+    """The wrappers among an environment's options that only its user may name."""
     paths = [each.get("class_path") if isinstance(each, dict) else each for each in options.get("wrappers") or ()]
-    return all(isinstance(path, str) and _HARMLESS_WRAPPERS.fullmatch(path) for path in paths)
+    return [path for path in paths if not _HARMLESS_WRAPPERS.fullmatch(str(path))]
 
 
 def make_env(id: Any, kwargs: Mapping[str, Any] | None, wrappers: list[Wrapper] | None) -> Any:

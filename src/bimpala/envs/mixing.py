@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import compress, islice
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,7 @@ class Mixing:
         self.without_levels = _read_without(without_levels, self.start_level, self.num_levels)
         self.more_of = _read_more(more_of, self.without_levels)
         if isinstance(self.more_of, str) and type(self) is own_class:  # a subclass's facts may need its constructor
-            levels_of_kind(self.more_of, self._pool, self.without_levels, self.facts, most=1)
+            next(self._training_levels_of(self.more_of))
 
     @property
     def levels_in_training(self) -> TrainingLevels | None:
@@ -66,10 +67,14 @@ class Mixing:
         favoured = self.more_of or []
         if isinstance(favoured, str):
             if self._found is None or self._found[0] != self.options:
-                levels = levels_of_kind(favoured, self._pool, self.without_levels, self.facts)
-                self._found = self.options, levels
+                self._found = self.options, list(islice(self._training_levels_of(favoured), MOST_OF_A_KIND))
             favoured = self._found[1]
         return Mix(frozenset(self.without_levels or ()), favoured, self.more_share)
+
+    def _training_levels_of(self, kind: str) -> Iterator[int]:
+        """Where training draws from all levels, they lie below the held-out ones."""
+        searched = self.start_level + np.arange(min(self.num_levels or HELD_OUT, SEARCHED))
+        return levels_of_kind(kind, np.setdiff1d(searched, self.without_levels or []).tolist(), self.facts)
 
 
 def _read_without(source: Any, first: int, count: int) -> list[int] | None:
@@ -96,21 +101,17 @@ def _read_more(source: Any, without: list[int] | None) -> str | list[int] | None
     return levels
 
 
-def levels_of_kind(
-    text: str, levels: TrainingLevels, without: list[int] | None, facts: Facts, most: int = MOST_OF_A_KIND
-) -> list[int]:
-    """Training levels of a kind. Where training draws from all levels, they lie below the held-out ones."""
-    kind = parse_kind(text)
-    searched = np.setdiff1d(levels.first + np.arange(min(levels.count or HELD_OUT, SEARCHED)), without or [])
-    found: list[int] = []
+def levels_of_kind(kind: str, searched: Sequence[int], facts: Facts) -> Iterator[int]:
+    """Those of some levels that are of a kind, found as they are needed."""
+    wanted = parse_kind(kind)
+    found = 0
     for start in progress(range(0, len(searched), _AT_ONCE), "finding levels of the kind", unit="k levels"):
         some = searched[start : start + _AT_ONCE]
-        columns = facts(some.tolist())
+        columns = facts(some)
         if not columns:
-            raise InputError("this environment has no facts about its levels, so more_of must be a list of levels")
-        found += some[kind.holds(columns)].tolist()
-        if len(found) >= most:
-            break
+            raise InputError("this environment has no facts about its levels, so give a list of levels, and no kind")
+        of_the_kind = list(compress(some, wanted.holds(columns)))
+        found += len(of_the_kind)
+        yield from of_the_kind
     if not found:
-        raise InputError(f"none of the {len(searched):,} training levels that were searched is of the kind {text!r}")
-    return found[:most]
+        raise InputError(f"none of the {len(searched):,} levels that were searched is of the kind {kind!r}")

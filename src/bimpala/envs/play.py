@@ -105,7 +105,7 @@ def play(
     """
     from bimpala.policies.contract import Player
 
-    env = environment_of(agent) if env is None else as_environment(env)
+    env = environment_of(agent, env)
     env.check_in_view(agent)
     games = map(env.fastest().make_level, levels)
     limit = step_limit(env, max_steps, agent)

@@ -7,23 +7,21 @@ same small maze. Other levels are compared by their numbers.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import compress, islice
+from itertools import islice
 from typing import Any
 
-from bimpala.display.progress import progress
 from bimpala.display.words import counted
 from bimpala.envs.base import Environment
-from bimpala.envs.kinds import parse_kind
 from bimpala.envs.level_files import as_ids
 from bimpala.envs.levels import HELD_OUT, MAX_SEED, TrainingLevels
 from bimpala.envs.met import Met
+from bimpala.envs.mixing import SEARCHED, levels_of_kind
 from bimpala.envs.task import task_of
 from bimpala.errors import InputError, check_range, integer
 
 MAX_LEVELS = 1_000_000
 ENDLESS_STEPS = 10_000  # for a task that has no timeout
-SEARCHED = 100_000  # levels, for those of a kind
-_AT_ONCE = 1_000
+_LEAST_TRIED = 1_000
 _TRIES = 20  # levels that are tried for each held-out one that is wanted
 _NAMED = 12
 
@@ -175,7 +173,7 @@ class _Training:
         """Up to `count` levels that did not train, and up to as many that did and came before them."""
         unmet: list[int] = []
         met: list[int] = []
-        tried = islice(candidates, max(_TRIES * count, _AT_ONCE))
+        tried = islice(candidates, max(_TRIES * count, _LEAST_TRIED))
         while len(unmet) < count and (some := list(islice(tried, count - len(unmet)))):
             for level, trained in zip(some, self.includes(some), strict=True):
                 (met if trained else unmet).append(level)
@@ -185,18 +183,5 @@ class _Training:
 def _candidates(env: Environment, first: int, count: int, kind: str | None) -> Iterator[int]:
     """The levels from `first` on, or those of a kind."""
     if kind is None:
-        yield from range(first, MAX_SEED)
-        return
-    wanted = parse_kind(kind)
-    searched = range(first, min(first + max(SEARCHED, count), MAX_SEED))
-    found = 0
-    for at in progress(range(0, len(searched), _AT_ONCE), "finding levels of the kind", unit="k levels"):
-        some = searched[at : at + _AT_ONCE]
-        facts = env.facts(some)
-        if not facts:
-            raise InputError(f"{env.title} has no facts about its levels, so none is of a kind: list them with --level")
-        of_the_kind = list(compress(some, wanted.holds(facts)))
-        found += len(of_the_kind)
-        yield from of_the_kind
-    if not found:
-        raise InputError(f"none of the {len(searched):,} levels from {first:,} is of the kind {kind!r}")
+        return iter(range(first, MAX_SEED))
+    return levels_of_kind(kind, range(first, min(first + max(SEARCHED, count), MAX_SEED)), env.facts)
