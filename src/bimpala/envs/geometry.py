@@ -19,17 +19,22 @@ UNPLACED = "the network turns, resizes or mixes its frames or maps, other than b
 class Geometry:
     """An agent reads the central `crop` × `crop` pixels, in patches of `stride`. Each pool then halves its maps.
 
+    With a `grid`, the frame has that many cells a side, and a patch lies at the middle of each cell in the crop.
+
     For any other network, `geometry_of` measures the `rows` and `columns` of its maps, and the central square that
     holds all that it sees. If its maps lie on no grid over the frame, they are not `placed`.
 
     >>> small = Geometry(crop=28, stride=4)
     >>> small.sides, small.centres(7), small.centres(2), Geometry().centres(16)
     ((7, 7, 4, 2), (19.5, 4), (19.5, 16), (0.0, 4))
+    >>> Geometry(crop=12, stride=2, grid=15).lines
+    [27, 28, 31, 32, 35, 36]
     """
 
     crop: int = 64
     stride: int = 1
     stages: int = 3
+    grid: int | None = None
     rows: tuple[Line, ...] = field(default=(), repr=False)
     columns: tuple[Line, ...] = field(default=(), repr=False)
     placed: bool = True
@@ -37,8 +42,33 @@ class Geometry:
     def __post_init__(self) -> None:
         check_range("stride", self.stride, 1, 16)
         check_range("crop", self.crop, 8, 64)
-        if self.crop % 2 or self.crop % self.stride:
+        if self.grid is not None:
+            self._check_grid(self.grid)
+        elif self.crop % 2 or self.crop % self.stride:
             raise InputError(f"crop must be even and a multiple of the stride, {self.stride}, but it is {self.crop}")
+
+    def _check_grid(self, grid: int) -> None:
+        check_range("grid", grid, 8, 32)
+        if self.stride % 2 or self.stride > 64 / grid:
+            raise InputError(f"with a grid of {grid}, stride must be even and at most {64 // grid}, not {self.stride}")
+        if self.crop % 2:
+            raise InputError(f"crop must be even, but it is {self.crop}")
+        if self.lines[0] < self.margin:
+            raise InputError(f"a crop of {self.crop} cuts the grid's outer patches: use {64 - 2 * self.lines[0]}")
+
+    @property
+    def lines(self) -> list[int]:
+        """The rows of a frame that the stem reads, which are also its columns."""
+        if self.grid is None:
+            return list(range(self.margin, 64 - self.margin))
+        middles = [(cell + 0.5) * 64 / self.grid for cell in range(self.grid)]
+        firsts = [round(middle - self.stride / 2) for middle in middles if abs(middle - 32) <= self.crop / 2]
+        return [first + i for first in firsts for i in range(self.stride)]
+
+    @property
+    def pitch(self) -> float:
+        """The pixels from one patch to the next."""
+        return self.stride if self.grid is None else 64 / self.grid
 
     @property
     def margin(self) -> int:
@@ -48,7 +78,7 @@ class Geometry:
     @property
     def sides(self) -> tuple[int, ...]:
         """Of the maps of the stem and of each stage. A strided stem stands in for the first pool."""
-        stem = self.crop // self.stride
+        stem = len(self.lines) // self.stride
         return stem, *(-(-stem // 2 ** (stage + (self.stride == 1))) for stage in range(self.stages))
 
     def centres(self, side: int, across: bool = False) -> tuple[float, float]:
@@ -59,8 +89,8 @@ class Geometry:
         if self.rows:
             return _measured_centres(self.columns if across else self.rows, side)
         stem = self.sides[0]
-        steps = [self.stride * 2**pools for pools in range(self.stages + 1) if -(-stem // 2**pools) == side]
-        return self.margin + (self.stride - 1) / 2, steps[0] if steps else self.crop / side
+        steps = [self.pitch * 2**pools for pools in range(self.stages + 1) if -(-stem // 2**pools) == side]
+        return 31.5 - (stem - 1) * self.pitch / 2, steps[0] if steps else self.crop / side
 
     def centre(self, place: Sequence[int], shape: Sequence[int]) -> tuple[float, float]:
         """The column and row of the pixel on which a map's cell, given as (row, column), is centred."""

@@ -16,8 +16,9 @@ from torch import Tensor, nn
 
 from bimpala.envs.geometry import Geometry
 from bimpala.errors import InputError, choice, integer
-from bimpala.nn.gates import ACTIVATIONS, GatedConv2d, GatedLinear
+from bimpala.nn.gates import ACTIVATIONS, Gate, GatedConv2d, GatedLinear
 from bimpala.nn.sites import Network, as_tensor
+from bimpala.nn.symmetry import TiedConv2d, TiedLinear, tie_weights
 from bimpala.nn.whitening import Whitening
 
 Frames = UInt8[Tensor, "batch 64 64 3"] | UInt8[np.ndarray, "batch 64 64 3"]
@@ -88,10 +89,13 @@ class Agent(Network):
         pool: max or average.
         pool_size: Side of the pooling window; odd.
         hidden: Width of `fc`.
-        bias: Whether the gates and `fc` have biases. The stem and the heads always do.
+        bias: Whether the gates and `fc` have biases. The stem and the heads do, but for symmetric logits.
         actions: Number of logits.
         crop: Read only the central square of this side, in pixels.
         stride: Above 1, the stem reads patches of this side that do not overlap, and stands in for the first pool.
+        grid: For a game of so many cells a side, such as the easy maze's 15, read one patch at the middle of each cell.
+        symmetric: Tie the weights under turning and mirroring, so that what it learns of one move holds for all four.
+            It needs the actions of `four_moves`, a mean or max readout, and widths that are multiples of 4.
         whiten: Whiten the colours before the stem. Training fits the whitening to its game as it starts.
         normalise: Divide each stage's output, after any pool, by its root mean square, so that nothing can spike.
             Within a longer stage, that is also done after every second block.
@@ -113,6 +117,8 @@ class Agent(Network):
         actions: int = 15,
         crop: int = 64,
         stride: int = 1,
+        grid: int | None = None,
+        symmetric: bool = False,
         whiten: bool = False,
         normalise: bool = False,
         centre: bool = True,
@@ -129,7 +135,8 @@ class Agent(Network):
         stride = integer("stride", stride, 1, 16)
         actions = integer("actions", actions, 1, 256)
         blocks = _checked_blocks(blocks)
-        self.geometry = Geometry(crop, stride, len(blocks))
+        grid = None if grid is None else integer("grid", grid, 8, 32)
+        self.geometry = Geometry(crop, stride, len(blocks), grid)
         self.options: dict[str, Any] = {
             "gate": gate,
             "blocks": blocks,
@@ -143,21 +150,32 @@ class Agent(Network):
             "actions": actions,
             "crop": crop,
             "stride": stride,
+            "grid": grid,
+            "symmetric": symmetric,
             "whiten": whiten,
             "normalise": normalise,
             "centre": centre,
         }
         self._check_sizes()
+        if grid is not None:  # from NumPy, since an agent that is being loaded is built on the meta device
+            lines = np.array(self.geometry.lines)
+            self.register_buffer("lines", torch.from_numpy(lines), persistent=False)
+            self.register_buffer(
+                "colours", torch.from_numpy(3 * lines[:, None] + np.arange(3)).flatten(), persistent=False
+            )
         self._add_layers(self.options)
+        if symmetric:
+            self._tie_layers()
         self.declare_sites(("stem", *self._stage_sites(), "fc", "logits", "value"))
 
     def _add_layers(self, options: dict[str, Any]) -> None:
         channels, kernel, stride = options["channels"], options["kernel"], options["stride"]
+        conv, linear = (TiedConv2d, TiedLinear) if options["symmetric"] else (nn.Conv2d, nn.Linear)
         self.whitening = Whitening() if options["whiten"] else None
         if stride == 1:
-            self.stem = nn.Conv2d(3, channels, kernel, padding=kernel // 2)
+            self.stem = conv(3, channels, kernel, padding=kernel // 2)
         else:
-            self.stem = nn.Conv2d(3, channels, stride, stride)
+            self.stem = conv(3, channels, stride, stride)
         for number in range(len(options["blocks"])):
             self.add_module(f"stage{number}", _stage(number, options))
         self.readout = nn.Sequential(
@@ -168,10 +186,27 @@ class Agent(Network):
         self.fc = GatedLinear(
             math.prod(self.fc_input_shape), options["hidden"], gate=options["gate"], bias=options["bias"]
         )
-        self.logits = nn.Linear(options["hidden"], options["actions"])
-        self.value = nn.Linear(options["hidden"], 1)
+        # A tied bias would add the same to every logit.
+        self.logits = linear(options["hidden"], options["actions"], bias=not options["symmetric"])
+        self.value = linear(options["hidden"], 1)
         nn.init.orthogonal_(self.logits.weight, gain=0.01)  # so that the first policy is near uniform
-        nn.init.zeros_(self.logits.bias)
+        if self.logits.bias is not None:
+            nn.init.zeros_(self.logits.bias)
+
+    def _tie_layers(self) -> None:
+        options = self.options
+        if options["actions"] != 4:
+            raise InputError(f"a symmetric agent has the 4 actions of four_moves, not {options['actions']}")
+        if options["readout"] == "flatten":
+            raise InputError("a symmetric agent needs the readout mean or max")
+        for width in ("channels", "hidden"):
+            if options[width] % 4:
+                raise InputError(f"in a symmetric agent, {width} must be a multiple of 4, not {options[width]}")
+        tie_weights(self.stem, "outputs")
+        for layer in self.modules():
+            if isinstance(layer, Gate) or layer is self.logits:
+                tie_weights(layer, "both")
+        tie_weights(self.value, "inputs")
 
     def forward(self, frames: Frames) -> Outputs:
         weight = self.stem.weight
@@ -202,15 +237,15 @@ class Agent(Network):
 
     def receptive_field(self, site: str) -> int:
         """The side, in pixels, of the square that one cell of a gate sees. Normalising adds only a common factor."""
-        kernel, pool, jump = self.options["kernel"], self.options["pool_size"], self.geometry.stride
-        side = kernel if jump == 1 else jump
+        kernel, pool, jump = self.options["kernel"], self.options["pool_size"], self.geometry.pitch
+        side = kernel if jump == 1 else self.geometry.stride
         for stage, blocks in enumerate(self.options["blocks"]):
             if stage or self.geometry.stride == 1:
                 side, jump = side + (pool - 1) * jump, 2 * jump
             for block in range(blocks):
                 side += (kernel - 1) * jump
                 if site == f"stage{stage}.block{block}.gate":
-                    return side
+                    return round(side)
         return 2 * self.geometry.crop
 
     def fit_whitening(self, frames: Frames) -> None:
@@ -219,7 +254,10 @@ class Agent(Network):
             raise InputError("this agent does not whiten its colours: make it with whiten=True")
         self.whitening.fit(self._cropped(torch.as_tensor(frames)))
 
-    def _cropped(self, frames: UInt8[Tensor, "batch 64 64 3"]) -> UInt8[Tensor, "batch crop crop 3"]:
+    def _cropped(self, frames: UInt8[Tensor, "batch 64 64 3"]) -> UInt8[Tensor, "batch h w 3"]:
+        if self.geometry.grid is not None:
+            rows = frames.index_select(1, self.lines.to(frames.device)).flatten(2)
+            return rows.index_select(2, self.colours.to(frames.device)).unflatten(2, (-1, 3))
         seen = slice(self.geometry.margin, 64 - self.geometry.margin)
         return frames[:, seen, seen]
 

@@ -9,6 +9,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from bimpala.errors import InputError, choice
+from bimpala.nn.symmetry import Tie, with_tied_gradient
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "bilinear": lambda x: x,
@@ -46,6 +47,8 @@ class Edit(nn.Module):
 class Gate(nn.Module):
     """What `GatedLinear` and `GatedConv2d` share. `left` and `right` hold the weights, but run as one map."""
 
+    tie: Tie | None = None
+
     def __init__(self, make: Callable[[], nn.Linear | nn.Conv2d], gate: str) -> None:
         super().__init__()
         self.kind = choice("gate", gate, ACTIVATIONS)
@@ -57,14 +60,17 @@ class Gate(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         activation = ACTIVATIONS[self.kind]
         if self.right is None:
-            return activation(self.stacked(x, self.left.weight, self.left.bias))
+            return activation(self._mapped(x, self.left.weight, self.left.bias))
         weight = torch.cat([self.left.weight, self.right.weight])
         bias = (
             None if self.left.bias is None or self.right.bias is None else torch.cat([self.left.bias, self.right.bias])
         )
-        left, right = self.stacked(x, weight, bias).chunk(2, dim=-1 if weight.ndim == 2 else -3)
+        left, right = self._mapped(x, weight, bias).chunk(2, dim=-1 if weight.ndim == 2 else -3)
         y = activation(left) * right
         return y if self.edit is None else self.edit(x, y)
+
+    def _mapped(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return self.stacked(x, with_tied_gradient(weight, self.tie), with_tied_gradient(bias, self.tie))
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
         # Only the weights say that a gate was edited, so make room for the edit before torch fills it.

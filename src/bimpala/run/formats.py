@@ -35,7 +35,7 @@ _UNMIXED = {"without_levels": None, "more_of": None, "more_share": 0.5}
 #: Options that a config of format 1 may lack, with what its release did without them.
 _LATER: dict[str, dict[str, Any]] = {
     "bimpala.Agent": {"crop": 64, "stride": 1, "whiten": False, "normalise": False, "centre": True}
-    | {"blocks": [2, 2, 2], "readout": "flatten"},
+    | {"blocks": [2, 2, 2], "readout": "flatten", "grid": None, "symmetric": False},
     PROCGEN: {"four_moves": False, "random_start": False, "vary_start": False}
     | {"min_size": None, "max_size": None, "corner_share": None}
     | _UNMIXED,

@@ -18,6 +18,7 @@ from torch.nn.grad import conv2d_weight
 
 from bimpala.errors import InputError, choice
 from bimpala.nn import Gate
+from bimpala.nn.symmetry import Tie, tied_mean
 
 Weights = dict[str, Tensor]  # by parameter, such as "fc.left.weight"
 Keys = Float[Tensor, "sample ..."]
@@ -32,12 +33,14 @@ class Layer:
     Attributes:
         parts: The names of the modules whose weights are stacked: the layer's own, or a gate's halves.
         conv: For a convolution: kernel, stride, dilation, groups, and padding with its mode.
+        tie: Which weights share the mean of their gradients, in a symmetric agent.
     """
 
     name: str
     parts: list[str]
     bias: bool
     conv: dict[str, Any] | None
+    tie: Tie | None = None
 
     @property
     def kinds(self) -> tuple[str, ...]:
@@ -66,7 +69,17 @@ class Layer:
         return F.conv2d(keys, weight, bias, **options)
 
     def gradient(self, keys: Keys, errors: Errors) -> Weights:
-        """Σᵢ eᵢxᵢᵀ."""
+        """Σᵢ eᵢxᵢᵀ, as the optimiser gets it."""
+        return self.tied(self._summed(keys, errors), dim=0)
+
+    def tied(self, gradients: Weights, dim: int) -> Weights:
+        """This layer's gradients, of which tied weights share the mean. Its outputs lie along `dim`."""
+        own = {name: gradients[name] for name in self.parameters}
+        if self.tie is None:
+            return own
+        return {name: tied_mean(x.flatten(0, dim), self.tie).reshape(x.shape) for name, x in own.items()}
+
+    def _summed(self, keys: Keys, errors: Errors) -> Weights:
         if self.conv is None:
             errors = errors.flatten(0, -2)
             return self.unstack(errors.T @ keys.flatten(0, -2), errors.sum(0) if self.bias else None, dim=0)
@@ -189,7 +202,7 @@ def find(model: nn.Module, name: str) -> Site:
             "padding": [side for axis in (1, 0) for side in _padding(first, axis)],  # in F.pad's order
             "mode": first.padding_mode,
         }
-    layer = Layer(name, list(parts), first.bias is not None, conv)
+    layer = Layer(name, list(parts), first.bias is not None, conv, getattr(module, "tie", None))
     parameters = {f"{part}.{kind}": getattr(half, kind) for part, half in parts.items() for kind in layer.kinds}
     owners = [p for owner in model.modules() for p in owner.parameters(recurse=False)]
     for parameter in parameters.values():

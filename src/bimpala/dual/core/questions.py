@@ -139,7 +139,7 @@ class LayerOutput(Question):
         layer = self.layers[0]
         read = self.direction.movedim(layer.axis, 0).flatten(1).any(dim=1)
         grouped = layer.conv is not None and layer.conv["groups"] > 1
-        return None if grouped or read.all() or not read.any() else read.nonzero()[:, 0]
+        return None if grouped or layer.tie or read.all() or not read.any() else read.nonzero()[:, 0]
 
     def _halves(self, weights: Weights) -> tuple[Tensor, Tensor | float]:
         assert self.keys is not None

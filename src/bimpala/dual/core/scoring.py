@@ -59,7 +59,7 @@ class Scorer:
                 self._rows = rows
                 width = len(next(iter(question.weights.values())))
                 self._outputs = torch.cat([rows + i * width for i in range(len(question.layers[0].parts))]).to(device)
-            gradients = question.mean_gradient(first, last, self._tolerance / 10)
+            gradients = self._mean_gradient(first, last, self._tolerance / 10)
             self._fixed = self._moved({name: gradient[:, self._rows] for name, gradient in gradients.items()})
         count = len(question.labels)
         self.carry = {k: torch.zeros(count, *w[self._rows].shape, device=device) for k, w in question.weights.items()}
@@ -137,9 +137,14 @@ class Scorer:
             earlier = step.place % stride
             tolerance = self._tolerance * (stride / self._steps) ** 0.5  # misses add up like a random walk
             first = step.path[step.place - earlier]
-            self._line = self._moved(self.question.mean_gradient(first, step.path[step.place + 1], tolerance))
+            self._line = self._moved(self._mean_gradient(first, step.path[step.place + 1], tolerance))
             self._line_start = step.number - earlier
         return self._line
+
+    def _mean_gradient(self, first: Weights, last: Weights, tolerance: Values) -> Weights:
+        """A sample moves tied weights alike, so what counts is the mean of the question's gradient over them."""
+        gradients = self.question.mean_gradient(first, last, tolerance)
+        return {name: x for layer in self.question.layers for name, x in layer.tied(gradients, dim=1).items()}
 
     def _moved(self, tensors: Weights) -> Weights:
         return {name: tensor.to(self.device) for name, tensor in tensors.items()}

@@ -19,6 +19,7 @@ from bimpala.dual.core.optimiser import Coefficients
 from bimpala.dual.recording import checks
 from bimpala.dual.recording.checks import Checked, Products, Sizes
 from bimpala.dual.recording.observing import Observed, Observer, Pass
+from bimpala.nn.symmetry import tied_copy
 
 _WINDOW_STEPS = 32
 _WINDOW_VALUES = 2**16  # steps × weights at a time, so that they stay in the cache
@@ -65,6 +66,9 @@ class _Direction:
         groups = site.layer.conv["groups"] if site.layer.conv else 1
         across = (2 * torch.randint(2, (len(weight),), generator=random) - 1).to(weight)
         self._along = (2 * torch.randint(2, (groups, *weight.shape[1:]), generator=random) - 1).to(weight)
+        if tie := site.layer.tie:  # only along such a direction do the records sum to a gradient that is tied
+            across = across if tie == "inputs" else tied_copy(across, "outputs")
+            self._along = self._along if tie == "outputs" else tied_copy(self._along, "inputs")
         self._across = across.view(groups, -1)
         self._ones = weight.new_ones(groups) if site.layer.bias else None
         product = self._along.repeat_interleave(len(weight) // groups, 0) * across.view(-1, *[1] * (weight.ndim - 1))
