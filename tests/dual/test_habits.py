@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader
 
 import bimpala
 from bimpala import InputError, dual
-from bimpala.dual.recording import recording
+from bimpala.dual.recording import sizing
 
 RANDOM = torch.Generator().manual_seed(0)
 X, Y = torch.randn(24, 4, generator=RANDOM), torch.randn(24, 2, generator=RANDOM)
@@ -375,7 +375,7 @@ def test_any_mix_of_habits_sums_to_the_truth(
     first = copy.deepcopy(model)
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(), pytest.MonkeyPatch.context() as patch:
         warnings.simplefilter("ignore")
-        patch.setattr(recording, "_SHARD_STEPS", shard_steps)
+        patch.setattr(sizing, "SHARD_STEPS", shard_steps)
         answer = train(folder, model, accumulate_grad_batches=accumulate, gradient_clip_val=clip, precision=precision)
     assert_sums_to_the_truth(answer, model, first)
     assert answer.unattributed == 0 or habits & {Penalty, Clamps}

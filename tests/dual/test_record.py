@@ -19,7 +19,7 @@ from torch.optim import SGD, Adam, AdamW, RMSprop
 
 import bimpala
 from bimpala import InputError, dual
-from bimpala.dual.recording import recording
+from bimpala.dual.recording import sizing
 from bimpala.dual.recording.columns import Batch
 from bimpala.hardware.tf32 import TF32
 from bimpala.ppo import PPO, Rollouts
@@ -104,7 +104,7 @@ def plain(tmp_path_factory):
     ids=["SGD", "RMSprop", "Adam", "AdamW"],
 )
 def test_the_whole_network_is_attributed_from_the_records_and_training_is_unchanged(tmp_path, optimizer, monkeypatch):
-    monkeypatch.setattr(recording, "_SHARD_STEPS", 5)
+    monkeypatch.setattr(sizing, "SHARD_STEPS", 5)
     network = train(tmp_path, Policy(nn.ReLU), optimizer)
     unwatched = Policy(nn.ReLU)
     own = optimizer(unwatched.parameters())
@@ -307,7 +307,7 @@ def test_a_killed_loop_opens_at_its_last_saved_step_and_goes_on_from_there(tmp_p
         if optimizer.state[network.pi.bias]["step"] == 11:  # what is on disk now is what a kill would leave
             shutil.copytree(tmp_path / "whole", killed)
 
-    monkeypatch.setattr(recording, "_SHARD_STEPS", 4)
+    monkeypatch.setattr(sizing, "SHARD_STEPS", 4)
     killed = tmp_path / "killed"
     train(tmp_path / "whole", Policy(), step=step)
     network = bimpala.load(killed, into=Policy())
@@ -379,7 +379,7 @@ def test_wherever_ctrl_c_lands_the_finished_steps_open(tmp_path, monkeypatch):
             sys.setprofile(None)
         return len(calls)
 
-    monkeypatch.setattr(recording, "_SHARD_STEPS", 5)
+    monkeypatch.setattr(sizing, "SHARD_STEPS", 5)
     calls = calls_until(tmp_path / "whole", 0)
     for limit in range(1, calls, calls // 24):
         folder = tmp_path / str(limit)
@@ -560,7 +560,7 @@ def test_a_layer_that_stops_being_linear_is_refused_and_the_steps_before_open(tm
         if optimizer.state[network.pi.bias]["step"] == 6:
             network.pi.register_forward_hook(lambda _, __, output: 2 * output, prepend=True)
 
-    monkeypatch.setattr(recording, "_SHARD_STEPS", 4)
+    monkeypatch.setattr(sizing, "SHARD_STEPS", 4)
     with pytest.raises(InputError, match="pi at optimiser step 6 is not W·x"):
         train(tmp_path, Policy(), step=step)
     with pytest.warns(UserWarning, match="steps that the recorder refused"):

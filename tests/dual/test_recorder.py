@@ -20,7 +20,7 @@ from bimpala.dual import Recorder, attribute, layer_output
 from bimpala.dual.core.history import Step
 from bimpala.dual.core.layers import find
 from bimpala.dual.recording import history as recorded_module
-from bimpala.dual.recording import recording
+from bimpala.dual.recording import sizing
 from bimpala.dual.recording.history import Recorded
 from bimpala.dual.recording.shards import SHARD_FORMAT
 from bimpala.dual.replay.history import distance
@@ -209,8 +209,8 @@ def test_gains_are_stored_only_for_small_layers_and_rebuilding_them_gives_the_sa
     monkeypatch.setattr(
         recorded_module, "_rebuild_gains", lambda layer, *rest: (rebuilt[-1].add(layer.name), rebuild(layer, *rest))
     )
-    for share in (recording._GAINS_SHARE, 0):
-        monkeypatch.setattr(recording, "_GAINS_SHARE", share)
+    for share in (sizing.GAINS_SHARE, 0):
+        monkeypatch.setattr(sizing, "GAINS_SHARE", share)
         folder, model = tmp_path / str(share), Model(cycle=True)
         fit(folder, model, Recorder(LAYERS), gradient_clip_val=0.3)
         rebuilt.append(set())

@@ -21,6 +21,7 @@ from bimpala.dual.recording.shards import Index
 from bimpala.dual.recording.writing import BUDGET, Storage
 from bimpala.errors import InputError
 from bimpala.nn.actor_critic import ACTIVATIONS, ActorCritic
+from bimpala.policies.contract import evaluating
 from bimpala.policies.stable_baselines import sizes
 from bimpala.storage.paths import PathLike
 
@@ -347,15 +348,10 @@ def _check_same_outputs(agent: ActorCritic, model: Any) -> None:
     raw = np.stack([space.sample() for _ in range(4)])
     normaliser = _normaliser(model)
     prepared = torch.as_tensor(raw if normaliser is None else normaliser.normalize_obs(raw), device=model.device)
-    modes = {module: module.training for module in model.policy.modules()}
-    model.policy.eval()
-    try:
+    with evaluating(model.policy):
         logits, value = agent(torch.as_tensor(raw, device=model.device))
         same_policy = logits.softmax(1).allclose(model.policy.get_distribution(prepared).distribution.probs, atol=1e-5)
         same_value = value.allclose(model.policy.predict_values(prepared)[:, 0], 1e-4, 1e-5)
-    finally:
-        for module, was_training in modes.items():
-            module.training = was_training
     if not (same_policy and same_value):
         raise InputError(f"{type(model.policy).__name__} does not compute what its layers do in a standard policy")
 

@@ -2,12 +2,14 @@
 
 import copy
 import pickle
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterator, Mapping
 from types import CellType, FunctionType
 from typing import Any
 
 import cloudpickle
 import numpy as np
+from gymnasium import Env, Space, Wrapper
 
 from bimpala.errors import InputError, first_line
 
@@ -17,9 +19,18 @@ _PLAYED = 200  # random steps that show which attributes belong to an episode
 
 def layers(env: Any) -> list[Any]:
     """Its wrappers from the outside in, and then the environment itself."""
-    from gymnasium import Wrapper
-
     return [env, *layers(env.env)] if isinstance(env, Wrapper) else [env]
+
+
+def random_episode(env: Any, seed: int, most_steps: int) -> Iterator[tuple[Any, ...]]:
+    """What `reset` returns, and then each `step`. The last item of either is the `info`."""
+    random = np.random.default_rng(seed)
+    yield env.reset(seed=seed)
+    for _ in range(most_steps):
+        outcome = env.step(int(env.action_space.start + random.integers(env.action_space.n)))
+        yield outcome
+        if outcome[2] or outcome[3]:
+            break
 
 
 def copy_env(env: Any) -> Any:
@@ -61,18 +72,12 @@ def _copies_itself(layer: Any) -> bool:
 
 
 def _played(env: Any) -> Any:
-    random = np.random.default_rng(0)
-    env.reset(seed=0)
-    for _ in range(_PLAYED):
-        *_, terminated, truncated, _ = env.step(int(env.action_space.start + random.integers(env.action_space.n)))
-        if terminated or truncated:
-            break
+    deque(random_episode(env, 0, _PLAYED), maxlen=0)
     return env
 
 
 def _same(first: Any, second: Any, name: str) -> bool:
     """Whether an attribute is equal in both. What cannot be pickled, such as a simulator, cannot be told apart."""
-    from gymnasium import Env, Space
 
     def content(value: Any) -> Any:
         if isinstance(value, Env):

@@ -8,7 +8,11 @@ from dataclasses import replace
 from typing import Any, SupportsIndex
 from weakref import WeakKeyDictionary
 
+import gymnasium
 import numpy as np
+from gymnasium.envs.registration import load_env_creator, registry
+from gymnasium.spaces import Discrete
+from gymnasium.wrappers import TimeLimit
 
 from bimpala.envs.base import MAX_ACTIONS, Environment, Frame, Game, Picture
 from bimpala.envs.copying import faithful_copy, layers
@@ -100,8 +104,6 @@ class Gymnasium(Mixing, Environment):
 
         So do the wrappers that the script defines.
         """
-        from gymnasium.envs.registration import load_env_creator, registry
-
         spec = registry.get(self.id) if isinstance(self.id, str) else None
         if spec is not None and isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
             spec = replace(spec, entry_point=load_env_creator(spec.entry_point))  # type: ignore[arg-type]
@@ -169,8 +171,6 @@ class Gymnasium(Mixing, Environment):
         return np.where((bound <= _LOOSE * met) | ((met == 0) & (bound <= _LOOSE)), bound, met)
 
     def rendered(self, level: int, actions: Sequence[int], steps: Sequence[int]) -> list[Picture] | None:
-        import gymnasium
-
         if self not in _drawing:
             _drawing[self] = self._for_drawing()
         if (raw := _drawing[self]) is None:
@@ -216,8 +216,6 @@ def as_environment(env: Any) -> Environment:
 
 
 def _gymnasiums(env: Any) -> Any:
-    import gymnasium
-
     if not isinstance(env, gymnasium.Env):
         raise InputError(
             "an environment is one of bimpala.envs, a single gymnasium.Env or the id of one, "
@@ -228,8 +226,6 @@ def _gymnasiums(env: Any) -> Any:
 
 
 def _count_actions(raw: Any, title: str) -> int:
-    from gymnasium.spaces import Discrete
-
     if not isinstance(raw.action_space, Discrete):
         raise InputError(f"{title} has the action space {raw.action_space}, but PPO here needs a Discrete one")
     return integer("the number of actions", raw.action_space.n, 1, MAX_ACTIONS)
@@ -237,8 +233,6 @@ def _count_actions(raw: Any, title: str) -> int:
 
 def _timeout(raw: Any) -> float:
     """MiniGrid counts its own steps. BabyAI's tasks, which build on it, have another limit in each level."""
-    from gymnasium.wrappers import TimeLimit
-
     inner = raw.unwrapped
     limits = [layer._max_episode_steps for layer in layers(raw) if isinstance(layer, TimeLimit)]
     if type(inner).__module__.startswith("minigrid.") and "babyai" not in type(inner).__module__:
@@ -255,8 +249,6 @@ def _refuse_missions(raw: Any, title: str) -> None:
 
 
 def _registered(kind: type[Gymnasium], spec: Any) -> Gymnasium:
-    from gymnasium import registry
-
     if spec is not None:
         registry.setdefault(spec.id, spec)
     return object.__new__(kind)

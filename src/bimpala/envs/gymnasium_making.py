@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+import gymnasium
+
 from bimpala.envs.copying import copy_env
 from bimpala.errors import InputError, first_line, imported
 
@@ -56,8 +58,6 @@ def portable(wrappers: list[Wrapper] | None) -> list[Wrapper] | None:
 
 
 def _registered(id: str, kwargs: Mapping[str, Any]) -> Any:
-    import gymnasium
-
     try:
         # Gymnasium's checker would only warn, once for every game, of what `Observations` refuses.
         named = f"minigrid:{id}" if id.startswith(_MINIGRID_IDS) else id
@@ -67,8 +67,6 @@ def _registered(id: str, kwargs: Mapping[str, Any]) -> Any:
 
 
 def _wrapped(env: Any, wrapper: Wrapper) -> Any:
-    import gymnasium
-
     given = wrapper if isinstance(wrapper, dict) else {"class_path": wrapper}
     path = given.get("class_path")
     arguments = given.get("init_args") or {}

@@ -24,6 +24,10 @@ def make_again(task: Task | None) -> Environment | None:
         return None
     if task.class_path == PROCGEN:
         return ProcGen(**task.init_args)
+    return _gymnasium(task)
+
+
+def _gymnasium(task: Task) -> Gymnasium:
     options = task.init_args | {"input_names": task.input_names, "action_names": task.action_names}
     try:
         return Gymnasium(**options)
@@ -39,7 +43,7 @@ def environment_of(agent: object, given: Any = None) -> Environment:
     """
     task = task_of(agent)
     if isinstance(given, str) and task is not None and _lacks_only_its_module(task, given):
-        return Gymnasium(**task.init_args)
+        return _gymnasium(task)
     if given is not None:
         return as_environment(given)
     if task is not None and task.game and _lacks_mode(task):

@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+import gymnasium
 import numpy as np
 
+from bimpala.envs.copying import random_episode
 from bimpala.errors import InputError
 
 _EPISODES = 3
@@ -13,8 +15,6 @@ _STEPS = 100
 
 def check_repeatable(make: Callable[[], Any], title: str) -> None:
     """Refuse an environment whose episodes depend on more than their seeds, and name the wrapper that causes it."""
-    import gymnasium
-
     if (step := _first_difference(make, 0)) is None:
         return
     layer = make()
@@ -46,18 +46,11 @@ def _first_difference(make: Callable[[], Any], depth: int) -> int | None:
         return _always_rewarding(env)
 
     used = inner()
-    random = np.random.default_rng(0)
     for seed in range(_EPISODES):
-        fresh = inner()
-        if not _same(used.reset(seed=seed)[0], fresh.reset(seed=seed)[0]):
-            return 0
-        for step in range(1, _STEPS + 1):
-            action = int(used.action_space.start + random.integers(used.action_space.n))
-            outcome = used.step(action)[:4]
-            if not _same(outcome, fresh.step(action)[:4]):
+        both = zip(random_episode(used, seed, _STEPS), random_episode(inner(), seed, _STEPS), strict=False)
+        for step, (outcome, of_a_new_one) in enumerate(both):
+            if not _same(outcome[:-1], of_a_new_one[:-1]):
                 return step
-            if outcome[2] or outcome[3]:
-                break
     return None
 
 

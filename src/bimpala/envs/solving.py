@@ -5,8 +5,9 @@ import numbers
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
+from gymnasium import registry
 
+from bimpala.envs.copying import random_episode
 from bimpala.errors import choice
 
 #: What a user may choose, besides a return to reach.
@@ -101,21 +102,9 @@ def solving_of(env: Any, setting: float | str | None, timeout: float) -> Solving
     rule = choice("solved, unless it is a return to reach,", setting, ("auto", *_CHOICES))
     if rule != "auto":
         return Solving(rule, _CHOICES[rule])
-    if _reports_success(env):
+    if any("is_success" in outcome[-1] for outcome in random_episode(env, 0, _PROBED)):
         return Solving("is_success", _CHOICES["is_success"])
     return _known(env.unwrapped) or _registered_threshold(env.unwrapped, timeout)
-
-
-def _reports_success(env: Any) -> bool:
-    random = np.random.default_rng(0)
-    _, info = env.reset(seed=0)
-    for _ in range(_PROBED):
-        if "is_success" in info:
-            break
-        *_, terminated, truncated, info = env.step(int(env.action_space.start + random.integers(env.action_space.n)))
-        if terminated or truncated:
-            break
-    return "is_success" in info
 
 
 def _known(inner: Any) -> Solving | None:
@@ -130,8 +119,6 @@ def _known(inner: Any) -> Solving | None:
 
 def _registered_threshold(inner: Any, timeout: float) -> Solving | None:
     """It is for the task as it was registered: with those arguments, that time limit, and its own rewards."""
-    from gymnasium import registry
-
     registered = registry.get(inner.spec.id) if inner.spec else None
     if registered is None or (threshold := registered.reward_threshold) is None:
         return None

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from bimpala.envs.base import Frame
 from bimpala.errors import InputError, check_range, first_line
@@ -20,8 +21,6 @@ class Observations:
     """
 
     def __init__(self, space: Any, title: str) -> None:
-        from gymnasium import spaces
-
         self.title = title
         self.has_mission = isinstance(space, spaces.Dict) and _is_minigrids(space)
         self.space = space["image"] if self.has_mission else space
@@ -62,16 +61,12 @@ class Observations:
         )
 
     def _flat(self, observation: Any) -> Any:
-        from gymnasium.spaces import flatten
-
         _check_states(self.space, observation)
-        return flatten(self.space, observation)
+        return spaces.flatten(self.space, observation)
 
 
 def _check_states(space: Any, observation: Any) -> None:
     """One-hot encoding would take a state of −1 for the last one."""
-    from gymnasium import spaces
-
     if isinstance(space, spaces.Dict):
         for key, part in space.items():
             _check_states(part, observation[key])
@@ -90,8 +85,6 @@ def _is_minigrids(space: Any) -> bool:
 
 
 def _has_one_size(space: Any) -> bool:
-    from gymnasium import spaces
-
     if isinstance(space, spaces.Dict):
         return all(map(_has_one_size, space.values()))
     if isinstance(space, spaces.Tuple):

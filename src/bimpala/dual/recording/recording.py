@@ -5,19 +5,17 @@ way. So each move is one append, a move that is made twice counts once, and `sav
 """
 
 import copy
-import math
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
-from tqdm import tqdm
 
 from bimpala.dual.core.history import CAUSES, Record
 from bimpala.dual.core.hooks import BackwardHook
@@ -27,17 +25,13 @@ from bimpala.dual.recording.checks import Checked
 from bimpala.dual.recording.columns import Batch
 from bimpala.dual.recording.observing import Ids, Observed, Observer
 from bimpala.dual.recording.screening import Checker, Window
+from bimpala.dual.recording.sizing import MORE_ROOM, SHARD_BYTES, Plan, forecast, in_bytes
 from bimpala.dual.recording.writing import Kept, Shard, Storage, Writer, open_index
 from bimpala.errors import InputError
 from bimpala.nn.sites import part
 from bimpala.run import Run
 
-_SHARD_BYTES = 32 * 2**20
-_SHARD_STEPS = 512
-_PATH_BYTES = 2**29  # a question about the whole network holds a shard's weights at every step
-_GAINS_SHARE = 1 / 8  # a layer's gains are stored if they add at most this to its records, which saves a scan one pass
 _NO_IDS = torch.zeros(0, dtype=torch.long)
-_MORE_ROOM = "give the recorder a larger `budget` or fewer `layers`, or set `drop_oldest` to keep only the last steps"
 
 
 @dataclass(frozen=True)
@@ -103,8 +97,7 @@ class Recording:
         self._is_refused = False
         self._numbers_samples = False
         self._warned: set[tuple[str, str]] = set()
-        self._with_gains: list[str] = []
-        self._shard_steps = 0  # known after the first step
+        self._plan: Plan | None = None  # known after the first step
         paths = {id(parameter): path for path, parameter in model.named_parameters()}
         self._getters = {name: attrgetter(paths[id(own)]) for name, own in self.observer.parameters.items()}
 
@@ -127,7 +120,7 @@ class Recording:
 
     @property
     def shard_is_full(self) -> bool:
-        return self.step - self._shards[-1].first >= self._shard_steps
+        return self._plan is None or self.step - self._shards[-1].first >= self._plan.shard_steps
 
     def follow(self, optimizer: Optimizer) -> None:
         # This hook alone sees the clipped gradient and the rate that was used: after it, the scheduler moves on.
@@ -153,10 +146,10 @@ class Recording:
     def before_step(self) -> None:
         if self._writer.is_full:
             raise InputError(
-                f"the history has filled its budget of {_size(self._storage.budget)} at optimiser step {self.step:,}. "
-                f"Every step so far is kept. To resume, {_MORE_ROOM}"
+                f"the history has filled its budget of {in_bytes(self._storage.budget)} at optimiser step "
+                f"{self.step:,}. Every step so far is kept. To resume, {MORE_ROOM}"
             )
-        if not self._shard_steps:
+        if self._plan is None:
             self._refuse_uncalled_layers()
         self.observer.before_step()
 
@@ -259,14 +252,14 @@ class Recording:
 
     def _keep_step(self, observed: Observed, step: Checked) -> None:
         step.records = [self._as_stored(record) for record in step.records]
-        if not self._shard_steps:
-            self._plan(step, observed.batches)
-        step.gains = {name: step.gains[name].to(torch.float32, copy=True) for name in self._with_gains}
-        is_swollen = self._ranks.count == 1 and self._shards[-1].unattributed_bytes > 8 * _SHARD_BYTES
-        if len(self._shards[-1].steps) >= self._shard_steps or is_swollen:
+        kept = Kept(step, observed.batches, observed.after)
+        self._plan = self._plan or self._make_plan(kept)
+        step.gains = {name: step.gains[name].to(torch.float32, copy=True) for name in self._plan.with_gains}
+        is_swollen = self._ranks.count == 1 and self._shards[-1].unattributed_bytes > 8 * SHARD_BYTES
+        if len(self._shards[-1].steps) >= self._plan.shard_steps or is_swollen:
             self._close_shard()
         self._shards[-1].unattributed_bytes += step.unattributed_bytes
-        self._shards[-1].steps.append(Kept(step, observed.batches, observed.after))
+        self._shards[-1].steps.append(kept)
         self._warn(step)
 
     def _as_stored(self, record: Record) -> Record:
@@ -305,22 +298,14 @@ class Recording:
             when = f"at optimiser step {self._shards[-1].last - 1:,}"
             warnings.warn(f"{layer}, {when}: {CAUSES[cause]}. Answers list that part as `unattributed`", stacklevel=1)
 
-    def _plan(self, first: Checked, batches: list[Batch]) -> None:
-        """Size the shards and the whole history from the first step."""
-        self._with_gains = [
-            name for site in self._sites.values() if _gains_are_cheap(site, first) for name in site.parameters
-        ]
-        gains = 4 * sum(self.observer.parameters[name].numel() for name in self._with_gains)
-        step = 1 + gains + _record_bytes(first, batches)
-        state = self.observer.current.before.nbytes
-        shard = min(max(_SHARD_BYTES, 8 * state), self._storage.budget // self._ranks.count // 8)
-        most = min(_SHARD_STEPS, max(32, 3 * _PATH_BYTES // state))
-        shard_steps = self._ranks.broadcast(max(1, min(shard // step, most)))
-        each = self._ranks.count * (step + 4 / 3 * state / shard_steps)
-        size = _forecast(each, self._steps(), self._storage)
-        if self._ranks.own == 0:
+    def _make_plan(self, first: Kept) -> Plan:
+        ranks = self._ranks
+        plan = Plan.of(self._sites.values(), first, self._storage.budget // ranks.count)
+        plan = replace(plan, shard_steps=ranks.broadcast(plan.shard_steps))
+        size = forecast(ranks.count * plan.step_bytes, self._steps(), self._storage)
+        if ranks.own == 0:
             print(f"\rRecording {', '.join(self._sites)}: {size}".ljust(100), file=sys.stderr)
-        self._shard_steps = shard_steps
+        return plan
 
     def _close_shard(self) -> None:
         if self._shards[-1].steps:
@@ -336,42 +321,3 @@ def _buffers(model: nn.Module) -> Weights:
         name.removeprefix("network.").replace("_orig_mod.", ""): buffer.clone()
         for name, buffer in model.named_buffers()
     }
-
-
-def _gains_are_cheap(site: Site, step: Checked) -> bool:
-    gains = 4 * sum(parameter.numel() for parameter in site.parameters.values())
-    records = sum(each.keys.nbytes + each.errors.nbytes for each in step.records if each.layer == site.layer.name)
-    return gains <= _GAINS_SHARE * records
-
-
-def _record_bytes(step: Checked, batches: list[Batch]) -> int:
-    """What one step takes on disk. Layers that share an input store it once."""
-    keys: list[Tensor] = []
-    for record in step.records:
-        if not any(record.keys.equal(other) for other in keys):
-            keys.append(record.keys)
-    size = sum(each.nbytes for each in keys) + sum(each.errors.nbytes + each.ids.nbytes for each in step.records)
-    if batches:
-        samples = max((len(record.ids) for record in step.records), default=0)
-        size += samples * batches[-1].nbytes // len(batches[-1].ids)
-    return size + step.unattributed_bytes
-
-
-def _forecast(each: float, steps: float, storage: Storage) -> str:
-    """The history's size in words. A run that will clearly be stopped by its budget is refused now."""
-    budget = f"the budget of {_size(storage.budget)}"
-    if math.isinf(steps):
-        fate = "keeps the last" if storage.may_drop else "lasts for"
-        return f"{_size(each)} a step; {budget} {fate} {storage.budget // each:,.0f} steps"
-    total = each * steps
-    if total <= storage.budget:
-        return f"about {_size(total)}"
-    if storage.may_drop:
-        return f"about {_size(total)}, of which {budget} keeps the last {storage.budget / total:.0%} of the run"
-    if total > 2 * storage.budget:  # the first step is only a rough guide
-        raise InputError(f"the history would take about {_size(total)}, which is past {budget}: {_MORE_ROOM}")
-    return f"about {_size(total)}, so training may stop at {budget}"
-
-
-def _size(count: float) -> str:
-    return tqdm.format_sizeof(count, "B")
