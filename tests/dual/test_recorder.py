@@ -294,10 +294,11 @@ def shards(recorded, tmp_path):
     return sorted(tmp_path.glob("history/records/rank0/0*"))
 
 
-def test_zeroing_one_shards_errors_breaks_the_residual(recorded, shards, tmp_path):
+def test_zeroing_one_shards_errors_gives_no_answer(recorded, shards, tmp_path):
     tensors, metadata = read_tensors(shards[1], "shard", SHARD_FORMAT)
     write_tensors(shards[1], {name: x * 0 if name.endswith("errors") else x for name, x in tensors.items()}, metadata)
-    assert min(answer.residual for answer in ask(tmp_path, recorded[1], ["fc", "out"])) > 1e-2
+    with pytest.raises(InputError, match="add up to"):
+        ask(tmp_path, recorded[1], ["fc", "out"])
 
 
 @pytest.mark.parametrize("which", [0, 2, 3])
@@ -318,8 +319,12 @@ def test_a_bad_shard_gives_an_error_and_no_answer(recorded, shards, tmp_path, wh
 def test_other_layers_other_weights_and_other_formats_are_refused(recorded, shards, tmp_path):
     with pytest.raises(InputError, match=r"gate was not recorded \(only fc, out\)"):
         ask(tmp_path, recorded[1], ["gate"])
+    other = Model()
+    with pytest.raises(InputError, match="no optimiser step"):
+        ask(tmp_path, other, ["out"])
+    nn.init.zeros_(other.out.weight)
     with pytest.raises(InputError, match="belongs to other weights"):
-        ask(tmp_path, Model(), ["out"])
+        ask(tmp_path, other, ["out"])
     with pytest.raises(InputError, match="already holds a history"):
         fit(tmp_path, Model(), Recorder(["out"]))
     index = shards[0].with_name("index.json")

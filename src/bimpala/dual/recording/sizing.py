@@ -42,9 +42,8 @@ class Plan:
         shard = min(max(SHARD_BYTES, 8 * state), budget // 8)
         most = min(SHARD_STEPS, max(32, 3 * _PATH_BYTES // state))
         shard_steps = max(1, min(shard // step, most))
-        return cls(
-            [name for site in cheap for name in site.parameters], shard_steps, step + 4 / 3 * state / shard_steps
-        )
+        with_gains = [name for site in cheap for name in site.parameters]
+        return cls(with_gains, shard_steps, step + 4 / 3 * state / shard_steps)
 
 
 def _gains_bytes(site: Site) -> int:
