@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
-import torch
-from torch import nn
-
 from bimpala.errors import InputError, check_range
-from bimpala.policies.places import Line, map_lines
+
+if TYPE_CHECKING:
+    from bimpala.policies.places import Line
 
 Landmarks = dict[str, tuple[float, float]]  # where things are in a frame: column and row, with pixel i centred on i
 UNPLACED = "the network turns, resizes or mixes its frames or maps, other than by convolutions and pools"
@@ -35,8 +35,8 @@ class Geometry:
     stride: int = 1
     stages: int = 3
     grid: int | None = None
-    rows: tuple[Line, ...] = field(default=(), repr=False)
-    columns: tuple[Line, ...] = field(default=(), repr=False)
+    rows: tuple["Line", ...] = field(default=(), repr=False)
+    columns: tuple["Line", ...] = field(default=(), repr=False)
     placed: bool = True
 
     def __post_init__(self) -> None:
@@ -106,11 +106,13 @@ class Geometry:
 
 
 WHOLE_FRAME = Geometry()
-_measured: WeakKeyDictionary[nn.Module, Geometry] = WeakKeyDictionary()
+_measured: WeakKeyDictionary[Any, Geometry] = WeakKeyDictionary()
 
 
 def geometry_of(model: object) -> Geometry:
     """Where a model's maps lie in a frame: as its `geometry` says, or else as running it shows."""
+    from torch import nn  # importing `envs` does not load torch
+
     if isinstance(declared := getattr(model, "geometry", None), Geometry):
         return declared
     if not isinstance(model, nn.Module):
@@ -120,7 +122,11 @@ def geometry_of(model: object) -> Geometry:
     return _measured[model]
 
 
-def _measure(model: nn.Module) -> Geometry:
+def _measure(model: Any) -> Geometry:
+    import torch
+
+    from bimpala.policies.places import map_lines
+
     try:
         lines = map_lines(model, torch.zeros(64, 64, 3, dtype=torch.uint8))
     except (RuntimeError, TypeError, ValueError, IndexError, AssertionError):  # it takes other observations
@@ -133,7 +139,7 @@ def _measure(model: nn.Module) -> Geometry:
     return Geometry(max(64 - 2 * margin, 8), rows=tuple(rows), columns=tuple(columns))
 
 
-def _measured_centres(lines: Sequence[Line], side: int) -> tuple[float, float]:
+def _measured_centres(lines: Sequence["Line"], side: int) -> tuple[float, float]:
     """A map of a size that the network never makes is spread evenly over what it sees."""
     for line in lines:
         if line.side == side:
