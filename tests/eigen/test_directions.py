@@ -67,6 +67,9 @@ def test_a_bare_number_is_taken_only_where_it_can_mean_one_thing(maze, number):
         ("u.CSV", "1, -2.5, +5e-4\n"),
         ("u.csv", '"a","b","c"\r\n"1","-2.5","5e-4"'),
         ("u.csv", "weight\n1\n-2.5\n5e-4"),
+        ("u.csv", "a;b;c\n1;-2.5;5e-4\n;;\n"),
+        ("u.csv", ",0\n0,1\n1,-2.5\n2,0.0005\n"),  # pandas
+        ("u.csv", '"","x"\n"1",1\n"2",-2.5\n"3",5e-04\n'),  # R
     ],
 )
 def test_a_text_file_is_read_as_people_save_it(name, text, tmp_path):
@@ -79,8 +82,7 @@ def test_a_text_file_is_read_as_people_save_it(name, text, tmp_path):
     [
         (b"1,5;2,5;3", "decimal points"),
         (b"1,5\n2,5\n3,5", "one row or one column"),
-        (b"1;2;3", "separated by commas"),
-        (b",w\n0,1\n1,-2\n2,3", "without row labels"),
+        (b"unit,w\n0,1\n1,-2\n2,3", "row labels"),
         (b"1,,2,3", "''"),
         (b"1\nweight\n3", "'weight'"),
         (b"NA\n2\n3", "needs 3 numbers"),

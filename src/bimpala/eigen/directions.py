@@ -1,6 +1,6 @@
 """Directions in a layer's output: a channel, an action, the value, a vector or a file."""
 
-import re
+import csv
 from collections.abc import Sequence
 from numbers import Integral
 from pathlib import Path
@@ -19,7 +19,7 @@ from bimpala.storage.torch_files import read_torch
 
 Direction = int | str | Path | Tensor | np.ndarray | Sequence[str] | Sequence[float] | Sequence[Sequence[float]]
 MAX_FILE_BYTES = 16 * 2**20
-_HEADER = re.compile(r'"?[^\W\d]')  # a first line that begins with a letter
+_ADVICE = "give one row or one column of numbers, with decimal points, and without a title or row labels"
 
 
 def as_direction(
@@ -133,7 +133,8 @@ def check_length(what: str, direction: Tensor | np.ndarray) -> None:
 def read_direction(path: PathLike) -> Float[np.ndarray, "..."]:
     """The numbers in a `.npy` file, in a `.pt` file of one tensor, or in one row or one column of text.
 
-    Commas separate the numbers in a `.csv` file, and spaces or tabs in other text. A first line may be a header.
+    Semicolons, spaces or tabs separate the numbers, and commas do in a `.csv` file. A first line that begins with a
+    letter is a header. So is one whose first cell is empty, and then the first column holds labels.
     """
     path = as_path(path)
     if not path.is_file():
@@ -145,7 +146,7 @@ def read_direction(path: PathLike) -> Float[np.ndarray, "..."]:
         check_length("it", numbers)
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is neither UTF-8 text nor a .npy or .pt file") from error
-    except (ValueError, TypeError, EOFError) as error:
+    except (ValueError, TypeError, EOFError, csv.Error) as error:
         raise InputError(f"cannot read a direction from {path}: {first_line(error)}") from error
     return numbers
 
@@ -165,20 +166,23 @@ def _read_tensor(path: Path) -> Float[np.ndarray, "..."]:
 
 
 def _read_text(path: Path) -> Float[np.ndarray, " out"]:
-    lines = path.read_text("utf-8-sig").strip().splitlines()
-    if lines and _HEADER.match(lines[0]):
-        lines = lines[1:]
-    if not lines:
+    lines = [line for line in path.read_text("utf-8-sig").splitlines() if line.strip(" \t,;") and line[0] != "#"]
+    separator = ";" if ";" in "".join(lines) else "," if path.suffix.lower() == ".csv" else "\t"
+    rows = list(csv.reader(lines, delimiter=separator, skipinitialspace=True))
+    if rows and not rows[0][0]:  # as pandas and R write a header above labelled rows
+        rows = [row[1:] for row in rows[1:]]
+    elif rows and rows[0][0][0].isalpha():
+        rows = rows[1:]
+    if not rows:
         raise ValueError("it holds no numbers")
-    delimiter = "," if path.suffix.lower() == ".csv" else None
-    advice = (
-        "give one row or one column of numbers, with decimal points and without row labels, "
-        f"separated by {'commas' if delimiter else 'spaces (or by commas, in a .csv file)'}"
-    )
+    cells = [[_number(word) for cell in row for word in cell.split() or [""]] for row in rows]
+    if len(cells) > 1 and max(map(len, cells)) > 1:
+        raise ValueError(f"it has {len(cells)} rows of up to {max(map(len, cells))} numbers: {_ADVICE}")
+    return np.concatenate(cells)
+
+
+def _number(word: str) -> float:
     try:
-        numbers = np.loadtxt(lines, delimiter=delimiter, quotechar='"', ndmin=1)
-    except ValueError as error:
-        raise ValueError(f"{str(error).partition(' at row')[0][:70]}: {advice}") from error
-    if numbers.ndim != 1:
-        raise ValueError(f"it has {len(numbers)} rows of {numbers.shape[1]} numbers: {advice}")
-    return numbers
+        return float(word)
+    except ValueError:
+        raise ValueError(f"{word[:20]!r} is no number: {_ADVICE}") from None
