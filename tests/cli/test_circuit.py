@@ -47,7 +47,7 @@ def test_a_nodes_command_accounts_for_its_eigenvalue(cli, quickstart_run, asked)
     nodes = cli.json("circuit", quickstart_run, *asked, "--nodes", 1, "--out", "a")["nodes"]
     assert len(nodes) == 2
     for node in nodes if asked == ["--value"] else [row for row in nodes if row["site"] == "fc"]:
-        answer = cli.json(*shlex.split(node["attribute"])[1:], "--out", "b")
+        answer = cli.json(*shlex.split(node["attribute"])[1:], "--out", node["site"])
         assert answer["output"] == pytest.approx(node["eigenvalue"], rel=1e-4)
         assert answer["residual"] < 1e-2
 

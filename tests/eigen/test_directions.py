@@ -88,7 +88,8 @@ def test_a_text_file_is_read_as_people_save_it(name, text, tmp_path):
         (b"NA\n2\n3", "needs 3 numbers"),
         (b"1,2,nan", "not finite"),
         ("1,2,3".encode("utf-16"), "UTF-8"),
-        (b"weight\n", "no numbers"),
+        (b"weight,1,2,3\n", "row labels"),
+        (b"\n\n", "no numbers"),
         (b"", "size"),
     ],
 )

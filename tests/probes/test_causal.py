@@ -100,8 +100,8 @@ def test_a_removal_that_leaves_the_reading_does_not_call_a_used_concept_unused(e
 
 def test_beating_the_mean_random_set_is_not_enough_to_be_causal(examples, pairs, monkeypatch):
     agent, draw, calls = planted(channel_read=1), causal._stand_ins, itertools.count()
+    # One draw in five is the top set itself, and so exactly as harmful.
     monkeypatch.setattr(causal, "_stand_ins", lambda *args: draw(*args) if next(calls) % 5 else args[1])
-    monkeypatch.setattr(causal, "_match_size", lambda *_: None)  # so one draw in five is exactly as harmful
     probe = fit_probe(agent, examples, GATE)
     found = decompose_probe(agent, probe, *(render(mazes) for mazes in zip(*pairs[:4], strict=True)))
     for effect in removal(agent, probe, found, pairs[:10], k=1, max_steps=1)[1:]:
@@ -129,13 +129,12 @@ def test_random_removals_are_other_terms_and_change_the_gate_as_much(small, chee
     frames, random = cheese.frames[:2], np.random.default_rng(0)
     found = decompose_probe(small, fit_probe(small, cheese, GATE), frames[:1], frames[1:])
     top, x = causal.top_terms(found, 3, "contribution"), layer_input(small, GATE, frames)
-    edited, draws = causal.without(small, found, top), [causal._stand_ins(found.sizes, top, random) for _ in range(4)]
+    removed, draws = causal._Removal(small, found, top), [causal._stand_ins(found.sizes, top, random) for _ in range(4)]
     assert not all(torch.equal(draw, draws[0]) for draw in draws)
     for draw in draws:
         assert draw.sum() == 3 and not (draw & top).any()
-        other = causal.without(small, found, draw)
-        causal._match_size(small, other, edited, GATE, frames)
-        ours, theirs = (agent.get_submodule(GATE)(x) - small.get_submodule(GATE)(x) for agent in (edited, other))
+        agents = removed.edited, removed.control(frames, random)
+        ours, theirs = (agent.get_submodule(GATE)(x) - small.get_submodule(GATE)(x) for agent in agents)
         assert theirs.norm().item() == pytest.approx(ours.norm().item(), rel=1e-3)
 
 

@@ -1,5 +1,6 @@
 """Ablation studies: how well an agent plays with only k eigenfilters a direction."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -11,12 +12,12 @@ from bimpala import viz
 from bimpala.display import Parts, Table, estimate
 from bimpala.display.progress import progress
 from bimpala.display.words import term_name
-from bimpala.eigen.edits import Truncator, usual_basis
+from bimpala.eigen.edits import Truncator
 from bimpala.envs import Environment, Episode, Evaluation, play, random_policy
 from bimpala.envs.evaluation import evaluate_on
 from bimpala.envs.origins import environment_of
 from bimpala.envs.testing import TestLevels, choose_levels, step_limit
-from bimpala.errors import check_range, choice, integer
+from bimpala.errors import InputError, choice, integer
 from bimpala.results import Figures, Result
 
 if TYPE_CHECKING:
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
 
 DEFAULT_KEEP = {"channels": (0, 1, 2), "actions": (1, 2, 4, 8, 32)}
 RANKINGS = ("size", "signed")
-MAX_ROWS = 1024
 _COLUMNS = {"solved": ("solved", ".3f"), "mean_return": ("return", ".3f"), "mean_steps": ("steps", ".1f")}
 _OVERFLOWED = dict.fromkeys([*_COLUMNS, "intervals"])
 
@@ -67,6 +67,7 @@ class Ablation(Result):
         return f"{term_name(self.sites)}s of each {each}"
 
     def summary(self) -> Parts:
+        yield self._answer()
         names = [_COLUMNS[measure][0] for measure in self.measures]
         columns = ["k", *names]
         rows = [[str(k), *self._cells(played)] for k, played in zip(self.keep, self.top, strict=True)]
@@ -108,6 +109,17 @@ class Ablation(Result):
         top = [row if row["intervals"] else None for row in rows]
         control = [row["control"] if row["control"]["intervals"] else None for row in rows if row["control"]]
         return super().from_json({**data, "keep": [row["keep"] for row in rows], "top": top, "control": control})
+
+    def _answer(self) -> str:
+        measure = self.measures[0]
+        name = "share solved" if measure == "solved" else "mean return"
+        intact = getattr(self.intact, measure)
+        opening = f"The intact agent's {name} is {estimate(intact, '.3f')}."
+        for k, played in zip(self.keep, self.top, strict=True):
+            if played and getattr(played, measure).mean >= intact.low:
+                score = estimate(getattr(played, measure), ".3f")
+                return f"{opening} The smallest k that reaches this interval is {k}, with {score}."
+        return opening if math.isnan(intact.low) else f"{opening} No k that was tried reaches this interval."
 
     def _cells(self, played: Evaluation | None) -> list[str]:
         if played is None:
@@ -153,7 +165,7 @@ def ablate(
         seed: For the actions, and for the control's terms.
         env: By default the agent's own. It may also be a `gymnasium.Env`, or the id of one.
     """
-    truncator = Truncator(agent, basis or usual_basis(agent, sites), sites, centred)
+    truncator = Truncator(agent, basis, sites, centred)
     env = environment_of(agent, env)
     study = Study(
         truncator=truncator,
@@ -170,7 +182,8 @@ def ablate(
 
 def values_of_k(keep: Sequence[int] | None, basis: str) -> tuple[int, ...]:
     given = DEFAULT_KEEP[basis] if keep is None else keep
-    check_range("the number of values of k", len(given), 1, MAX_ROWS)
+    if not len(given):
+        raise InputError("`keep` needs at least one value of k")
     return tuple(sorted({integer("k", k, 0, 10**9) for k in given}))
 
 

@@ -19,7 +19,7 @@ from bimpala.storage.torch_files import read_torch
 
 Direction = int | str | Path | Tensor | np.ndarray | Sequence[str] | Sequence[float] | Sequence[Sequence[float]]
 MAX_FILE_BYTES = 16 * 2**20
-_ADVICE = "give one row or one column of numbers, with decimal points, and without a title or row labels"
+_ADVICE = "give one row or one column of numbers, with decimal points, under at most one line, without row labels"
 
 
 def as_direction(
@@ -171,7 +171,7 @@ def _read_text(path: Path) -> Float[np.ndarray, " out"]:
     rows = list(csv.reader(lines, delimiter=separator, skipinitialspace=True))
     if rows and not rows[0][0]:  # as pandas and R write a header above labelled rows
         rows = [row[1:] for row in rows[1:]]
-    elif rows and rows[0][0][0].isalpha():
+    elif len(rows) > 1 and rows[0][0][0].isalpha():
         rows = rows[1:]
     if not rows:
         raise ValueError("it holds no numbers")

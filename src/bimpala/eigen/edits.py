@@ -84,9 +84,10 @@ def truncate(
 class Truncator(Generic[Model]):
     """`truncate` with the decompositions done once, for a study that makes many copies."""
 
-    def __init__(self, model: Model, basis: str, sites: str | Sequence[str] | None, centred: bool) -> None:
+    def __init__(self, model: Model, basis: str | None, sites: str | Sequence[str] | None, centred: bool) -> None:
         self.model = model
-        self.basis = choice("basis", basis, BASES)
+        usual = "channels" if sites or _convolutions(model) else "actions"  # an MLP has no convolution
+        self.basis = choice("basis", basis or usual, BASES)
         self.centred = centred
         if centred and self.basis != "actions":
             raise InputError("only the basis of actions can be centred")
@@ -110,11 +111,6 @@ class Truncator(Generic[Model]):
             else:
                 _attach(gate, directions, writes, spectra, kept)
         return edited
-
-
-def usual_basis(model: nn.Module, sites: str | Sequence[str] | None) -> str:
-    """Channels, unless no layer is named and the model has no gated convolution, as an MLP has not."""
-    return "channels" if sites or _convolutions(model) else "actions"
 
 
 def _action_basis(model: nn.Module, site: str, centred: bool) -> tuple[Tensor, Tensor]:

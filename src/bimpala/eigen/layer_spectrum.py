@@ -87,13 +87,14 @@ class LayerSpectrum(Result, Spectrum):
         return replace(found, inputs=model.input_names, eigenvectors=eigenvectors, constants=top.offsets.tolist())
 
     def summary(self) -> Parts:
-        title = f"{self.site}, {self.direction}"
-        yield largest_values(title, term_name([self.site]), self.values.tolist(), max(self.shown, _LISTED))
+        term = term_name([self.site])
         chance = self.random_effective_ranks
         yield (
-            f"Rank {self.rank}; effective rank {self.effective_rank:.1f}, against {min(chance):.1f} to "
-            f"{max(chance):.1f} for {len(chance)} random directions."
+            f"Along {self.direction}, {self.site} is a sum of the squares of {counted(int(self.rank), term)}. "
+            f"Their effective rank is {self.effective_rank:.1f}, against {min(chance):.1f} to {max(chance):.1f} "
+            f"for {len(chance)} random directions."
         )
+        yield largest_values("The largest", term, self.values.tolist(), max(self.shown, _LISTED))
         frames = counted(self.levels, "frame") + (f" of noise, since {self.no_game}" if self.no_game else " of play")
         yield f"They sum to the layer's output with a residual of {self.residual:.1e} on {frames}."
 

@@ -61,22 +61,22 @@ def removal(
         seed: For the actions and the random controls.
     """
     _check(agent, probe, pairs)
+    removed = _Removal(agent, decomposition, top_terms(decomposition, k, by))
     max_steps = scenes.step_limit(pairs[0][0], max_steps)
     random = np.random.default_rng(seed)
-    top = top_terms(decomposition, k, by)
-    edited = without(agent, decomposition, top)
-    gaps, distances, lucky = [], [], []
+    gaps = []
+    distances = []
+    lucky = []
     for pair in progress(pairs, "removing eigenfilters", unit="level"):
         frames = render(pair)
         views = scenes.views(pair, random)[0]
-        other = without(agent, decomposition, _stand_ins(decomposition.sizes, top, random))
-        _match_size(agent, other, edited, decomposition.gate, frames)
-        gaps.append([-float(read(each, probe, frames, label).diff()) for each in (agent, edited, other)])
-        intact = scenes.moves(agent, views, pair[0])
-        distances.append([0.0, *(_distance(scenes.moves(each, views, pair[0]), intact) for each in (edited, other))])
-        lucky.extend(scenes.arrivals(other, [pair[0]], [pair[0]], max_steps, seed))
+        agents = agent, removed.edited, removed.control(frames, random)
+        gaps.append([-float(read(each, probe, frames, label).diff()) for each in agents])
+        moves = [scenes.moves(each, views, pair[0]) for each in agents]
+        distances.append([_distance(each, moves[0]) for each in moves])
+        lucky += scenes.arrivals(agents[2], [pair[0]], [pair[0]], max_steps, seed)
     mazes = [present for present, _ in pairs]
-    before, after = (scenes.arrivals(each, mazes, mazes, max_steps, seed) for each in (agent, edited))
+    before, after = (scenes.arrivals(each, mazes, mazes, max_steps, seed) for each in (agent, removed.edited))
 
     names = ("removal", f"top {k}")
     margin = _SHARE_MARGIN * abs(decomposition.gap)
@@ -88,7 +88,7 @@ def removal(
         judge((*names, "policy"), *np.transpose(distances), rises=True, **_DISTANCE, decodable=decodable),
         judge((*names, "solved"), before, after, lucky, rises=False, margin=_SHARE_MARGIN, decodable=decodable),
     ):
-        if effect.verdict == CAUSAL and _rivalled(agent, decomposition, top, pairs, effect.measure, max_steps, seed):
+        if effect.verdict == CAUSAL and removed.is_rivalled(pairs[:_RIVAL_LEVELS], effect.measure, max_steps, seed):
             effect = replace(effect, verdict=RIVALLED)
         effects.append(effect)
     return effects
@@ -232,36 +232,43 @@ def without(agent: Network, decomposition: Decomposition, chosen: Bool[Tensor, "
     return eigen.remove(agent, decomposition.gate, decomposition.channels, chosen)
 
 
-def _rivalled(
-    agent: Network,
-    decomposition: Decomposition,
-    top: Bool[Tensor, "component term"],
-    pairs: Sequence[Pair],
-    measure: str,
-    max_steps: int,
-    seed: int,
-) -> bool:
-    """Whether one of some random sets does as much harm as `top`. Sets differ so widely that many beat their mean."""
-    random = np.random.default_rng([seed, 1])
-    pairs = pairs[:_RIVAL_LEVELS]
-    mazes = [present for present, _ in pairs]
-    frames = render([maze for pair in pairs for maze in pair])
-    views = np.concatenate([scenes.views(pair, random)[0] for pair in pairs])
-    intact = scenes.moves(agent, views, mazes[0])
-    edited = without(agent, decomposition, top)
+class _Removal:
+    """An agent without its `top` eigenfilters, and the random removals that it is set against."""
 
-    def harm(model: Network) -> float:
-        if measure == "policy":
-            return _distance(scenes.moves(model, views, mazes[0]), intact)
-        return scenes.arrivals(model, mazes, mazes, max_steps, seed).count(False)
+    def __init__(self, agent: Network, decomposition: Decomposition, top: Bool[Tensor, "component term"]) -> None:
+        self.agent = agent
+        self.decomposition = decomposition
+        self.top = top
+        self.edited = without(agent, decomposition, top)
 
-    done = harm(edited)
-    for _ in progress(range(_RIVALS), "trying random sets", unit="set"):
-        rival = without(agent, decomposition, _stand_ins(decomposition.sizes, top, random))
-        _match_size(agent, rival, edited, decomposition.gate, frames)
-        if harm(rival) >= done:
-            return True
-    return False
+    @torch.no_grad()
+    def control(self, frames: Frames, random: np.random.Generator) -> Network:
+        """The agent without as many others, scaled to change the gate's output exactly as much on these frames."""
+        other = without(self.agent, self.decomposition, _stand_ins(self.decomposition.sizes, self.top, random))
+        gate = self.decomposition.gate
+        x = eigen.layer_input(self.agent, gate, frames)
+        intact = self.agent.get_submodule(gate)
+        wanted, found = (float((each.get_submodule(gate)(x) - intact(x)).norm()) for each in (self.edited, other))
+        scale = wanted / found if found else 0.0  # zero only if no other term writes anything
+        other.get_submodule(gate).register_forward_hook(lambda _, inputs, output: intact(*inputs).lerp(output, scale))
+        return other
+
+    def is_rivalled(self, pairs: Sequence[Pair], measure: str, max_steps: int, seed: int) -> bool:
+        """Whether one of some random sets does as much harm. Sets differ so widely that many beat their mean."""
+        random = np.random.default_rng([seed, 1])
+        mazes = [present for present, _ in pairs]
+        frames = render([maze for pair in pairs for maze in pair])
+        views = np.concatenate([scenes.views(pair, random)[0] for pair in pairs])
+        intact = scenes.moves(self.agent, views, mazes[0])
+
+        def harm(model: Network) -> float:
+            if measure == "policy":
+                return _distance(scenes.moves(model, views, mazes[0]), intact)
+            return scenes.arrivals(model, mazes, mazes, max_steps, seed).count(False)
+
+        done = harm(self.edited)
+        draws = progress(range(_RIVALS), "trying random sets", unit="set")
+        return any(harm(self.control(frames, random)) >= done for _ in draws)
 
 
 def _stand_ins(
@@ -275,16 +282,6 @@ def _stand_ins(
         others = (writing if writing.any() else ~taken).nonzero()[:, 0]
         taken[random.choice(others[(logs[others] - size).abs().argsort(stable=True)[:_NEAREST]].numpy())] = True
     return taken.view_as(top) & ~top
-
-
-@torch.no_grad()
-def _match_size(agent: Network, other: Network, model: Network, gate: str, frames: Frames) -> None:
-    """Scale `other`'s edit, so that on these frames it changes the gate's output exactly as much as `model`'s."""
-    x = eigen.layer_input(agent, gate, frames)
-    intact = agent.get_submodule(gate)
-    wanted, found = (float((each.get_submodule(gate)(x) - intact(x)).norm()) for each in (model, other))
-    scale = wanted / found if found else 0.0  # zero only if no other term writes anything
-    other.get_submodule(gate).register_forward_hook(lambda _, inputs, output: intact(*inputs).lerp(output, scale))
 
 
 def _turn(change: Float[Tensor, "batch channel ..."], random: np.random.Generator) -> Tensor:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from copy import copy
 from dataclasses import replace
 from itertools import islice
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -11,17 +12,18 @@ import numpy as np
 from bimpala.display.progress import progress
 from bimpala.display.words import concept_name
 from bimpala.envs import Environment, ProcGen
-from bimpala.envs.heist import Heist
+from bimpala.envs.heist import QUADRANTS, TARGETS, Heist
 from bimpala.envs.levels import HELD_OUT
 from bimpala.envs.maze import STEPS, Cell, Maze, check_cell
 from bimpala.envs.origins import environment_of
 from bimpala.errors import InputError, check_range, choice
 from bimpala.nn.sites import Network
-from bimpala.probes import heist
 from bimpala.probes.examples import MAX_EXAMPLES, MIN_LEVELS, Examples
 from bimpala.probes.scenes import Pair, render
 
-CONCEPTS = ("cheese_at", "mouse_at", "next_move", "distance", *heist.ANSWERS)
+_OF_HEIST = ("keys_held", "next_target", "gem_quadrant")
+CONCEPTS = ("cheese_at", "mouse_at", "next_move", "distance", *_OF_HEIST)
+_CLASSES = {"next_move": STEPS, "next_target": TARGETS, "gem_quadrant": QUADRANTS}
 DEFAULT_CELL = (8, 14)
 PAIRS = 2000
 _PATIENCE = 2_000  # levels in a row that give no pair
@@ -76,11 +78,10 @@ class Concept:
             "mouse_at": lambda maze: maze.mouse == self.cell,
             "next_move": Maze.next_move,
             "distance": Maze.distance,
-            **heist.ANSWERS,
         }
         self._built_in = None if callable(question) else choice("concept", question, CONCEPTS)
         self.name: str = self._built_in or getattr(question, "__name__", "function")
-        self.answer = question if callable(question) else known[self.name]
+        self.answer = question if callable(question) else known.get(self.name, attrgetter(self.name))
         self.cell: Cell | None = None
         if self._built_in in ("cheese_at", "mouse_at"):
             self.cell = check_cell(_default_cell(env) if cell is None else cell, None)
@@ -90,7 +91,7 @@ class Concept:
     @property
     def classes(self) -> tuple[str, ...]:
         """The answers of a built-in concept that has classes."""
-        return tuple({"next_move": STEPS, **heist.CLASSES}.get(self._built_in or "", ()))
+        return tuple(_CLASSES.get(self._built_in or "", ()))
 
     def __str__(self) -> str:
         return concept_name(self.name, self.cell)
@@ -169,10 +170,10 @@ class Concept:
     def _check_game(self, env: ProcGen) -> None:
         games: tuple[str, ...] = ("maze", "heist")
         if self._built_in:
-            games = ("heist",) if self.name in heist.ANSWERS else ("maze",)
+            games = ("heist",) if self.name in _OF_HEIST else ("maze",)
         if env.game not in games:
             home = " or ".join(games).replace("maze", "the maze")
-            own = f"use {', '.join(heist.ANSWERS)}, or " if env.game == "heist" else ""
+            own = f"use {', '.join(_OF_HEIST)}, or " if env.game == "heist" else ""
             raise InputError(f"{self.name} is a concept of {home}; for {env.game}, {own}bring frames and labels")
         if self.cell is not None:
             check_cell(self.cell, env.mode)
@@ -209,7 +210,7 @@ class Concept:
 
     def _vary(self, maze: Any, random: np.random.Generator) -> Pair | None:
         if isinstance(maze, Heist):
-            return heist.vary(self.name, maze, random)
+            return self._vary_heist(maze, random)
 
         def scattered() -> Maze:
             cells = sorted(maze.floor)
@@ -226,3 +227,15 @@ class Concept:
             return None
         others = [cell for cell in maze.free if cell != self.cell]
         return maze.with_mouse(self.cell), maze.with_mouse(others[random.integers(len(others))])
+
+    def _vary_heist(self, scene: Heist, random: np.random.Generator) -> Pair | None:
+        """Two stages of the level; or one stage, with the gem in two cells. The player stays at its start."""
+        stages = 2 * scene.keys + 1
+        if self._built_in == "gem_quadrant":
+            scene = scene.at_stage(int(random.integers(stages)))
+            first, second = random.choice(len(scene.free), 2, replace=False)
+            return replace(scene, gem=scene.free[first]), replace(scene, gem=scene.free[second])
+        if not scene.keys:
+            return None
+        first, second = random.choice(stages, 2, replace=False).tolist()
+        return scene.at_stage(first), scene.at_stage(second)

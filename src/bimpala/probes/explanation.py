@@ -21,14 +21,13 @@ from bimpala.probes import causal, scenes
 from bimpala.probes.probe import Probe
 from bimpala.probes.protocol import RANKINGS, Decomposition, decompose_probe
 from bimpala.probes.scenes import Pair, render
-from bimpala.probes.verdicts import Effect
+from bimpala.probes.verdicts import CAUSAL, Effect
 from bimpala.results import UNSAVED, Figures, Files, Result
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 _LISTED = 16
-_PRINTED = 8
 _ESTIMATES = ("baseline", "treated", "control", "effect", "excess")
 
 
@@ -108,30 +107,31 @@ class Explanation(Result):
         return concept_name(self.concept, self.cell, self.label)
 
     def summary(self) -> Parts:
-        scores = [f"{name} {number(self.probe[key], '.3f')}" for key, name in SCORES.items() if key in self.probe]
-        yield f"The probe for {self.asked} at {self.site} has {', '.join(scores) or 'no test scores'}."
-        yield (
-            f"Its first singular component holds {self.explained_variance[0]:.0%} of the variance, "
-            f"and {self.components_for_90} of {len(self.singular_values)} hold 90%."
-        )
-        yield (
-            f"The concept moves the probe's output by {self.gap:.3g}: {number(self.skip_share, '.1%')} came through "
-            f"the skip path, and the rest from {self.gate}."
-        )
-        yield f"The terms sum to the probe's output with a relative residual of {self.residual:.1e}.\n"
-        yield _eigenfilter_table("contribution", self.eigenfilters)
-        yield _eigenfilter_table("importance", self.eigenfilters_by_importance)
-
         tests = self.interventions
+        of_play = [test for test in tests if test.measure != "probe_output"]
+        found = sum(test.verdict == CAUSAL for test in of_play)
+        scores = [f"{name} {number(self.probe[key], '.3f')}" for key, name in SCORES.items() if key in self.probe]
+        yield (
+            f"The probe for {self.asked} at {self.site} has {', '.join(scores) or 'no test scores'}. "
+            f"Intervening on it is causal for the agent's play in {found} of {len(of_play)} tests."
+        )
+        effects = [(t.title, estimate(t.effect, ".3f"), estimate(t.excess, ".3f"), t.verdict) for t in tests]
+        title = "Effects with 95% intervals, positive where the measure moved as it would if the concept were used"
+        yield Table(title, ("", "effect", "beyond random", "verdict"), effects)
         means = [
             (test.title, *(number(each.mean, ".3f") for each in (test.baseline, test.treated, test.control)))
             for test in tests
         ]
-        title = f"Causal tests on {self.levels:,} other levels, for at most {self.max_steps:,} steps"
+        title = f"The means over {self.levels:,} levels, of at most {self.max_steps:,} steps"
         yield Table(title, ("", "before", "after", "random"), means)
-        effects = [(t.title, estimate(t.effect, ".3f"), estimate(t.excess, ".3f"), t.verdict) for t in tests]
-        yield Table("Their effects, with 95% intervals", ("", "effect", "beyond random", "verdict"), effects)
-        yield "An effect is positive if the measure moved the way that it would if the agent used the concept."
+        yield (
+            f"The concept moves the probe's output by {self.gap:.3g}: {number(self.skip_share, '.1%')} came through "
+            f"the skip path, and the rest from the eigenfilters of {self.gate} (residual {self.residual:.1e})."
+        )
+        yield (
+            f"The probe's first singular component holds {self.explained_variance[0]:.0%} of its variance, "
+            f"and {self.components_for_90} of {len(self.singular_values)} hold 90%."
+        )
 
     def table(self) -> "DataFrame":
         """A row for each causal test, with the fields of its `Effect`."""
@@ -163,14 +163,6 @@ class Explanation(Result):
 
     def files(self) -> Files:
         return {} if self.fitted is None else {"probe.safetensors": self.fitted.save}
-
-
-def _eigenfilter_table(ranking: str, listing: Sequence[Eigenfilter]) -> Table:
-    rows = [
-        (f"{each.component}, {each.term}", f"{each.value:.3g}", f"{each.importance:.3g}", f"{each.contribution:.3g}")
-        for each in listing[:_PRINTED]
-    ]
-    return Table(f"Eigenfilters by {ranking}", ("component, eigenfilter", "λ", "importance sλ", "contribution"), rows)
 
 
 def explain(

@@ -24,7 +24,7 @@ from bimpala.eigen.layers import as_float64, find_gate
 from bimpala.errors import InputError, check_range, choice
 from bimpala.nn import Gate
 from bimpala.nn.agent import Frames
-from bimpala.nn.sites import Network
+from bimpala.nn.sites import Network, as_tensor
 from bimpala.probes.probe import Probe
 from bimpala.storage.tensors import fingerprint
 
@@ -167,42 +167,43 @@ def decompose_probe(
         raise InputError(f"the probe of {probe.site} has only zero weights, so it reads nothing")
     u, singular_values, v = torch.linalg.svd(weight.reshape(len(weight), -1), full_matrices=False)
     signs = torch.where(v.amax(dim=1) >= -v.amin(dim=1), 1, -1)[:, None]
-    channels, positions = u.T * signs, v * signs
+    channels = u.T * signs
+    positions = v * signs
     spectra = eigen.decompose(agent, gate, channels)
 
-    contributions, squares = torch.zeros_like(spectra.values), torch.zeros_like(spectra.values)
-    skip = gap = missed = total = 0.0
-    batches = [
-        (frames[start : start + _BATCH], sign / len(frames))
-        for frames, sign in ((present, 1), (absent, -1))
-        for start in range(0, len(frames), _BATCH)
-    ]
-    for frames, share in progress(batches, "measuring eigenfilters", unit="batch"):
-        x = as_float64(eigen.layer_input(agent, gate, frames))
-        reading = read(agent, probe, frames, label)
+    frames = torch.cat([as_tensor(present), as_tensor(absent)])
+    in_gap = torch.tensor([1 / len(present)] * len(present) + [-1 / len(absent)] * len(absent), dtype=torch.float64)
+    measured = []
+    for batch in progress(frames.split(_BATCH), "measuring eigenfilters", unit="batch"):
+        x = as_float64(eigen.layer_input(agent, gate, batch))
         carried = x.flatten(1) @ weight.flatten() if has_skip else x.new_zeros(len(x))
-        rebuilt = bias + carried
-        for j, (value, position) in enumerate(zip(singular_values, positions, strict=True)):
-            written = spectra[j].contributions(x).reshape(len(x), -1, len(position))
-            terms = value * (written @ position)
-            rebuilt += terms.sum(dim=1)
-            contributions[j] += share * terms.sum(dim=0)
-            squares[j] += abs(share) / 2 * written.square_().mean(dim=2).sum(dim=0)
-        skip += share * float(carried.sum())
-        gap += share * float(reading.sum())
-        missed += float((reading - rebuilt).square().sum())
-        total += float(reading.square().sum())
-    positions = positions.unflatten(1, weight.shape[1:] or (1, 1))
-    residual = missed**0.5 / max(total**0.5, 1e-30)
+        terms, squares = _terms(spectra, singular_values[:, None] * positions, x)
+        measured.append((read(agent, probe, batch, label), carried, terms, squares))
+    readings, carried, terms, squares = map(torch.cat, zip(*measured, strict=True))
+
+    missed = readings - bias - carried - terms.sum(dim=(1, 2))
     return Decomposition(
         gate=gate,
         singular_values=singular_values,
         channels=channels,
-        positions=positions,
+        positions=positions.unflatten(1, weight.shape[1:] or (1, 1)),
         spectra=spectra,
-        contributions=contributions,
-        sizes=squares.sqrt(),
-        skip=skip,
-        gap=gap,
-        residual=residual,
+        contributions=torch.tensordot(in_gap, terms, dims=1),
+        sizes=torch.tensordot(in_gap.abs() / 2, squares, dims=1).sqrt(),
+        skip=float(in_gap @ carried),
+        gap=float(in_gap @ readings),
+        residual=float(missed.norm() / readings.norm().clamp(min=1e-30)),
     )
+
+
+def _terms(
+    spectra: Spectrum, readers: Float[Tensor, "component position"], x: Float[Tensor, "batch ..."]
+) -> tuple[Float[Tensor, "batch component term"], Float[Tensor, "batch component term"]]:
+    """What each eigenfilter adds to the probe's output, and the mean square of what it writes."""
+    terms = []
+    squares = []
+    for j, reader in enumerate(readers):  # one at a time, since all the maps together can fill the memory
+        written = spectra[j].contributions(x).reshape(len(x), -1, len(reader))
+        terms.append(written @ reader)
+        squares.append(written.square_().mean(dim=2))
+    return torch.stack(terms, dim=1), torch.stack(squares, dim=1)

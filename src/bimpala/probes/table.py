@@ -14,7 +14,7 @@ from torch import Tensor
 from bimpala import viz
 from bimpala.display import Parts, Table, number
 from bimpala.display.progress import progress
-from bimpala.display.words import SCORES, concept_name
+from bimpala.display.words import CONTROL_NAMES, SCORES, concept_name, listed
 from bimpala.errors import InputError, check_range, choice
 from bimpala.nn.sites import Network, admit
 from bimpala.probes.activations import collect, passes
@@ -87,14 +87,17 @@ class ProbeTable(Result):
         return {name: site.controls for name, site in self.sites.items()}
 
     def summary(self) -> Parts:
-        names = self.score_names
+        main = self.score_names[0]
+        best = max(self.sites, key=lambda name: self.sites[name].scores[main])
+        rivals = [f"{number(self.controls[best][name][main], '.3f')} for {CONTROL_NAMES[name]}" for name in CONTROLS]
+        score = number(self.sites[best].scores[main], ".3f")
+        yield f"The highest {SCORES[main]} for {self.asked} is {score}, at {best}, against {listed(rivals)}."
         rows = []
         for name, site in self.sites.items():
-            values = [*site.scores.values(), *(site.controls[control][names[0]] for control in CONTROLS)]
+            values = [*site.scores.values(), *(site.controls[control][main] for control in CONTROLS)]
             rows.append([name, *(number(value, ".3f") for value in values)])
-        title = f"{self.asked}: {self.split['test']:,} test frames from levels that the probe has not seen"
-        yield Table(title, ["site", *(SCORES[name] for name in names), *CONTROLS], rows)
-        yield f"The last three are controls: {SCORES[names[0]]} on shuffled labels, an untrained network and pixels."
+        title = f"Scores on {self.split['test']:,} frames of unseen levels, and the {SCORES[main]} of each control"
+        yield Table(title, ["site", *(SCORES[name] for name in self.score_names), *CONTROLS], rows)
         yield "A high score shows that a concept can be read, not that it is used: `bimpala explain` tests that."
 
     def table(self) -> "DataFrame":

@@ -14,19 +14,10 @@ from bimpala.probes.table import CONTROLS
 from bimpala.viz.eigenfilters import show_map
 from bimpala.viz.style import CONTROL, MAIN, NEGATIVE, NEUTRAL, POSITIVE, SIGNED, grid, mark, show_frame
 
-__all__ = [
-    "plot_activations",
-    "plot_interventions",
-    "plot_ranking",
-    "plot_scores",
-    "plot_singular_spectra",
-    "plot_singular_values",
-]
-
 _LOADED = "a loaded explanation cannot draw this figure: use `plot(name)` of what `analyses.load` returned"
 
 
-def plot_scores(table: ProbeTable) -> Figure:
+def plot_probes(table: ProbeTable) -> Figure:
     """F1, or R², at each site, with the controls.
 
     Args:
@@ -44,9 +35,6 @@ def plot_scores(table: ProbeTable) -> Figure:
     axis.invert_yaxis()
     figure.legend(loc="outside upper center", ncols=2, frameon=False)
     return figure
-
-
-plot_probes = plot_scores  # its name in the package, where `plot_scores` draws a comparison
 
 
 def plot_singular_values(found: Decomposition) -> Figure:

@@ -6,7 +6,7 @@ from typing import Any
 from bimpala.analyses.analysis import Analysis
 from bimpala.analyses.subject import Source, Subject
 from bimpala.eigen.ablation import RANKINGS, Ablation, Study, values_of_k
-from bimpala.eigen.edits import Truncator, usual_basis
+from bimpala.eigen.edits import Truncator
 from bimpala.errors import choice
 from bimpala.storage.paths import PathLike
 
@@ -46,7 +46,7 @@ def ablate(
         options: How to load the agent: `at`, `game`, `mode`, `env`, `into` and `device`, as for `Subject.open`.
     """
     subject = Subject.open(agent, **options)
-    truncator = Truncator(subject.agent, basis or usual_basis(subject.agent, sites), sites, centred)
+    truncator = Truncator(subject.agent, basis, sites, centred)
     study = Study(
         truncator=truncator,
         keep=values_of_k(keep, truncator.basis),

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float
@@ -134,11 +134,41 @@ def find(tracer: Tracer, frames: Frames, *, places: bool, nodes: int | None, see
     nodes = min(NODES if places else MEAN_NODES, half) if nodes is None else integer("nodes", nodes, 1, MAX_NODES)
     seed = None if seed is None else integer("seed", seed, 0, 2**63)
 
+    means = _means(tracer, frames, places)
+    kept = _keep(tracer, means.scores, nodes)
+    policy = Policy.of(tracer.network, means.logits)
+    return Circuit(
+        decision=tracer.decision,
+        frame_count=len(frames),
+        probabilities=policy.mean,
+        output=means.output,
+        base=means.base,
+        pixels=means.pixels,
+        kept=kept,
+        flows=_mean_flows(tracer, frames, kept),
+        all_nodes=sum(counts.values()),
+        interventions=None if seed is None else intervene(tracer, frames, policy, kept, seed),
+        input_names=list(input_names(tracer.network)) or None,
+        is_picture=frames.shape[1:] == (64, 64, 3) and means.pixels.ndim == 2,
+        workings=Workings(tracer, frames, policy, counts),
+    )
+
+
+class _Means(NamedTuple):
+    """Over the frames, but for the `logits` of each."""
+
+    output: float
+    base: float
+    pixels: Float[Tensor, "..."]
+    scores: dict[str, Scores]
+    logits: Float[Tensor, "frame actions"]
+
+
+def _means(tracer: Tracer, frames: Frames, places: bool) -> _Means:
     scores: dict[str, Scores] = defaultdict(lambda: torch.zeros(()))
     pixels = torch.zeros(())
-    base = 0.0
+    output = base = 0.0
     logits = []
-    decided = []
     for batch in tracer.batches(frames, "scoring"):
         trace, parts = tracer.account(batch)
         for site, gradient in parts.gradients.items():
@@ -146,26 +176,9 @@ def find(tracer: Tracer, frames: Frames, *, places: bool, nodes: int | None, see
             scores[site] = scores[site] + (own if places else own.sum(dim=(2, 3), keepdim=True))
         pixels = pixels + parts.pixels.sum(dim=0) / len(frames)
         base += parts.biases / len(frames)
+        output += float(tracer.output(trace).detach().sum()) / len(frames)
         logits.append(trace.heads["logits"].detach())
-        decided.append(tracer.output(trace).detach())
-
-    kept = _keep(tracer, scores, nodes)
-    policy = Policy.of(tracer.network, torch.cat(logits))
-    return Circuit(
-        decision=tracer.decision,
-        frame_count=len(frames),
-        probabilities=policy.mean,
-        output=float(torch.cat(decided).mean()),
-        base=base,
-        pixels=pixels,
-        kept=kept,
-        flows=_mean_flows(tracer, frames, kept),
-        all_nodes=sum(counts.values()),
-        interventions=None if seed is None else intervene(tracer, frames, policy, kept, seed),
-        input_names=list(input_names(tracer.network)) or None,
-        is_picture=frames.shape[1:] == (64, 64, 3) and pixels.ndim == 2,
-        workings=Workings(tracer, frames, policy, counts),
-    )
+    return _Means(output, base, pixels, scores, torch.cat(logits))
 
 
 def _mean_flows(tracer: Tracer, frames: Frames, kept: Sequence[Node]) -> dict[Edge, float]:

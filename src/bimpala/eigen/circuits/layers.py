@@ -1,7 +1,6 @@
 """A network's layers as nodes. A layer's nodes are a tensor [batch, channel, term, h, w], whose terms add up."""
 
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -56,31 +55,19 @@ class Filter:
         return ".".join(str(number) for number in (self.channel, self.index) if number is not None)
 
 
-class Layer(Protocol):
-    def nodes(self, x: Tensor, y: Tensor, held: bool, channel: slice = ALL, term: slice = ALL) -> Nodes:
-        """From the layer's input and output. If `held`, they are linear in the input."""
-
-    def output(self, nodes: Nodes, y: Tensor) -> Tensor:
-        """What the layer gives when its nodes have these values."""
-
-    def filter(self, channel: int, term: int) -> Filter: ...
-
-    @property
-    def exists(self) -> Bool[Tensor, "channel term"]:
-        """False where a spectrum is only padded with zeros."""
-
-
 @dataclass(frozen=True)
-class Channels:
-    """A layer that has no eigenfilters. Each of its outputs is a node."""
+class Layer:
+    """Each output of a plain layer is a node."""
 
     site: str
     width: int
 
     def nodes(self, x: Tensor, y: Tensor, held: bool, channel: slice = ALL, term: slice = ALL) -> Nodes:
+        """From the layer's input and output. If `held`, they are linear in the input."""
         return as_maps(y)[:, channel, None]
 
     def output(self, nodes: Nodes, y: Tensor) -> Tensor:
+        """What the layer gives when its nodes have these values."""
         return nodes.sum(dim=2).view_as(y)
 
     def filter(self, channel: int, term: int) -> Filter:
@@ -92,10 +79,9 @@ class Channels:
 
 
 @dataclass(frozen=True)
-class Eigenfilters:
+class Eigenfilters(Layer):
     """A bilinear layer. Each eigenfilter of each channel gives a node λa² at each place."""
 
-    site: str
     spectra: Spectrum
 
     def nodes(self, x: Tensor, y: Tensor, held: bool, channel: slice = ALL, term: slice = ALL) -> Nodes:
@@ -109,14 +95,12 @@ class Eigenfilters:
         activations = as_maps(flat).unflatten(1, values.shape)
         return values[..., None, None] * (activations.detach() if held else activations) * activations
 
-    def output(self, nodes: Nodes, y: Tensor) -> Tensor:
-        return nodes.sum(dim=2).view_as(y)
-
     def filter(self, channel: int, term: int) -> Filter:
         return Filter(self.site, channel, term, float(self.spectra.values[channel, term]))
 
     @property
     def exists(self) -> Bool[Tensor, "channel term"]:
+        """False where a spectrum is only padded with zeros."""
         return self.spectra.values != 0
 
 
@@ -162,16 +146,16 @@ def _node_sites(network: Network) -> list[str]:
 def _as_nodes(network: Network, site: str, decision: Decision) -> Layer:
     layer = network.get_submodule(site)
     if not isinstance(layer, Gate):
-        return Channels(site, len(layer.get_parameter("weight")))
+        return Layer(site, len(layer.get_parameter("weight")))
     width = len(layer.left.weight)
     if layer.kind == "relu":
-        return Channels(site, width)
+        return Layer(site, width)
     if layer.kind != "bilinear":
         raise NoCircuit(
             f"{site} has a {layer.kind} gate, whose output is not a sum of parts from its inputs, "
             "so it has no exact circuit; bilinear and ReLU layers do"
         )
     if site != last_gate(network):
-        return Eigenfilters(site, decompose(network, site, torch.eye(width)))
+        return Eigenfilters(site, width, decompose(network, site, torch.eye(width)))
     direction = decision.weights @ as_float64(network.get_parameter(f"{part(network, decision.head)}.weight"))
-    return Eigenvectors(site, decompose(network, site, direction[None]), direction)
+    return Eigenvectors(site, 1, decompose(network, site, direction[None]), direction)

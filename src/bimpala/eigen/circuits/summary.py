@@ -8,16 +8,15 @@ from bimpala.eigen.circuits.interventions import KNOCKED_OUT, Interventions, Out
 if TYPE_CHECKING:
     from bimpala.eigen.circuits.result import Circuit
 
-LISTED = 10
+_LISTED = 5
 
 
 def summarise(found: "Circuit") -> Parts:
-    likeliest = max(found.probabilities, key=lambda name: found.probabilities[name])
     where = found.where or ("on this frame" if found.frame_count == 1 else f"over {found.frame_count:,} frames")
     mean = " on average" if found.frame_count > 1 else ""
     yield (
-        f"{where[0].upper()}{where[1:]}, {likeliest} has a probability of "
-        f"{found.probabilities[likeliest]:.0%} and {found.decision.label} is {found.output:+.4g}{mean}."
+        f"{where[0].upper()}{where[1:]}, {found.likeliest} has a probability of "
+        f"{found.probabilities[found.likeliest]:.0%} and {found.decision.label} is {found.output:+.4g}{mean}."
     )
     yield (
         f"The {'pixels' if found.is_picture else 'inputs'} give {found.pixels.sum():+.4g} and the biases "
@@ -27,20 +26,20 @@ def summarise(found: "Circuit") -> Parts:
         rows = [(name, f"{r.score:+.4g}", f"{r.share:.1%}", f"{r.area:.1%}") for name, r in found.regions.items()]
         yield Table("Where it looked", ("pixels of", "add", "share of the map", "share of the frame"), rows)
     if not found.is_picture:
-        yield Table("The inputs", ("input", "adds"), [(name, f"{x:+.4g}") for name, x in found.inputs(LISTED).items()])
+        yield Table("The inputs", ("input", "adds"), [(name, f"{x:+.4g}") for name, x in found.inputs(_LISTED).items()])
     yield _strongest(found)
-    if found.chosen:
-        yield from _sources(found, found.chosen)
     if found.interventions:
         yield _tests(found, found.interventions)
+    if found.chosen:
+        yield from _sources(found, found.chosen)
 
 
 def _strongest(found: "Circuit") -> Table:
-    listed = found.kept[:LISTED]
+    listed = found.kept[:_LISTED]
     title = f"The strongest of {found.all_nodes:,} nodes"
     if any(node.place for node in listed):
         title += ", as layer/filter@row,column"
-    if any(node.place_in_words for node in found.kept):
+    if any(node.place_in_words for node in listed):
         rows = [(node.name, f"{node.score:+.4g}", node.place_in_words or "") for node in listed]
         return Table(title, ("node", "carries", "where"), rows)
     return Table(title, ("node", "carries"), [(node.name, f"{node.score:+.4g}") for node in listed])
@@ -48,14 +47,12 @@ def _strongest(found: "Circuit") -> Table:
 
 def _sources(found: "Circuit", name: str) -> Parts:
     feeds = list(found.inflow(name).items())
-    rows = [(source, f"{score:+.4g}") for source, score in feeds[:LISTED]]
-    if rest := feeds[LISTED:]:
-        rows.append((f"{len(rest)} more", f"{sum(score for _, score in rest):+.4g}"))
-    yield Table(f"What feeds {name} (--node lists another)", ("source", "gives"), rows)
+    parts = [f"{source} {score:+.4g}" for source, score in feeds[:_LISTED]]
+    if rest := feeds[_LISTED:]:
+        parts.append(f"{len(rest)} more {sum(score for _, score in rest):+.4g}")
+    yield f"What feeds {name} (--node lists another): {'; '.join(parts)}."
     if command := found.node(name).attribute:
         yield f"The training experience that built it: {command}"
-    else:
-        yield "To trace a node to the training experience that built it, give a run folder that kept a tape."
 
 
 def _tests(found: "Circuit", tests: Interventions) -> Table:
