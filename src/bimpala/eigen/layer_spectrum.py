@@ -90,7 +90,7 @@ class LayerSpectrum(Result, Spectrum):
         term = term_name([self.site])
         chance = self.random_effective_ranks
         yield (
-            f"Along {self.direction}, {self.site} is a sum of the squares of {counted(int(self.rank), term)}. "
+            f"The output of {self.site} along “{self.direction}” is a sum over {counted(int(self.rank), term)}. "
             f"Their effective rank is {self.effective_rank:.1f}, against {min(chance):.1f} to {max(chance):.1f} "
             f"for {len(chance)} random directions."
         )

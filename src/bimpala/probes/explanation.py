@@ -11,7 +11,7 @@ from torch import Tensor
 
 from bimpala import eigen, viz
 from bimpala.display import Parts, Table, estimate, number
-from bimpala.display.words import SCORES, concept_name
+from bimpala.display.words import SCORES, concept_name, intervention_name
 from bimpala.envs.geometry import WHOLE_FRAME, Geometry, Landmarks, geometry_of
 from bimpala.envs.maze import Maze
 from bimpala.envs.policy_map import PolicyMap, policy_map
@@ -111,19 +111,12 @@ class Explanation(Result):
         of_play = [test for test in tests if test.measure != "probe_output"]
         found = sum(test.verdict == CAUSAL for test in of_play)
         scores = [f"{name} {number(self.probe[key], '.3f')}" for key, name in SCORES.items() if key in self.probe]
-        yield (
-            f"The probe for {self.asked} at {self.site} has {', '.join(scores) or 'no test scores'}. "
-            f"Intervening on it is causal for the agent's play in {found} of {len(of_play)} tests."
-        )
-        effects = [(t.title, estimate(t.effect, ".3f"), estimate(t.excess, ".3f"), t.verdict) for t in tests]
-        title = "Effects with 95% intervals, positive where the measure moved as it would if the concept were used"
-        yield Table(title, ("", "effect", "beyond random", "verdict"), effects)
-        means = [
-            (test.title, *(number(each.mean, ".3f") for each in (test.baseline, test.treated, test.control)))
-            for test in tests
-        ]
-        title = f"The means over {self.levels:,} levels, of at most {self.max_steps:,} steps"
-        yield Table(title, ("", "before", "after", "random"), means)
+        yield f"The probe for {self.asked} at {self.site} has {', '.join(scores) or 'no test scores'}."
+        yield f"Against random interventions of the same size, {found} of {len(of_play)} tests of play are causal."
+        title = f"Tests on {self.levels:,} levels, for at most {self.max_steps:,} steps, with 95% intervals"
+        columns = ("intervention", "measure", "before", "after", "beyond random", "verdict")
+        yield Table(title, columns, [_printed_row(test) for test in tests])
+        yield "“Beyond random” is positive if the measure moved the way that use of the concept predicts."
         yield (
             f"The concept moves the probe's output by {self.gap:.3g}: {number(self.skip_share, '.1%')} came through "
             f"the skip path, and the rest from the eigenfilters of {self.gate} (residual {self.residual:.1e})."
@@ -163,6 +156,12 @@ class Explanation(Result):
 
     def files(self) -> Files:
         return {} if self.fitted is None else {"probe.safetensors": self.fitted.save}
+
+
+def _printed_row(test: Effect) -> list[str]:
+    means = [number(each.mean, ".3f") for each in (test.baseline, test.treated)]
+    name = intervention_name(test.intervention, test.target)
+    return [name, test.measure.replace("_", " "), *means, estimate(test.excess, ".3f"), test.verdict]
 
 
 def explain(
