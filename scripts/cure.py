@@ -131,7 +131,7 @@ def explain(options: argparse.Namespace, name: str, seed: int) -> dict[str, Any]
     found = helpful_kind(behaviour, table)
     return {
         "kinds": {"found": found and found.kind, "random": random_kind(table[fact_names(table)], seed)},
-        "found": found and vars(found) | {"members": ()},
+        "found": found and vars(found),
         "levels": len(table),
         "behaviour": answer.output,
         "residual": answer.residual,

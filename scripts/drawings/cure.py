@@ -33,10 +33,10 @@ def plot_cure(
 
 
 def _draw_kind(axis: Axes, kind: ScoredKind, levels: int) -> None:
-    axis.bar([0, 1], [kind.score / kind.levels, kind.others / kind.levels], 0.6, color=[NEGATIVE, NEUTRAL])
-    axis.vlines(0, kind.low / kind.levels, kind.high / kind.levels, "black")
+    axis.bar([0, 1], [kind.score / kind.count, kind.others / kind.count], 0.6, color=[NEGATIVE, NEUTRAL])
+    axis.vlines(0, kind.low / kind.count, kind.high / kind.count, "black")
     axis.axhline(0, color=NEUTRAL, lw=0.6)
-    names = [f"{kind.kind}\n{kind.levels:,} levels", f"the others\n{levels - kind.levels:,} levels"]
+    names = [f"{kind.kind}\n{kind.count:,} levels", f"the others\n{levels - kind.count:,} levels"]
     axis.set_xticks([0, 1], names, fontsize=8, parse_math=False)
     axis.set(xlim=(-0.6, 1.5), ylabel="what one training level added to\nits lean towards the corner")
     axis.ticklabel_format(axis="y", style="plain")

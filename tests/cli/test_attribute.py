@@ -94,7 +94,7 @@ def test_a_stored_answer_keeps_its_numbers(name):
     again = answer.to_json()
     assert stored.pop("coverage").items() <= again["coverage"].items() and stored.items() <= again.items()
     assert list(answer.totals["level"]) == [int(level) for level in stored["totals"]["level"]]
-    assert f"{answer.output:+.6g}" in str(analyses.load(folder))
+    assert f"{answer.output:+.4g}" in str(analyses.load(folder))
 
 
 def test_an_answer_is_kept_if_training_again_is_interrupted(cli, small_run, monkeypatch):
@@ -134,7 +134,7 @@ def test_an_image_that_is_not_exactly_a_frame_is_refused(tmp_path, pixels, name,
         (["--replay", "--steps", 900, 999], "rising range"),
         (["--eigenvalue=0", "--replay"], "one of --action"),
         (["--device=cuda:99"], "there is no device cuda:99"),
-        (["--by=sample"], "only with --table"),
+        (["--by=episode"], "only with --table"),
         (["--behaviour=shortest_path", "--level=1", "--max_steps=3"], "plays no episodes"),
         (["--behaviour=corner", "--step=0"], "--step does not go with --behaviour"),
         (["--device=tpu"], "choose cpu, cuda"),

@@ -1,6 +1,5 @@
-"""From failed levels to the kinds behind them, and to the command that trains on more of one."""
+"""From failed levels to the kinds behind them."""
 
-import shlex
 import shutil
 from dataclasses import replace
 
@@ -45,21 +44,30 @@ def planted(monkeypatch):
 
 
 @pytest.mark.usefixtures("planted", "few_corner_frames")
-def test_the_printed_command_trains_on_the_kind_that_cures(cli, run):
+def test_the_kind_that_is_printed_is_one_that_fit_takes(cli, run):
     testing = ["--levels=6", "--kind=cheese_in_corner == False", "--max_steps=3"]
     asked = cli.json("attribute", run, "--behaviour=shortest_path", "--failed", *testing, *QUICK)
-    assert asked["kinds"]["supporting"][0]["kind"] == "cheese_in_corner == False"
+    kind = asked["kinds"]["supporting"][0]["kind"]
     (saved,) = (analyses.load(folder) for folder in run.analyses.glob("attribute-*"))
-    (cure,) = asked["cures"]
-    assert cure["command"] in str(saved) and "kinds" in saved.pictures
-    cli.text(*shlex.split(cure["command"])[1:], "--total_steps=64", "--run_dir=cured")
-    assert Run("cured").env.more_of == "cheese_in_corner == False"
-
-    (cure,) = cli.json("attribute", run, "--behaviour=corner", *QUICK)["cures"]
-    assert (cure["aim"], cure["kind"]) == ("lower", "cheese_in_corner == True")
+    assert kind == "cheese_in_corner == False" and kind in str(saved) and "kinds" in saved.pictures
+    cli.text("fit", "--from", run, "--data.env.more_of", kind, "--total_steps=64", "--run_dir=more")
+    assert Run("more").env.more_of == kind
 
 
-def test_a_kind_of_own_facts_is_cured_with_a_list_of_its_levels(cli, run, monkeypatch):
+def test_a_behaviour_gets_kinds_of_step_and_its_sources_in_one_screen(cli, run):
+    asked = ["attribute", run, "--behaviour=shortest_path", "--levels=4", "--table=steps.csv", "--by=sample"]
+    text = cli.text(*asked)
+    (folder,) = run.analyses.glob("attribute-*")
+    (answer,) = analyses.load(folder).result
+    steps = pd.read_csv("steps.csv")
+    kind = (answer.step_kinds.supporting or answer.step_kinds.opposing)[0]
+    assert len(text.splitlines()) <= 24 and kind.kind in " ".join(text.split())
+    assert steps.query(kind.kind)["credit"].sum() == pytest.approx(kind.score)
+    assert steps["credit"].sum() == pytest.approx(answer.sources["rewards"])
+    assert "By layer" in cli.text(*asked[:4], "--details") and "By layer" not in text
+
+
+def test_own_facts_give_kinds(cli, run, monkeypatch):
     real = Scores.with_facts
     monkeypatch.setattr(Scores, "with_facts", lambda s: real(s).eval("score = level % 2 - 0.5"))
 
@@ -70,10 +78,7 @@ def test_a_kind_of_own_facts_is_cured_with_a_list_of_its_levels(cli, run, monkey
         return {"odd one": np.array(levels) % 2 == 1}
 
     asked = analyses.attribute(run, behaviour=value, visited=True, level=[5, 9], site="value", top=1, facts=facts)
-    levels = asked.result[0].table()["level"]
-    for cure, remainder in zip(asked.result.cures, (1, 0), strict=True):
-        listed = ProcGen(more_of=shlex.split(cure.command)[-1]).more_of
-        assert listed == levels[levels % 2 == remainder].tolist()
+    assert asked.result[0].saved_kinds.supporting[0].kind == "`odd one` == True"
 
 
 def test_the_estimate_of_the_return_is_set_beside_earlier_agents_play(cli, run):

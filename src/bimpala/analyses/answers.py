@@ -9,13 +9,13 @@ import pandas as pd
 
 from bimpala import viz
 from bimpala.analyses.behaviours import Reach
-from bimpala.analyses.cure import Cure
 from bimpala.display import Parts, Table, estimate
 from bimpala.dual import Attribution
 from bimpala.envs import Environment
 from bimpala.results import UNSAVED, Figures, Result
 
 DRAWN_QUERIES = 4
+_PRINTED_QUERIES = 16
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,12 @@ class Attributions(Result):
 
     Attributes:
         site: The layer that was asked about, or `network`.
-        listed: How many samples or levels are listed at each end.
+        listed: How many samples or levels are kept at each end.
         behaviour: Its name, if one was asked about. `tested` says on which levels.
         reach: For the return, how its estimate fares on earlier agents.
-        cures: For a behaviour, the commands that train on more of the kinds that were found.
         table_file: Where all the scores were written, with a row for each of what `by` names.
         env: Draws the levels behind a behaviour.
+        details: Whether it prints all that it holds.
     """
 
     COMMAND = "attribute"
@@ -40,10 +40,10 @@ class Attributions(Result):
     behaviour: str | None = None
     tested: str | None = None
     reach: tuple[Reach, ...] | None = None
-    cures: tuple[Cure, ...] | None = None
     table_file: str | None = None
     by: str = "level"
     env: Environment | None = field(default=None, repr=False, compare=False, metadata=UNSAVED)
+    details: bool = field(default=False, repr=False, compare=False, metadata=UNSAVED)
 
     def __len__(self) -> int:
         return len(self.queries)
@@ -55,21 +55,39 @@ class Attributions(Result):
         return self.queries[index]
 
     def summary(self) -> Parts:
-        if self.table_file:
-            yield f"All the scores, by {self.by}, are in {self.table_file}\n"
+        by_level = self.behaviour is not None
+        if len(self) > 1 and not self.details:
+            yield from self._overview()
+        else:
+            for answer in self.queries:
+                yield from answer.account(answer.saved_kinds, by_level)
+                yield from answer.details(self.listed, by_level) if self.details else ()
         if self.tested:
-            yield f"Asked of {self.tested}.\n"
-        for answer in self.queries:
-            yield from answer.account(self.listed, by_level=self.behaviour is not None)
-            covered = answer.coverage
-            if answer.drift is None and covered.unit == "environment steps" and (covered.first or covered.first_update):
-                yield "Earlier steps are in the base. To score them too, ask with --replay."
-            yield from self._reach()
-            yield ""
-            if answer.saved_kinds:
-                yield from answer.saved_kinds.summary()
-                yield from self._cures()
-                yield ""
+            yield f"It was asked of {self.tested}."
+        yield from self._reach()
+        covered = self[0].coverage
+        if self[0].drift is None and covered.unit == "environment steps" and (covered.first or covered.first_update):
+            yield "Earlier steps were not scored. To score them too, ask with --replay."
+        if self.table_file:
+            yield f"All the scores, by {self.by}, are in {self.table_file}"
+        if not self.details:
+            cause = " To find why an agent fails, and to test a remedy, use `bimpala diagnose`." if by_level else ""
+            yield f"--details prints the rest.{cause}"
+
+    def _overview(self) -> Parts:
+        """A row for each query."""
+        columns = ["query", "from", "to", "residual", "top sample", "its score"]
+        rows = []
+        for answer in self.queries[:_PRINTED_QUERIES]:
+            top = (
+                [f"{answer.supporting[0].id:,}", f"{answer.supporting[0].score:+.3g}"]
+                if answer.supporting
+                else ["", ""]
+            )
+            rows.append([answer.title, f"{answer.base:+.4g}", f"{answer.output:+.4g}", f"{answer.residual:.1e}", *top])
+        some = f"the first {len(rows)} of " if len(rows) < len(self) else ""
+        yield Table(f"How training moved {some}{len(self)} queries", columns, rows)
+        yield self[0].coverage.in_words()
 
     def table(self) -> pd.DataFrame:
         """The samples at both ends of each query. All the scores are in `result[i].table()`, or in --table."""
@@ -117,12 +135,8 @@ class Attributions(Result):
         return words + ("." if len(held) == len(reach) else "; scores of earlier steps are an extrapolation.")
 
     def _reach(self) -> Parts:
-        if self.reach:
+        if self.reach and self.details:
             rows = [(f"{each.step:,}", f"{each.estimate:.3f}", estimate(each.played, ".3f")) for each in self.reach]
             yield Table("The return of earlier agents", ("environment step", "estimate", "played [95% interval]"), rows)
+        if self.reach:
             yield self.reach_in_words()
-
-    def _cures(self) -> Parts:
-        if self.cures:
-            yield "A kind says where the scores lie. Only training on it shows whether it is a cure."
-            yield from (f"{cure.in_words()}:\n  {cure.command}" for cure in self.cures)

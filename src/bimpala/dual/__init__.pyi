@@ -1,6 +1,7 @@
 from .attribution import attribute as attribute
 from .core.questions import Question as Question
 from .kinds import Kinds as Kinds
+from .kinds import StepSearch as StepSearch
 from .kinds import find_kinds as find_kinds
 from .queries import behaviour as behaviour
 from .queries import decision as decision
@@ -14,4 +15,6 @@ from .results import Sample as Sample
 from .results import Verification as Verification
 from .retraining import verify as verify
 from .tables import average as average
+from .tables import training_steps as training_steps
 from .tables import write_table as write_table
+from .terms import reward_terms as reward_terms

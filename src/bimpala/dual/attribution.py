@@ -10,14 +10,18 @@ from typing import Any
 import numpy as np
 import torch
 
+from bimpala.dual.core.behaviour import BehaviourMean
 from bimpala.dual.core.history import CAUSES, History
 from bimpala.dual.core.layers import Weights
 from bimpala.dual.core.questions import Question
 from bimpala.dual.core.scoring import Scorer
+from bimpala.dual.credit import Credit
 from bimpala.dual.histories import Device, open_history
 from bimpala.dual.recording.history import Recorded
 from bimpala.dual.replay.experience import Experience
 from bimpala.dual.replay.history import MAX_DRIFT, Replayed
+from bimpala.dual.replay.rewards import Rewards
+from bimpala.dual.replay.slopes import NoCredit
 from bimpala.dual.results import RESIDUAL_FLOOR, Attribution, Coverage, Sample, Timeline
 from bimpala.dual.samples import RecordedSamples, Samples, TapedSamples, View
 from bimpala.dual.scan import Progress, Tally, scan
@@ -27,6 +31,7 @@ from bimpala.envs import Environment
 from bimpala.envs.actions import action_names
 from bimpala.envs.geometry import geometry_of
 from bimpala.envs.names import input_names
+from bimpala.envs.steps import has_step_facts
 from bimpala.errors import InputError, integer
 from bimpala.nn.file import FORMAT as AGENT_FORMAT
 from bimpala.ppo import PPO
@@ -36,7 +41,8 @@ from bimpala.storage.tensors import fingerprint, read_tensors
 
 MAX_TOP = 1_000_000
 MAX_SAMPLE_SCORES = 2**28  # queries × samples; they take 3 to 11 GB of disk
-_PROGRESS_FORMAT = 4
+MOST_STEPS_DESCRIBED = 2**22  # past this, the facts of steps are gathered only for those who ask
+_PROGRESS_FORMAT = 5
 _RANKINGS = ("supporting", "opposing", "attended")
 _DETAILS = {"level": "level", "episode_step": "step", "action": "action", "advantage": "advantage"}  # of a Sample
 _NOTABLE = 1e-2  # of the change, in a part that is no sample's
@@ -53,6 +59,7 @@ def attribute(
     frames: bool = True,
     tables: bool = True,
     maps: bool = False,
+    credit: bool | None = None,
     env: Environment | None = None,
     module: PPO | None = None,
     device: Device = None,
@@ -73,6 +80,8 @@ def attribute(
         frames: Regenerate the frames of the samples kept, or read the observations that were recorded with them.
         tables: Keep all the scores in a temporary file, for each answer's `table`.
         maps: Also fill each answer's `attention_map` and, for an agent's `fc`, each sample's `where`.
+        credit: Split each answer among the rewards and the other `sources`, which needs a replay of a PPO run.
+            By default, for each behaviour that is answered by a replay, if the run allows it.
         env: The run's environment, if it cannot be made again from the run's files.
         module: To replay a subclass of PPO that adds to the loss, an instance of it.
         device: Where to work. By default, records are read on the CPU, and a run is replayed as it was trained.
@@ -81,17 +90,24 @@ def attribute(
     questions = [questions] if isinstance(questions, Question) else list(questions)
     run = Run(run, check=False)
     top = integer("top", top, 1, MAX_TOP)
-    history, experience = open_history(run, questions, replay, steps, env, device, module)
+    if credit and replay is False:
+        raise InputError("credit for rewards needs a replay, so it does not go with replay=False")
+    history, experience = open_history(run, questions, True if credit else replay, steps, env, device, module)
     source = _Source(run, history, experience, _samples_of(history, experience))
 
-    tallies = _tallies(source, questions, top, tables, maps)
+    tallies = _tallies(source, questions, top, tables, maps, credit)
     kept = None
     if isinstance(history, Replayed):
+        _prepare_replay(history, tallies)
         home = run.analyses if progress_in is None else as_path(progress_in)
-        kept = Progress(_progress_folder(home, questions, [top, tables, maps, *history.edges]))
+        kept = Progress(
+            _progress_folder(home, questions, [top, tables, maps, history.splits_loss, bool(credit), *history.edges])
+        )
     scan(history, tallies, kept)
 
     answers = [answer for tally in tallies for answer in _with_statistics(source, tally, _answers(source, tally))]
+    if credit and answers[0].no_credit:
+        raise InputError(f"there is no credit for rewards: {answers[0].no_credit}")
     _warn_of_unattributed(answers)
     if not tables:
         answers = [replace(answer, _scores=None) for answer in answers]
@@ -153,10 +169,12 @@ def _samples_of(history: Recorded | Replayed, experience: Experience | None) -> 
     if experience is not None:
         return TapedSamples(experience)
     assert isinstance(history, Recorded)
-    return RecordedSamples(history)
+    return RecordedSamples(history.indexes[0], begins_late=history.edges[0] > 0)
 
 
-def _tallies(source: _Source, questions: Sequence[Question], top: int, tables: bool, maps: bool) -> list[Tally]:
+def _tallies(
+    source: _Source, questions: Sequence[Question], top: int, tables: bool, maps: bool, credit: bool | None
+) -> list[Tally]:
     history = source.history
     steps = range(history.edges[0], history.edges[-1])
     first = history.weights(0)
@@ -168,13 +186,43 @@ def _tallies(source: _Source, questions: Sequence[Question], top: int, tables: b
     else:
         by_sample = tables and len(ids or ()) * queries <= MAX_SAMPLE_SCORES
     mapped = ids if maps else None
+    rewards = _rewards(history)
+    if credit and isinstance(rewards, str):
+        raise InputError(f"there is no credit for rewards: {rewards}")
+
+    def rewards_for(question: Question) -> Rewards | str:
+        is_wanted = isinstance(question, BehaviourMean) if credit is None else credit
+        return rewards if is_wanted or isinstance(rewards, str) else "it was not asked for (credit=True)"
+
     return [
         Tally(
             Scorer(question, first, last, len(steps), history.device, maps),
             Totals(len(question.labels), len(question.layers), steps, top, source.experience, by_sample, mapped),
+            Credit(rewards_for(question), len(question.labels), by_sample),
         )
         for question in questions
     ]
+
+
+def _rewards(history: History) -> Rewards | str:
+    """Those of the run, or the reason why they can be given no credit."""
+    if not isinstance(history, Replayed):
+        return "that needs the replay of a run of our own PPO"
+    if history.learner.module.overrides("loss"):
+        return f"{history.experience.settings.module} has a `loss` of its own"
+    try:
+        return Rewards(history.experience)
+    except NoCredit as refusal:
+        return str(refusal)
+
+
+def _prepare_replay(history: Replayed, tallies: Sequence[Tally]) -> None:
+    """Have it do what the tallies need besides the scores."""
+    experience = history.experience
+    history.splits_loss = any(tally.credit.refusal is None for tally in tallies)
+    samples = (history.iterations[-1] - history.iterations[0]) * experience.per_iteration
+    if history.splits_loss and tallies[0].totals.by_sample and samples <= MOST_STEPS_DESCRIBED:
+        history.updates.notes_facts = experience.env is not None and has_step_facts(experience.env)
 
 
 def _progress_folder(home: Path, questions: Sequence[Question], options: list[int]) -> Path:
@@ -192,8 +240,9 @@ def _answers(source: _Source, tally: Tally) -> Iterator[Attribution]:
     coverage = source.coverage(question)
     actions = source.actions()
     asked = fingerprint_of(question)
+    credits = None if tally.credit.refusal else tally.credit.spool
     for query, (label, timeline) in enumerate(zip(question.labels, _timelines(source, tally), strict=True)):
-        scores = Scores(tally.spool, source.samples, totals.by_sample, asked, query)
+        scores = Scores(tally.spool, credits, source.samples, totals.by_sample, asked, query)
         output = float(timeline.measured[-1])
         base = float(bases[query])
         attributed = float(totals.sums["layer"][query].sum())
@@ -222,10 +271,19 @@ def _answers(source: _Source, tally: Tally) -> Iterator[Attribution]:
             geometry=geometry_of(question.model),
             unattributed=unattributed,
             causes=_causes(scorer),
+            sources=_sources(source, tally.credit.sources(query), attributed),
+            no_credit=tally.credit.refusal,
             _scores=scores,
         )
         _check_sum(answer, allowed_miss(answer, math.sqrt(squares), question.fixed))
         yield answer
+
+
+def _sources(source: _Source, named: dict[str, float] | None, attributed: float) -> dict[str, float] | None:
+    """A subclass's extra loss has what the others leave."""
+    if named is None or source.experience is None or not source.experience.settings.own_loss:
+        return named
+    return named | {"extra_loss": attributed - sum(named.values())}
 
 
 def _with_statistics(source: _Source, tally: Tally, answers: Iterable[Attribution]) -> list[Attribution]:

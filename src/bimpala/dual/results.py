@@ -13,17 +13,18 @@ from typing_extensions import Self
 
 from bimpala import viz
 from bimpala.display import Parts, Table, number
-from bimpala.dual.kinds import NO_FACTS, Facts, Kinds, fact_names, find_kinds, with_facts
+from bimpala.dual.kinds import Facts, Kinds, fact_names, find_kinds, step_facts, with_facts
+from bimpala.dual.samples import RecordedSamples
 from bimpala.dual.tables import Scores
 from bimpala.envs.geometry import WHOLE_FRAME, Geometry
-from bimpala.errors import InputError
+from bimpala.errors import InputError, choice
 from bimpala.results import UNSAVED, Figures, Result
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 RESIDUAL_FLOOR = 1e-6
-_LISTED = 5  # samples at each end, in an answer's summary
+_LISTED = 3  # samples at each end, in an answer's summary
 _JSON_KEYS = {"supporting": "top", "saved_kinds": "kinds"}
 
 
@@ -182,11 +183,15 @@ class Attribution(Result):
         geometry: Where the samples' `where` lies in their frames.
         attention_map: With `maps=True`, under PPO.
         unattributed: What changes that belong to no sample did, and `causes` what they were and when they came.
-        query: Where the frame that was asked about is from, in words. The command fills in this and the next four.
+        sources: With credit for rewards, the parts of `attributed` that are due to the `rewards`, the `critic`, the
+            `baseline`, the `value_loss`, the `entropy` and any `extra_loss`. Otherwise `no_credit` says why not.
+        query: Where the frame that was asked about is from, in words. The command fills in this and all below.
         query_frame: What to draw for that frame.
         verification: What training again without the top samples did.
         eigenvectors: For a behaviour, the terms of `fc` without which it is lowest.
         saved_kinds: The kinds of level that the command found. A loaded answer has these, and no table.
+        step_kinds: Likewise, the kinds of step.
+        terms: The credit of each term of the reward, where `info` has them.
     """
 
     COMMAND = "attribute"
@@ -211,52 +216,70 @@ class Attribution(Result):
     geometry: Geometry = field(default=WHOLE_FRAME, repr=False)
     unattributed: float = 0.0
     causes: tuple[str, ...] = ()
+    sources: dict[str, float] | None = None
+    no_credit: str | None = field(default=None, repr=False)
     attention_map: AttentionMap | None = field(default=None, repr=False, metadata=UNSAVED)
     query: str = ""
     query_frame: np.ndarray | None = field(default=None, repr=False, compare=False, metadata=UNSAVED)
     verification: Verification | None = field(default=None, repr=False)
     eigenvectors: tuple[Carrier, ...] | None = field(default=None, repr=False)
     saved_kinds: Kinds | None = field(default=None, repr=False)
+    step_kinds: Kinds | None = field(default=None, repr=False)
+    terms: dict[str, float] | None = field(default=None, repr=False)
     _scores: Scores | None = field(default=None, repr=False, compare=False, metadata=UNSAVED)
 
     @property
     def title(self) -> str:
         return f"{self.label} {self.query}".strip()
 
-    def table(self, by: str = "level", *, facts: bool = True) -> pd.DataFrame:
-        """All the scores. The column `score` sums to `attributed`.
+    def table(self, by: str | Sequence[str] = "level", *, facts: bool = True) -> pd.DataFrame:
+        """All the scores. The column `score` sums to `attributed`, and `credit` to `sources["rewards"]`.
 
         An episode's `return` is the sum over every step that was played of it, scored or not, and is empty if some of
         those rewards are not known. A level's is the mean of its episodes'.
 
         Args:
-            by: A row for each `level`, `episode` or `sample`.
-            facts: Add the environment's facts about each row's level.
+            by: A row for each `level`, `episode` or `sample`; for each span of `time`; or for each value of any
+                column of the table by sample, or of a list of them.
+            facts: Add the environment's facts about each row's level and, by sample, about its step. For those, a
+                PPO run's games are played again, unless a replay has noted them.
         """
+        samples = self._kept.samples
+        if by == "time" and isinstance(samples, RecordedSamples) and "time" not in samples.columns:
+            return pd.DataFrame({"time": self.timeline.edges[:-1], "score": self.timeline.score})
         return self._kept.table(by, facts)
 
-    def found_kinds(self, facts: Facts | None = None) -> Kinds | None:
-        """The kinds of level that stand out, which print as tables and a sentence. None if levels have no facts.
+    def found_kinds(self, facts: Facts | None = None, *, by: str = "level", signal: str | None = None) -> Kinds | None:
+        """The kinds of level or of step behind this answer, which print as tables. None if there are no facts.
 
         Args:
-            facts: Your own, beside the environment's: a table with a `level` column, or a function from a list of
-                levels to a dict of columns.
+            facts: Your own about levels, beside the environment's: a table with a `level` column, or a function from
+                a list of levels to a dict of columns.
+            by: `level`, or `sample` for kinds of step. `dual.find_kinds` says how they differ.
+            signal: The column to sum. By default `score`, or for steps `credit` where there is any.
         """
-        if facts is None and self._scores is None and self.saved_kinds:
-            return self.saved_kinds
-        if (table := self._kept.with_facts()) is None:
+        by = choice("kind of row", by, ("level", "sample"))
+        saved = self.saved_kinds if by == "level" else self.step_kinds
+        if saved and self._scores is None and facts is None and signal in (None, saved.signal):
+            return saved
+        table = self._kept.with_facts() if by == "level" else self.table("sample")
+        if table is None:
             return None
         table = with_facts(table, facts)
-        return find_kinds(table) if fact_names(table) else None
+        if not (fact_names(table) if by == "level" else step_facts(table)):
+            return None
+        return find_kinds(table, by=by, signal=signal or ("credit" if by == "sample" and self.sources else "score"))
 
-    def kinds(self, facts: Facts | None = None) -> pd.DataFrame:
+    def kinds(self, facts: Facts | None = None, *, by: str = "level", signal: str | None = None) -> pd.DataFrame:
         """`found_kinds` as a table, the most opposing first. It has no rows if no kind stands out.
 
         Args:
             facts: As for `found_kinds`.
+            by: Likewise.
+            signal: Likewise.
         """
-        if (found := self.found_kinds(facts)) is None:
-            raise InputError(NO_FACTS)
+        if (found := self.found_kinds(facts, by=by, signal=signal)) is None:
+            raise InputError(f"there are no facts about these {by}s: give some as `facts`, or record them as columns")
         return found.table()
 
     @property
@@ -266,12 +289,33 @@ class Attribution(Result):
         return self._scores
 
     def summary(self) -> Parts:
-        yield from self.account(_LISTED)
-        if kinds := self.saved_kinds or (self._scores and self.found_kinds()):
-            yield kinds.sentence()
+        """The answer, in a screen. `details` has the rest."""
+        yield from self.account(self.saved_kinds or (self.found_kinds() if self._scores else None))
 
-    def account(self, listed: int, by_level: bool = False) -> Parts:
-        """The summary but for the kinds.
+    def account(self, kinds: Kinds | None, by_level: bool = False) -> Parts:
+        """The summary, with these kinds of level.
+
+        Args:
+            kinds: Those to speak of.
+            by_level: List levels in place of samples, if the samples have any.
+        """
+        yield f"Training moved {self.title} from {self.base:+.4g} to {self.output:+.4g}."
+        yield from (found.sentence() for found in (kinds, self.step_kinds) if found)
+        if self.sources:
+            yield f"The change is due to: {_named(self.sources)}."
+        if self.terms:
+            yield f"The rewards' part, by their terms: {_named(self.terms)}."
+        yield self._ends(_LISTED, by_level)
+        yield f"The scores of {self.samples:,} samples add up to {self.attributed:+.4g} (residual {self.residual:.1e})."
+        if self.unattributed:
+            yield f"Another {self.unattributed:+.3g} is no sample's: {'; '.join(self.causes)}."
+        if self.coverage.first or self.coverage.first_update or self.coverage.last < self.coverage.total:
+            yield self.coverage.in_words()
+        if self.verification:
+            yield self.verification.as_table()
+
+    def details(self, listed: int = 10, by_level: bool = False) -> Parts:
+        """What the summary leaves out.
 
         Args:
             listed: How many samples to list at each end.
@@ -282,38 +326,27 @@ class Attribution(Result):
             terms["unattributed"] = self.unattributed
         cells = [*(number(value, "+.6g") for value in terms.values()), number(self.residual, ".1e")]
         yield Table(self.title, (*terms, "relative residual"), [cells])
-        yield from self._ends(listed, by_level and "level" in self.totals)
+        yield self._ends(listed, by_level)
+        yield f"Scores cancel: their sizes add up to {number(self.cancellation, ',.0f')} times their sum."
+        yield from (table for kinds in (self.saved_kinds, self.step_kinds) if kinds for table in kinds.tables())
         if self.eigenvectors:
-            rows = [
-                (f"eigenvector {each.index} of {each.action}", f"{each.without:+.3f}") for each in self.eigenvectors
-            ]
+            rows = [(f"eigenvector {e.index} of {e.action}", f"{e.without:+.3f}") for e in self.eigenvectors]
             yield Table("With one eigenvector of fc taken out of an action's logit", ("without", "behaviour"), rows)
         yield from self._totals_in_words()
-        yield from (f"Unattributed: {cause}." for cause in self.causes)
+        if self.no_credit:
+            yield f"There is no credit for rewards: {self.no_credit}."
         drift = "" if self.drift is None else f" Replay drift: {self.drift:.1e}."
         yield self.coverage.in_words() + drift
-        if self.verification:
-            yield self.verification.as_table()
 
-    def _ends(self, listed: int, by_level: bool) -> Parts:
-        if by_level:
-            levels = list(self.totals["level"].items())
-            raised = [(level, score) for level, score in levels[:listed] if score > 0]
-            lowered = [(level, score) for level, score in levels[::-1][:listed] if score < 0]
-            for verb, end in (("raised", raised), ("lowered", lowered)):
-                rows = [(level, f"{score:+.4g}") for level, score in end]
-                yield Table(f"The levels that {verb} it most", ("level", "score"), rows)
-            scores = [score for _, score in raised + lowered]
-        else:
-            yield _listing("Raised it most", self.supporting[:listed], self.actions)
-            yield _listing("Lowered it most", self.opposing[:listed], self.actions)
-            scores = [sample.score for sample in self.supporting[:listed] + self.opposing[:listed]]
-        size = self.cancellation * abs(self.attributed)
-        share = number(sum(map(abs, scores)) / size if size else None, ".2%")
-        yield (
-            f"Scores cancel: over {self.samples:,} samples Σ|score| is {number(self.cancellation, ',.0f')}× their sum. "
-            f"The scores that are listed come to {share} of it."
-        )
+    def _ends(self, listed: int, by_level: bool) -> Table:
+        if not by_level or "level" not in self.totals:
+            samples = self.supporting[:listed] + self.opposing[:listed][::-1]
+            return _listing("The samples that raised and lowered it most", samples, self.actions)
+        levels = list(self.totals["level"].items())
+        raised = [(level, score) for level, score in levels[:listed] if score > 0]
+        lowered = [(level, score) for level, score in levels[-listed:] if score < 0]
+        rows = [(level, f"{score:+.4g}") for level, score in raised + lowered]
+        return Table("The levels that raised and lowered it most", ("level", "score"), rows)
 
     def _totals_in_words(self) -> Parts:
         by_action: dict[Any, float] = defaultdict(float)
@@ -327,12 +360,14 @@ class Attribution(Result):
                 yield f"By {key}: {', '.join(words)}"
 
     def figures(self) -> Figures:
-        """`frames`, `kinds` and `timeline`. A loaded answer has no frames, and so lacks the first."""
+        """`frames`, `kinds`, `step_kinds` and `timeline`. A loaded answer has no frames, and so lacks the first."""
         figures: Figures = {}
         if self._scores is not None or self._has_frames():
             figures["frames"] = lambda: viz.plot_samples(self, self.query_frame)
         if kinds := self.saved_kinds:
             figures["kinds"] = lambda: viz.plot_kinds(kinds, self.title)
+        if of_steps := self.step_kinds:
+            figures["step_kinds"] = lambda: viz.plot_kinds(of_steps, self.title)
         figures["timeline"] = lambda: viz.plot_timeline(self)
         return figures
 
@@ -355,6 +390,10 @@ class Attribution(Result):
         renamed = {name: data.get(key) for name, key in _JSON_KEYS.items()}
         totals = {by: each if by == "layer" else _by_number(each) for by, each in data["totals"].items()}
         return super().from_json({**data, **renamed, "totals": totals})
+
+
+def _named(parts: Mapping[str, float]) -> str:
+    return ", ".join(f"{name.replace('_', ' ')} {part:+.3g}" for name, part in parts.items())
 
 
 def _by_number(totals: Mapping[str, float]) -> dict[Any, float]:

@@ -153,7 +153,7 @@ def without(history: Replayed, question: Question, sets: Sequence[Sequence[int]]
                 with learner.rounding_as_trained():
                     for update in taped:
                         if update.plan.first == 0:
-                            own = [learner.log_probs(samples) for samples, _ in update.rollouts]
+                            own = [learner.log_probs(rollout.samples) for rollout in update.rollouts]
                             rollouts = _anchored(update, own, intact.setdefault(update.plan.iteration, own))
                         learner.backward(replace(update, rollouts=rollouts), dropped)
                         learner.step(update)
@@ -165,4 +165,4 @@ def without(history: Replayed, question: Question, sets: Sequence[Sequence[int]]
 def _anchored(update: Update, own: list[torch.Tensor], intact: list[torch.Tensor]) -> list[Any]:
     """The rollouts, with their old log-probabilities moved as far as this learner's policy is from the intact one."""
     each = zip(update.rollouts, own, intact, strict=True)
-    return [(samples | {"log_prob": samples["log_prob"] + (a - b)}, order) for (samples, order), a, b in each]
+    return [r._replace(samples=r.samples | {"log_prob": r.samples["log_prob"] + (a - b)}) for r, a, b in each]

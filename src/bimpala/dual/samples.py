@@ -9,12 +9,11 @@ import pandas as pd
 from jaxtyping import Int
 
 from bimpala.display.progress import progress
-from bimpala.dual.kinds import OWN_COLUMNS
 from bimpala.dual.recording.columns import OBSERVATION
-from bimpala.dual.recording.history import Recorded
+from bimpala.dual.recording.shards import Index
 from bimpala.dual.replay.experience import Experience
-from bimpala.envs import Environment
-from bimpala.errors import InputError
+from bimpala.dual.replay.games import step_facts
+from bimpala.envs.steps import entries_of, has_step_facts, level_facts, with_level_facts
 
 _TAPED = ["level", "episode", "episode_step", "action", "advantage", "reward"]
 
@@ -48,11 +47,28 @@ class TapedSamples:
         by_piece = [np.unique(self._experience.describe(ids)["level"]) for ids in self._ids_by_piece()]
         return np.unique(np.concatenate(by_piece))
 
+    def ids(self) -> Int[np.ndarray, " sample"]:
+        return np.concatenate(list(self._ids_by_piece()))
+
+    def spans(self, ids: Int[np.ndarray, " sample"], most: int) -> Int[np.ndarray, " sample"]:
+        """The environment step at which each sample's span of training begins. Spans are equally many iterations."""
+        size = self._experience.per_iteration
+        first = ids.min() // size * size
+        length = size * -((first - ids.max() - 1) // (size * most))
+        return first + (ids - first) // length * length
+
+    def with_facts(self, table: pd.DataFrame) -> pd.DataFrame:
+        """A table by sample, with the facts of each step and of its level."""
+        env = self._experience.env
+        if env is not None and has_step_facts(env):
+            table = table.join(step_facts(self._experience, table["sample"].to_numpy()))
+        return with_level_facts(table, self.facts(np.unique(table["level"]).tolist()))
+
     def facts(self, levels: Sequence[int]) -> pd.DataFrame:
         """The environment's, by level. All the queries of a pass have the same levels, so the last are kept."""
         if self._facts is None or self._facts.index.tolist() != levels:
             env = self._experience.env
-            self._facts = pd.DataFrame(_facts_of(env, levels) if env else {}, index=levels)
+            self._facts = level_facts(env, levels) if env else pd.DataFrame(index=levels)
         return self._facts
 
     def views(self, ids: Iterable[int]) -> dict[int, View]:
@@ -72,9 +88,9 @@ class TapedSamples:
 class RecordedSamples:
     """The samples of a recorded loop, with whatever columns the user gave. Observations stay on disk."""
 
-    def __init__(self, history: Recorded) -> None:
-        self._index = history.indexes[0]
-        self._begins_late = history.edges[0] > 0
+    def __init__(self, index: Index, begins_late: bool = False) -> None:
+        self._index = index
+        self._begins_late = begins_late
         entries = self._index.entries  # with those after the weights asked about, where an episode may end
         self._shards = [(entry, words) for entry in entries if (words := self._index.column_words(entry))]
         self.columns = self._read()
@@ -82,6 +98,24 @@ class RecordedSamples:
     def describe(self, ids: Int[np.ndarray, " sample"]) -> pd.DataFrame:
         """A row for each id, in their order. Where a resumed run changed the columns, some cells are empty."""
         return self.columns.reindex(ids).reset_index(drop=True)
+
+    def ids(self) -> Int[np.ndarray, " sample"]:
+        """Of the samples that have columns."""
+        return np.sort(self.columns.index.to_numpy(int))
+
+    def with_facts(self, table: pd.DataFrame) -> pd.DataFrame:
+        """A table by sample, with the entries of each short observation."""
+        parts = []
+        for entry, words in self._shards:
+            if OBSERVATION in words and words[OBSERVATION] is None:
+                batch = self._index.columns(entry, {OBSERVATION: None})
+                if not (entries := entries_of(batch.columns[OBSERVATION])):
+                    return table
+                parts.append(pd.DataFrame(entries, batch.ids))
+        if not parts:
+            return table
+        observed = pd.concat(parts)
+        return table.join(observed[~observed.index.duplicated()], on="sample", rsuffix="_")
 
     @cached_property
     def returns(self) -> pd.Series | None:
@@ -133,15 +167,3 @@ def _episode_sums(samples: pd.DataFrame) -> pd.DataFrame:
 
 def _whole(sums: pd.DataFrame) -> pd.Series:
     return sums["reward"][sums["rewards"] == sums["length"]]
-
-
-def _facts_of(env: Environment, levels: Sequence[int]) -> dict[str, np.ndarray]:
-    """A fact that is named like a column of ours, such as `score`, becomes `level_score`."""
-    facts = {}
-    for name, column in env.facts(levels).items():
-        if np.shape(column) != (len(levels),):
-            raise InputError(f"the fact `{name}` of {env.title} must have one value for each of {len(levels):,} levels")
-        while name in OWN_COLUMNS or name in facts:
-            name = f"level_{name}"
-        facts[name] = np.asarray(column)
-    return facts

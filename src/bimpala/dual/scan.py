@@ -14,6 +14,8 @@ from bimpala.display.progress import progress
 from bimpala.dual.core.history import History, Settled, Step
 from bimpala.dual.core.questions import Values
 from bimpala.dual.core.scoring import Scorer
+from bimpala.dual.credit import Credit
+from bimpala.dual.replay.history import ReplayedStep
 from bimpala.dual.spool import Chunk, Spool
 from bimpala.dual.totals import Totals
 from bimpala.storage.files import write_bytes
@@ -25,6 +27,7 @@ class Tally:
 
     scorer: Scorer
     totals: Totals
+    credit: Credit
     spool: Spool = field(default_factory=Spool)
     measured: list[Values] = field(default_factory=list)
 
@@ -32,15 +35,28 @@ class Tally:
         if isinstance(step, Settled):
             self.totals.settle(step.above)
             return
-        for scores in self.scorer.take(step):
+        self.scorer.differentiable = self.credit.refusal is None
+        found = list(self.scorer.take(step))
+        for scores in found:
             self.totals.add(step.number, scores)
+        if isinstance(step, ReplayedStep):
+            self.credit.take(step, found)
+
+    def take_chunks(self) -> list[Chunk]:
+        """The rows that have become final since the last call."""
+        return self.totals.take_chunks() + self.credit.take_chunks()
+
+    def store(self, chunk: Chunk) -> None:
+        (self.spool if "score" in chunk else self.credit.spool).append(chunk)
 
     def state(self) -> dict[str, Any]:
-        return {"scorer": self.scorer.state(), "totals": self.totals.state(), "measured": self.measured}
+        parts = {"scorer": self.scorer.state(), "totals": self.totals.state(), "credit": self.credit.state()}
+        return parts | {"measured": self.measured}
 
     def restore(self, state: dict[str, Any]) -> None:
         self.scorer.restore(state["scorer"])
         self.totals.restore(state["totals"])
+        self.credit.restore(state["credit"])
         self.measured = state["measured"]
 
 
@@ -72,7 +88,7 @@ class Progress:
         for name in names:
             for tally, chunks in zip(tallies, self._read(name), strict=True):
                 for chunk in chunks:
-                    tally.spool.append({column: x.numpy() for column, x in chunk.items()})
+                    tally.store({column: x.numpy() for column, x in chunk.items()})
         for tally, own in zip(tallies, state["tallies"], strict=True):
             tally.restore(own)
         history.drift = state["drift"]
@@ -106,10 +122,10 @@ def scan(history: History, tallies: Sequence[Tally], kept: Progress | None) -> N
                 if isinstance(step, Step):
                     bar.update()
             _measure(history, segment, tallies)
-            chunks = [tally.totals.take_chunks() for tally in tallies]
+            chunks = [tally.take_chunks() for tally in tallies]
             for tally, own in zip(tallies, chunks, strict=True):
                 for chunk in own:
-                    tally.spool.append(chunk)
+                    tally.store(chunk)
             if kept and segment:
                 kept.save(segment, history, tallies, chunks)
     if kept:

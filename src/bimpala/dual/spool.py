@@ -40,7 +40,7 @@ class Spool:
             stride = column[0].nbytes if column.ndim == 2 else 0
             places[name] = _Place(self._file.tell(), stride, column.dtype)
             self._file.write(column.tobytes())
-        self._chunks.append((chunk["score"].shape[1], places))
+        self._chunks.append((column.shape[-1], places))
 
     def blocks(self, query: int) -> Iterator[dict[str, np.ndarray]]:
         """One query's columns, about a million rows at a time."""

@@ -1,17 +1,21 @@
-"""All of an answer's scores as one table, which is summed by episode or by level; and what to do with tables."""
+"""All of an answer's scores as one table, which is summed by any of its columns; and what to do with tables."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from bimpala.dual.kinds import MAX_FACTS, NOT_FACTS, Facts, fact_names, with_facts
+from bimpala.dual.kinds import Facts, fact_names, with_facts
+from bimpala.dual.kinds.conditions import MAX_FACTS
+from bimpala.dual.recording.shards import Index
 from bimpala.dual.replay.experience import Experience
 from bimpala.dual.samples import RecordedSamples, Samples, TapedSamples
 from bimpala.dual.spool import Spool
+from bimpala.dual.terms import term_credits
 from bimpala.envs import Environment
+from bimpala.envs.steps import OF_TRAINING, with_level_facts
 from bimpala.errors import InputError, check_range, choice
 from bimpala.run import Run
 from bimpala.storage.files import atomic
@@ -19,6 +23,7 @@ from bimpala.storage.paths import PathLike, as_path
 
 ROWS = ("level", "episode", "sample")
 _TRIED = 20  # levels, to see which facts there are
+_SPANS = 20  # of time
 #: Columns that a row for a level or an episode does not take over from its samples.
 _NOT_CARRIED = ("sample", "samples", "score", "attention", "episode", "episode_step", "action", "advantage", "reward")
 
@@ -29,11 +34,13 @@ class Scores:
 
     Attributes:
         spool: Under PPO its rows have their `level`, their `episode` and a count of `samples`.
+        credits: Each sample's `credit_per_reward`, if the answer has credit.
         by_sample: Whether each of those rows is one sample. Otherwise it is the sum of a part of an episode.
         question: The fingerprint of the question, of whose queries this has the number `query`.
     """
 
     spool: Spool
+    credits: Spool | None
     samples: Samples
     by_sample: bool
     question: str
@@ -42,11 +49,16 @@ class Scores:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a temporary file cannot go with a pickled answer
 
-    def table(self, by: str, facts: bool) -> pd.DataFrame:
-        by = choice("kind of row", by, ROWS)
-        table = self._of_samples() if by == "sample" else _grouped(self._parts(), by, self.samples.returns)
+    def table(self, by: str | Sequence[str], facts: bool) -> pd.DataFrame:
+        names = [by] if isinstance(by, str) else list(by)
+        rows = names[0].strip().lower() if len(names) == 1 else None
+        if rows not in ROWS:
+            return self._summed(names)
+        if rows == "sample":
+            return self._with_step_facts(self._of_samples()) if facts else self._of_samples()
+        table = _grouped(self._parts(), rows, self.samples.returns)
         if facts and isinstance(self.samples, TapedSamples):
-            table = table.join(self.samples.facts(np.unique(table["level"]).tolist()), on="level")
+            return with_level_facts(table, self.samples.facts(np.unique(table["level"]).tolist()))
         return table
 
     def with_facts(self) -> pd.DataFrame | None:
@@ -56,7 +68,7 @@ class Scores:
         if "level" not in self.samples.columns:
             return None
         table = self.table("level", facts=True).dropna(subset="level")
-        return table[[name for name in table if name in NOT_FACTS or name in self.samples.columns]]
+        return table[[name for name in table if name in OF_TRAINING or name in self.samples.columns]]
 
     def totals(self, top: int) -> dict[str, dict[Any, float]]:
         """By action and by the sign of the advantage, where rows have those; and the `top` levels and episodes."""
@@ -83,7 +95,35 @@ class Scores:
         table = pd.concat(blocks).sort_values("sample", ignore_index=True)
         if table["attention"].isna().all():
             del table["attention"]
-        return table.join(self.samples.describe(table["sample"].to_numpy()))
+        if self.credits:  # a run that was stopped partway through a pass has rewards of samples that it never scored
+            credits = pd.concat(map(pd.DataFrame, self.credits.blocks(self.query)))
+            table = table.merge(credits, "outer", "sample", sort=True).fillna({"score": 0.0})
+        table = table.join(self.samples.describe(table["sample"].to_numpy()))
+        if self.credits:
+            per_reward = table.pop("credit_per_reward")
+            table = table.assign(credit=table["reward"] * per_reward, credit_per_reward=per_reward)
+        return table
+
+    def _with_step_facts(self, table: pd.DataFrame) -> pd.DataFrame:
+        table = self.samples.with_facts(table)
+        return table.assign(**term_credits(table)) if self.credits else table
+
+    def _summed(self, by: Sequence[str]) -> pd.DataFrame:
+        """The samples' scores and credits, summed by some of their columns."""
+        table = self._of_samples()
+        if isinstance(self.samples, TapedSamples):
+            table["time"] = self.samples.spans(table["sample"].to_numpy(), _SPANS)
+        if self.credits or not set(by) <= set(table):
+            table = self._with_step_facts(table)
+        if not by:
+            raise InputError("`by` must name at least one column")
+        groups = table.groupby([choice("column", name, table) for name in by], dropna=False)
+        sums = ["score", *(name for name in table if self.credits and name.partition("_")[0] == "credit")]
+        summed = groups[[name for name in sums if name not in ("credit_per_reward", *by)]].sum()
+        summed["samples"] = groups.size()
+        if "reward" in table and table["reward"].dtype.kind in "iuf":
+            summed["mean_reward"] = groups["reward"].mean()
+        return summed.reset_index()
 
     def _parts(self) -> pd.DataFrame:
         """Rows that lie within one episode each, with how many `samples` they stand for.
@@ -116,6 +156,26 @@ def _grouped(parts: pd.DataFrame, by: str, returns: pd.Series | None) -> pd.Data
         elif parts[name].dtype.kind in "biuf" and name != "level":
             table[f"mean_{name}"] = groups[name].mean()
     return table.reset_index()
+
+
+def training_steps(run: PathLike, *, env: Environment | None = None) -> pd.DataFrame:
+    """A row for each step that a run trained on, with its facts. It is `answer.table(by="sample")` without an answer.
+
+    A PPO run's games are played again for it, but nothing is trained.
+
+    Args:
+        run: A run of PPO, or a folder into which a loop was recorded with columns.
+        env: The run's environment, if it cannot be made again from the run's files.
+    """
+    run = Run(run, check=False)
+    if not run.history.is_dir():
+        raise InputError(f"{run} has no history, so its steps are not known")
+    is_taped = run.tape().is_dir()
+    samples = TapedSamples(Experience(run, env)) if is_taped else RecordedSamples(Index.read(run.records()))
+    ids = samples.ids()
+    if not len(ids):
+        raise InputError(f"nothing is known of the samples in {run}: record them with history.batch(ids, action=…)")
+    return samples.with_facts(pd.DataFrame({"sample": ids}).join(samples.describe(ids)))
 
 
 def check_facts(facts: Facts, run: Run, env: Environment | None) -> None:

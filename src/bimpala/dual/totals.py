@@ -75,7 +75,7 @@ class Totals:
 
     def add(self, step: int, found: RecordScores) -> None:
         """Put off until `settle`. Between two large products, each small operation would start with a cold cache."""
-        self._fresh.append((step, RecordScores._make(x.cpu() if isinstance(x, Tensor) else x for x in found)))
+        self._fresh.append((step, RecordScores._make(x.detach().cpu() if isinstance(x, Tensor) else x for x in found)))
 
     def _enter(self, step: int, found: RecordScores) -> None:
         # NumPy, because this runs for every record and torch's overhead would be most of it.

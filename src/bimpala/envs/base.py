@@ -4,13 +4,14 @@ import hashlib
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jaxtyping import Shaped, UInt8
 
 from bimpala.envs.gym_view import view_class
+from bimpala.envs.infos import StepInfo, flat
 from bimpala.envs.levels import HELD_OUT as HELD_OUT
 from bimpala.envs.levels import TrainingLevels
 from bimpala.envs.names import checked_names
@@ -34,11 +35,15 @@ class Game(ABC):
         level: The seed of the level that `frame` shows.
         cut: If the last step ended an episode only because time ran out, its last frame. Training then counts that
             frame's value as still to come.
+        info: Facts that go with `frame`, for tables of steps. None in a game that never has any.
+        next_info: Those that came with the last reward. They differ from `info` only once an episode has ended.
     """
 
     frame: Frame
     level: int
     cut: Frame | None = None
+    info: Mapping[str, Any] | None = None
+    next_info: Mapping[str, Any] | None = None
 
     @abstractmethod
     def step(self, action: int) -> tuple[float, bool, bool]:
@@ -153,6 +158,21 @@ class Environment(ABC):
     def facts(self, levels: Sequence[int]) -> dict[str, list[Any]]:
         """Columns that describe these levels, for tables of scores."""
         return {}
+
+    def gives_info(self) -> bool:
+        """Whether `step_with_info` ever has anything to say."""
+        return self.make_level(0).info is not None
+
+    def step_with_info(self, game: Game, action: int) -> StepInfo:
+        """Take a step, and return its facts.
+
+        Args:
+            game: One of this environment's.
+            action: The action to take.
+        """
+        before = flat(game.info)
+        reward, ended, solved = game.step(action)
+        return StepInfo(reward, ended, solved, game.cut is not None, before, flat(game.next_info))
 
     def contents(self, levels: Sequence[int]) -> list[int] | None:
         """A hash of what each level holds, equal for levels that are the same. None if levels cannot be compared."""

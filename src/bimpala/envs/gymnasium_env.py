@@ -17,6 +17,7 @@ from gymnasium.wrappers import TimeLimit
 from bimpala.envs.base import MAX_ACTIONS, Environment, Frame, Game, Picture
 from bimpala.envs.copying import faithful_copy, layers
 from bimpala.envs.gymnasium_making import Wrapper, make_env, portable
+from bimpala.envs.infos import flat
 from bimpala.envs.levels import EVEN, HELD_OUT, Mix
 from bimpala.envs.mixing import Mixing
 from bimpala.envs.names import gymnasium_names
@@ -127,18 +128,23 @@ class Gymnasium(Mixing, Environment):
         return type(self).make is not Gymnasium.make
 
     def facts(self, levels: Sequence[int]) -> dict[str, list[Any]]:
-        """Where an observation is a short vector, the numbers with which a level begins: start_0, start_1 and so on."""
-        if len(self.shape) > 1 or self.shape[0] > _MOST_FACTS:
-            return {}
+        """The `info` with which a level begins, and the numbers of a short first observation: start_0 and so on."""
         game = self.make_level(0)
-        starts = np.empty((len(levels), *self.shape), self.dtype)
+        size = self.shape[0] if len(self.shape) == 1 and self.shape[0] <= _MOST_FACTS else 0
+        if not size and not game.info:
+            return {}
+        starts = np.empty((len(levels), size), self.dtype)
+        infos = []
         for start, level in zip(starts, levels, strict=True):
             if type(self).make_level is Gymnasium.make_level:
                 game.begin(int(level))  # far quicker than a new game
             else:
                 game = self.make_level(int(level))
-            start[:] = game.frame
-        return {f"start_{i}": column.tolist() for i, column in enumerate(starts.T)}
+            start[:] = game.frame.flat[:size]
+            infos.append(flat(game.info))
+        numbers = {f"start_{i}": column.tolist() for i, column in enumerate(starts.T)}
+        names = {key: f"info_{key}" if key in numbers else str(key) for info in infos for key in info}
+        return {name: [info.get(key) for info in infos] for key, name in names.items()} | numbers
 
     @property
     def title(self) -> str:
@@ -280,7 +286,8 @@ class GymnasiumGame(Game):
 
     def _start(self, level: int) -> None:
         self.level = level
-        self._see(self.raw.reset(seed=level)[0])
+        observation, self.info = self.raw.reset(seed=level)
+        self._see(observation)
         if self._tally:
             self._tally.clear()
 
@@ -293,13 +300,15 @@ class GymnasiumGame(Game):
 
     def step(self, action: int) -> tuple[float, bool, bool]:
         check_range("an action", action, 0, self.env.actions - 1)
-        observation, reward, terminated, truncated, _ = self.raw.step(action + int(self.raw.action_space.start))
+        observation, reward, terminated, truncated, self.info = self.raw.step(action + int(self.raw.action_space.start))
+        self.next_info = self.info
         self._past.append(action)
         self._see(observation)
         self.cut = self.frame if truncated and not terminated else None
         if not (terminated or truncated):
             return float(reward), False, False
         solved = self.env.solving and self._tally and self.env.solving.holds(self._tally)
+        self.next_info = flat(self.info)  # a copy, since the reset may write into what it holds
         self.reset()
         return float(reward), True, bool(solved)
 

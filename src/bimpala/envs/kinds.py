@@ -1,8 +1,13 @@
-"""A kind of level: comparisons of facts with constants, joined by `and` and `or`. It is parsed, and never run."""
+"""A kind of level or of step: comparisons of facts with constants, joined by `and` and `or`.
+
+It is parsed, and never run. A fact whose name is not a plain word goes in backticks, as in pandas.
+"""
 
 import ast
+import keyword
 import operator
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +29,7 @@ _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
 _SIGNS = {ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">="}
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
 _TRUTHS = {"true": True, "false": False}
+_QUOTED = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|`([^`]*)`""")
 
 
 @dataclass(frozen=True)
@@ -32,14 +38,26 @@ class Comparison:
     sign: str
     constant: Constant
 
-    def holds(self, facts: Mapping[str, Any]) -> Bool[np.ndarray, " level"]:
-        column = np.asarray(facts[choice("fact", self.fact, facts.keys())])
-        if isinstance(self.constant, str) == (column.dtype.kind in "biuf"):
-            raise InputError(f"{self} compares text with a number: {self.fact} is, for example, {column[:1].tolist()}")
-        return np.asarray(_COMPARISONS[self.sign](column, self.constant), bool)
+    @property
+    def facts(self) -> set[str]:
+        return {self.fact}
+
+    def holds(self, facts: Any) -> Bool[np.ndarray, " row"]:
+        """For each row of a DataFrame, or of a dict of columns. No comparison holds for an empty cell."""
+        import pandas as pd
+
+        column = np.asarray(facts[choice("fact", self.fact, map(str, facts.keys()))])
+        known = np.asarray(pd.notna(column))
+        values = column[known]
+        if len(values) and isinstance(self.constant, str) != isinstance(values[0], str):
+            raise InputError(f"{self} compares text with a number: {self.fact} is, for example, {values[:1].tolist()}")
+        if len(values):
+            known[known] = _COMPARISONS[self.sign](values, self.constant)
+        return known
 
     def __str__(self) -> str:
-        return f"{self.fact} {self.sign} {self.constant!r}"
+        is_word = self.fact.isidentifier() and not keyword.iskeyword(self.fact) and self.fact.lower() not in _TRUTHS
+        return f"{self.fact if is_word else f'`{self.fact}`'} {self.sign} {self.constant!r}"
 
 
 @dataclass(frozen=True)
@@ -47,7 +65,11 @@ class Joined:
     word: str  # "and" or "or"
     parts: tuple["Kind", ...]
 
-    def holds(self, facts: Mapping[str, Any]) -> Bool[np.ndarray, " level"]:
+    @property
+    def facts(self) -> set[str]:
+        return {fact for part in self.parts for fact in part.facts}
+
+    def holds(self, facts: Any) -> Bool[np.ndarray, " row"]:
         join = np.logical_and if self.word == "and" else np.logical_or
         return join.reduce([part.holds(facts) for part in self.parts])
 
@@ -69,10 +91,12 @@ def parse_kind(text: str) -> Kind:
     if len(text) > MAX_LENGTH:
         raise InputError(f"a kind has at most {MAX_LENGTH:,} characters, not {len(text):,}")
     try:
-        return _kind(ast.parse(text.strip(), mode="eval").body)
+        # A name in backticks becomes a list of that one name, which Python can parse.
+        python = _QUOTED.sub(lambda quoted: quoted[0] if quoted[1] is None else repr([quoted[1]]), text)
+        return _kind(ast.parse(python.strip(), mode="eval").body)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         raise InputError(
-            f"{text!r} is no kind of level. A kind compares facts with constants by {', '.join(_COMPARISONS)}, "
+            f"{text!r} is no kind. A kind compares facts with constants by {', '.join(_COMPARISONS)}, "
             'joined by `and` or `or`, as in "cheese_in_corner == False and size >= 5"'
         ) from None
 
@@ -88,11 +112,20 @@ def _kind(node: ast.expr) -> Kind:
 
 
 def _comparison(left: ast.expr, sign: str, right: ast.expr) -> Comparison:
-    if isinstance(left, ast.Name) and left.id.lower() not in _TRUTHS:
-        return Comparison(left.id, sign, _constant(right))
-    if isinstance(right, ast.Name):
-        return Comparison(right.id, _MIRRORED.get(sign, sign), _constant(left))
+    if (fact := _fact(left)) is not None:
+        return Comparison(fact, sign, _constant(right))
+    if (fact := _fact(right)) is not None:
+        return Comparison(fact, _MIRRORED.get(sign, sign), _constant(left))
     raise ValueError
+
+
+def _fact(node: ast.expr) -> str | None:
+    match node:
+        case ast.Name(name) if name.lower() not in _TRUTHS:
+            return name
+        case ast.List([ast.Constant(str(name))]):
+            return name
+    return None
 
 
 def _constant(node: ast.expr) -> Constant:

@@ -10,12 +10,14 @@ from jaxtyping import UInt8
 from bimpala.envs.actions import FOUR_MOVES
 from bimpala.envs.base import Environment, Game
 from bimpala.envs.geometry import check_in_view
+from bimpala.envs.infos import StepInfo
 from bimpala.envs.levels import MAX_SEED, Draws
 from bimpala.envs.maze.editor import Maze
 from bimpala.envs.maze.facts import OF_THE_START, maze_facts
 from bimpala.envs.maze.games import MazeGame
 from bimpala.envs.maze.layouts import Layouts
 from bimpala.envs.maze.state import WORLD_SIZES
+from bimpala.envs.maze.step_facts import cells_of, with_maze_facts
 from bimpala.envs.maze.tile_game import TIMEOUT, TileGame
 from bimpala.envs.maze.tiles import Canvas
 from bimpala.envs.mixing import Mixing
@@ -218,6 +220,17 @@ class ProcGen(Mixing, Environment):
             return {}
         facts = maze_facts(self._layouts, levels)
         return {name: column for name, column in facts.items() if not (self.vary_start and name in OF_THE_START)}
+
+    def gives_info(self) -> bool:
+        return self.game == "maze" or super().gives_info()
+
+    def step_with_info(self, game: Game, action: int) -> StepInfo:
+        if self.game != "maze" or not isinstance(game, TileGame | ProcGenGame):
+            return super().step_with_info(game, action)
+        cells = cells_of(game)
+        step = super().step_with_info(game, action)
+        key = FOUR_MOVES[action] if self.four_moves else action
+        return with_maze_facts(step, key, cells, None if step.ended else cells_of(game))
 
     def contents(self, levels: Sequence[int]) -> list[int] | None:
         """For each level of the maze, a signed 64-bit hash of its walls and cheese, whatever its mouse or background.

@@ -17,6 +17,7 @@ import numpy as np
 from jaxtyping import Int
 
 from bimpala.envs.base import Environment
+from bimpala.envs.infos import StepInfo
 from bimpala.envs.workers import Worker
 from bimpala.errors import InputError
 from bimpala.hardware.cores import usable_cores
@@ -84,6 +85,11 @@ class VectorEnv:
         self.table["action"] = actions
         self._call("step")
 
+    def step_with_info(self, actions: Int[np.ndarray, " game"]) -> list[StepInfo]:
+        """Also return the facts of each game's step."""
+        self.table["action"] = actions
+        return [info for part in self._call("step_with_info") for info in part]
+
     def get_state(self) -> list[GameState]:
         return [state for part in self._call("get_state") for state in part]
 
@@ -121,7 +127,7 @@ class _Games:
     def __init__(
         self, env: Environment, seeds: Sequence[int], limit: int | None, cut_at_limit: bool, memory: int, part: slice
     ) -> None:
-        env = env.fastest()
+        env = self.env = env.fastest()
         self.games = [env.make(seed) for seed in seeds[part]]
         self.limit = limit
         self.cut_at_limit = cut_at_limit
@@ -139,13 +145,23 @@ class _Games:
         self.table["level"] = [game.level for game in self.games]
         self.table["checksum"] = [zlib.crc32(frame) for frame in self.frames]
 
-    def step(self) -> None:
+    def step_with_info(self) -> list[StepInfo]:
+        infos: list[StepInfo] = []
+        self.step(infos)
+        return infos
+
+    def step(self, infos: list[StepInfo] | None = None) -> None:
         rewards = []
         ends = []
         cuts = []
         steps = self.table["episode_step"] + 1
         for game, action, step in zip(self.games, self.table["action"].tolist(), steps.tolist(), strict=True):
-            reward, ended, _ = game.step(action)
+            if infos is None:
+                reward, ended, _ = game.step(action)
+            else:
+                info = self.env.step_with_info(game, action)
+                reward, ended = info.reward, info.ended
+                infos.append(info._replace(ended=True, timed_out=True) if step == self.limit and not ended else info)
             last_frame = game.cut
             if step == self.limit and not ended:
                 last_frame = game.frame.copy() if self.cut_at_limit else None

@@ -14,7 +14,7 @@ import math
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -33,6 +33,10 @@ from bimpala.ppo.actor import Actor
 from bimpala.ppo.level_replay import LevelReplay, LevelScores
 from bimpala.run.progress import Progress, progress_of
 
+if TYPE_CHECKING:
+    from bimpala.envs.step_kind import StepKind
+
+REWARD_CLIP = 10
 MAX_ROLLOUT = 2**20  # 13 GB of frames
 _LEVELS, _ACTIONS, _ORDER, _LEVEL_REPLAY = range(4)  # what random numbers are drawn for
 
@@ -44,7 +48,8 @@ class Rollout:
     Attributes:
         frames: What the actor saw, on the training device.
         columns: Arrays [step, game]. Learning reads `action`, its `log_prob`, the critic's `value` and the
-            `advantage`. A tape also keeps `reward`, `level`, `episode_step` and the frame's `checksum`.
+            `advantage`. A tape also keeps `reward`, `level`, `episode_step` and the frame's `checksum`, and under
+            `without_rewards` whether the reward was `counted`.
         returns: Of the episodes that ended, in the game's own reward.
         lengths: Of the same episodes.
     """
@@ -94,20 +99,31 @@ class RewardScale:
         shift = float(returns.mean()) - self.mean
         self.mean += weight * shift
         self.variance = (1 - weight) * (self.variance + weight * shift**2) + weight * float(returns.var())
-        return np.clip(rewards / np.sqrt(self.variance + 1e-8), -10, 10)
+        return np.clip(rewards / self.deviation, -REWARD_CLIP, REWARD_CLIP)
+
+    @property
+    def deviation(self) -> float:
+        return np.sqrt(self.variance + 1e-8)
 
 
 class Collector:
     """Plays the games. They go on from one rollout to the next, so an episode may span several."""
 
     def __init__(
-        self, envs: VectorEnv, gamma: float, gae_lambda: float, scale_rewards: bool, level_scores: LevelScores | None
+        self,
+        envs: VectorEnv,
+        gamma: float,
+        gae_lambda: float,
+        scale_rewards: bool,
+        level_scores: LevelScores | None,
+        unrewarded: "StepKind | None" = None,
     ) -> None:
         self.envs = envs
         self.gamma = gamma
         self.gae_lambda = gae_lambda
         self.scale_rewards = scale_rewards
         self.level_scores = level_scores
+        self.unrewarded = unrewarded
         self.scale = RewardScale(gamma, np.zeros(len(envs.table)))
         self.earned = np.zeros(len(envs.table))  # by each game's episode so far
 
@@ -137,7 +153,10 @@ class Collector:
                 before[t] = self.envs.table
                 actions, log_probs[t], values[t] = actor(self.envs.frames, noise[t])
                 frames[t].copy_(actor.frames)
-                self.envs.step(actions)
+                if self.unrewarded is None:
+                    self.envs.step(actions)
+                else:
+                    self.unrewarded.step(self.envs, actions)  # the same, but it notes each step's facts
                 after[t] = self.envs.table
                 if (cut := after[t]["cut"]).any():
                     _, _, last_values = actor(self.envs.last_frames, noise[t])
@@ -145,7 +164,8 @@ class Collector:
             _, _, values[steps] = actor(self.envs.frames, noise[0])
 
         ended = after["ended"]
-        rewards = self._scaled(after["reward"], ended) + self.gamma * still_to_come
+        counted = True if self.unrewarded is None else ~self.unrewarded.among(before, after)
+        rewards = self._scaled(after["reward"] * counted, ended) + self.gamma * still_to_come
         columns: dict[str, np.ndarray] = {
             "action": after["action"].astype(np.uint8),
             "log_prob": log_probs,
@@ -156,6 +176,8 @@ class Collector:
             "episode_step": before["episode_step"].copy(),
             "checksum": before["checksum"].astype(np.int32),
         }
+        if isinstance(counted, np.ndarray):
+            columns["counted"] = counted
         if self.level_scores is not None:
             self.level_scores.update(columns["level"], columns["episode_step"], columns["advantage"], ended)
         return Rollout(frames, columns, self._returns(after["reward"], ended), before["episode_step"][ended] + 1)
@@ -228,6 +250,9 @@ class Rollouts(LightningDataModule):
         workers: Processes that step the games, at most one a core. By default none on a CPU, and on a GPU all but two.
         overlap: Collect the next rollout during the update, with the weights from before that update.
         level_replay: The settings of prioritised level replay. In a config, `true` gives the default ones.
+        without_rewards: A kind of step, such as "variant == 3 and action == 4", whose rewards count as zero in
+            training. It may name `level`, `episode_step`, `action`, `reward` and the facts in a table by sample.
+            Evaluation and the logged returns keep the game's own rewards.
     """
 
     def __init__(
@@ -246,6 +271,7 @@ class Rollouts(LightningDataModule):
         workers: int | None = None,
         overlap: bool = False,
         level_replay: LevelReplay | None = None,
+        without_rewards: str | None = None,
     ) -> None:
         super().__init__()
         self.num_envs = integer("num_envs", num_envs, 1, 4096)
@@ -274,6 +300,8 @@ class Rollouts(LightningDataModule):
         self.workers = workers
         self.overlap = overlap
         self.level_replay = level_replay
+        self.without_rewards = without_rewards
+        self._unrewarded = self._read_kind()
         #: The newest rollout, which `order` cuts into minibatches.
         self.rollout: Rollout
         self.order: Int[np.ndarray, "minibatch sample"]
@@ -336,6 +364,13 @@ class Rollouts(LightningDataModule):
             raise InputError("Rollouts needs a trainer: use trainer.fit(PPO(...), datamodule=rollouts)")
         return self.trainer
 
+    def _read_kind(self) -> "StepKind | None":
+        if self.without_rewards is None:
+            return None
+        from bimpala.envs.step_kind import StepKind  # it loads pandas
+
+        return StepKind(self.without_rewards, self.env, self.max_episode_steps)
+
     def setup(self, stage: str) -> None:
         frame = math.prod(self.env.shape) * np.dtype(self.env.dtype).itemsize
         needed = self._rollouts_held * self.size * frame
@@ -364,7 +399,7 @@ class Rollouts(LightningDataModule):
         seeds = self._random(_LEVELS, 0).integers(2**31, size=self.num_envs).tolist()
         envs = VectorEnv(self.env, seeds, self.max_episode_steps, workers, cut_at_limit=self.bootstrap_at_limit)
         scores = LevelScores(self.level_replay, self.num_envs) if self.level_replay else None
-        self._collector = Collector(envs, self.gamma, self.gae_lambda, self.scale_rewards, scores)
+        self._collector = Collector(envs, self.gamma, self.gae_lambda, self.scale_rewards, scores, self._unrewarded)
         self._thread = background("collector", device)
         self._playing = True
         if self.progress.games:

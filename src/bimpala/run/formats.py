@@ -62,6 +62,7 @@ def _with_todays_classes(value: Any) -> Any:
     options = _LATER.get(kind, {}) | (value.get("init_args") or {})
     if "rollout_steps" in options:  # Rollouts, or a subclass
         options.setdefault("level_replay", None)
+        options.setdefault("without_rewards", None)
         options.setdefault("bootstrap_at_limit", options.get("max_episode_steps") is None)
     if kind == "bimpala.callbacks.HeldOut" and options.get("start_level") == HELD_OUT:
         options["start_level"] = None

@@ -10,17 +10,17 @@ import pandas as pd
 
 from bimpala import dual
 from bimpala.analyses import asking
-from bimpala.analyses.analysis import Analysis, Destination
+from bimpala.analyses.analysis import Analysis
 from bimpala.analyses.answers import DRAWN_QUERIES, Attributions
 from bimpala.analyses.asking import Asked, Reading
 from bimpala.analyses.behaviours import Testing, reach_of
-from bimpala.analyses.cure import cures, write_level_lists
 from bimpala.analyses.subject import Device, Subject
-from bimpala.dual.attribution import fingerprint_of
+from bimpala.dual.attribution import MOST_STEPS_DESCRIBED, fingerprint_of
 from bimpala.dual.histories import open_replay
 from bimpala.dual.kinds import Facts, with_facts
 from bimpala.dual.results import Carrier
 from bimpala.dual.tables import ROWS, check_facts, check_table_path, write_table
+from bimpala.dual.terms import term_credits
 from bimpala.eigen.layers import last_gate
 from bimpala.eigen.logit_terms import LogitTerms
 from bimpala.envs.level_files import read_table
@@ -60,7 +60,9 @@ def attribute(
     replay: bool | None = None,
     steps: tuple[int, int] | None = None,
     verify: float | bool | None = None,
+    credit: bool = False,
     top: int = 10,
+    details: bool = False,
     module: PPO | str | None = None,
     device: Device = None,
     out: PathLike | None = None,
@@ -91,13 +93,17 @@ def attribute(
         max_steps: The steps that each level is allowed where a behaviour plays. By default, as in `evaluate`.
         facts: Your own facts about levels, for kinds: a file of a table with a `level` column. In Python also a
             DataFrame, or a function from a list of levels to a dict of columns.
-        by: The rows of --table: level (the default), episode or sample.
+        by: The rows of --table: level (the default), episode, sample or time. With sample, kinds of step are searched
+            for, as they are by default for a behaviour.
         table: Write all the scores to this new .csv or .parquet file.
         replay: Train again from the tape, which reaches every layer and step, in place of reading the records. By
             default, only for a behaviour of the whole network, or if the records lack the early steps.
         steps: Replay only from the first of these environment steps to the second.
         verify: Also train again without this share of the samples, those of highest score. Without a number, 0.005.
-        top: How many samples or levels to list at each end.
+        credit: Split the change among the rewards, the critic and the other terms of the loss, by a replay. A behaviour
+            that is replayed gets this anyway.
+        top: How many samples or levels to keep at each end, for --details, the figures and the JSON.
+        details: Print all that was found, and not only the answer.
         module: For a subclass of PPO that adds to the loss: its `package.Class`, or in Python an instance.
         device: Where to score. By default the CPU, and for a replay the kind of device that trained the run.
         out: A folder for the result. By default, a new one under the run's analyses.
@@ -120,6 +126,8 @@ def attribute(
             "module": instance(module),
         },
         replay=replay,
+        credit=credit,
+        details=details,
         top=integer("top", top, 1, 1000),
         facts=read_table(facts) if isinstance(facts, str | os.PathLike) else facts,
         table=table,
@@ -151,6 +159,8 @@ class _Job:
     subject: Subject
     scoring: dict[str, Any]
     replay: bool | None
+    credit: bool
+    details: bool
     top: int
     facts: Facts | None
     table: PathLike | None
@@ -172,12 +182,11 @@ class _Job:
         if self.table is not None:
             write_table(self._all_scores(result), self.table)
         if asked.behaviour is not None:
-            result = self._with_behaviour(result, asked, destination)
+            result = self._with_behaviour(result, asked)
         try:
             result = self._verified(result, asked)
         finally:  # training again takes long, and the answer is kept if that is interrupted
             saved = destination.save(result)
-            write_level_lists(result.cures or ())
         return saved
 
     def _settings(self, asked: Asked) -> dict[str, Any]:
@@ -190,32 +199,48 @@ class _Job:
             "question": fingerprint_of(asked.question),
             "facts": facts,
             "replay": self.replay,
+            "credit": self.credit,
+            "kinds_of_step": self.by == "sample",
             "steps": self.scoring["steps"],
             "listed": self.top,
             "verify": self.share,
         }
 
     def _attributed(self, asked: Asked, out: PathLike | None) -> Attributions:
-        wants_tables = self.table is not None or self.share is not None or self.facts is not None
+        wants_tables = self.table is not None or self.share is not None or self.facts is not None or self.by == "sample"
         tables = wants_tables or len(asked.places) <= DRAWN_QUERIES
-        options = {"top": self.top, "replay": self.replay, "tables": tables, "progress_in": out}
-        answers = dual.attribute(self.run, asked.question, **options, **self.scoring)
+        options = {"top": self.top, "replay": self.replay, "credit": self.credit or None, "tables": tables}
+        answers = dual.attribute(self.run, asked.question, progress_in=out, **options, **self.scoring)
         queries = []
         for number, (answer, place, shown) in enumerate(zip(answers, asked.places, asked.shown, strict=True)):
-            kinds = answer.found_kinds(self.facts) if tables and number < DRAWN_QUERIES else None
-            queries.append(replace(answer, query=place, query_frame=shown, saved_kinds=kinds))
+            if tables and number < DRAWN_QUERIES:
+                answer = self._with_kinds(answer, is_behaviour=asked.behaviour is not None)
+            queries.append(replace(answer, query=place, query_frame=shown))
         table_file = None if self.table is None else os.fspath(self.table)
-        return Attributions(tuple(queries), asked.site, self.top, table_file=table_file, by=self.by)
+        return Attributions(
+            tuple(queries), asked.site, self.top, table_file=table_file, by=self.by, details=self.details
+        )
+
+    def _with_kinds(self, answer: dual.Attribution, is_behaviour: bool) -> dual.Attribution:
+        answer = replace(answer, saved_kinds=answer.found_kinds(self.facts))
+        if self.by != "sample" and not (is_behaviour and answer.samples <= MOST_STEPS_DESCRIBED):
+            return answer
+        terms = None
+        if answer.sources:
+            steps = answer.table("sample")
+            terms = {name.removeprefix("credit_"): float(column.sum()) for name, column in term_credits(steps).items()}
+        return replace(answer, step_kinds=answer.found_kinds(self.facts, by="sample"), terms=terms or None)
 
     def _all_scores(self, result: Attributions) -> pd.DataFrame:
         """For several queries, it has a column that names them."""
-        tables = [with_facts(answer.table(self.by), self.facts) for answer in result]
+        facts = None if self.by == "time" else self.facts
+        tables = [with_facts(answer.table(self.by), facts) for answer in result]
         if len(tables) == 1:
             return tables[0]
         return pd.concat(tables, keys=[answer.title for answer in result], names=["query"]).reset_index("query")
 
-    def _with_behaviour(self, result: Attributions, asked: Asked, destination: Destination) -> Attributions:
-        assert asked.behaviour is not None and destination.folder is not None
+    def _with_behaviour(self, result: Attributions, asked: Asked) -> Attributions:
+        assert asked.behaviour is not None
         (answer,) = result
         agent = self.subject.agent
         to_the_end = answer.coverage.last >= answer.coverage.total  # or `output` is an earlier agent's
@@ -223,14 +248,12 @@ class _Job:
             terms = LogitTerms(agent, asked.behaviour)
             carriers = [Carrier(*term, without=terms.without([term])) for term in terms.ranked()[:_CARRIERS]]
             answer = replace(answer, eigenvectors=tuple(carriers))
-        kinds = answer.saved_kinds
         return replace(
             result,
             queries=(answer,),
             behaviour=asked.behaviour_name,
             tested=asked.tested,
             reach=reach_of(asked.behaviour, self.run, agent),
-            cures=cures(asked.behaviour, kinds, self.run, self.subject.env, destination.folder) if kinds else None,
             env=self.subject.env,
         )
 
@@ -267,9 +290,10 @@ def _rows_of(table: PathLike | None, by: str | None) -> str:
     if table is not None:
         check_table_path(table)
         check_new(as_path(table), "--table")
-    elif by is not None:
-        raise InputError("--by goes only with --table")
-    return choice("kind of row", by or "level", ROWS)
+    rows = choice("kind of row", by or "level", [*ROWS, "time"])
+    if table is None and by is not None and rows != "sample":
+        raise InputError(f"--by {rows} goes only with --table")
+    return rows
 
 
 def _share_to_drop(verify: float | bool | None) -> float | None:

@@ -110,7 +110,7 @@ class Layer:
             weight, bias = self.stack(maps, dim=1)
             mapped = weight @ keys.flatten(0, -2).T
             mapped = mapped if bias is None else mapped.add_(bias[..., None])
-            return mapped.mul_(errors.flatten(0, -2).T).view(*weight.shape[:2], len(keys), -1).sum((1, 3))
+            return (mapped * errors.flatten(0, -2).T).reshape(*weight.shape[:2], len(keys), -1).sum((1, 3))
         if len(maps[self.parameters[0]]) == 1:
             return self.scores_by_position(keys, errors, maps).sum((2, 3))
         # Forming each sample's gradient costs the same for any number of queries.
@@ -123,14 +123,12 @@ class Layer:
     def scores_by_position(self, keys: Keys, errors: Errors, maps: Weights) -> Float[Tensor, "query sample h w"]:
         """A convolution's `scores`, before the sum over positions."""
         weights, biases = self.stack(maps, dim=1)
-        scores = errors.new_empty(len(weights), len(errors), *errors.shape[2:])
+        scores = []
         for q, weight in enumerate(weights):
             bias = None if biases is None else biases[q]
-            parts = [
-                self.apply(x, weight, bias).mul_(e).sum(1) for x, e in self._chunks(keys, errors, errors[0].numel())
-            ]
-            torch.cat(parts, out=scores[q])
-        return scores
+            chunks = self._chunks(keys, errors, errors[0].numel())
+            scores.append(torch.cat([(self.apply(x, weight, bias) * e).sum(1) for x, e in chunks]))
+        return torch.stack(scores)
 
     def _chunks(self, keys: Keys, errors: Errors, values_each: int) -> "zip[tuple[Keys, Errors]]":
         size = max(1, _CHUNK_VALUES // values_each)

@@ -32,7 +32,9 @@ def private_copy(model: Model) -> Model:
     return copied.cpu().eval().requires_grad_(False)
 
 
-def backpropagate(chosen: Sequence[Site], loss: Callable[[], Tensor]) -> list[list[tuple[Keys, Errors]]]:
+def backpropagate(
+    chosen: Sequence[Site], loss: Callable[[], Tensor], create_graph: bool = False
+) -> list[list[tuple[Keys, Errors]]]:
     """The keys and errors of each call of each site, in a frozen model. Only the backward work they need is done."""
     calls: list[tuple[int, Keys, Any]] = []
 
@@ -48,10 +50,10 @@ def backpropagate(chosen: Sequence[Site], loss: Callable[[], Tensor]) -> list[li
         for i, site in enumerate(chosen):
             stack.enter_context(site.mapper.register_forward_hook(hook(i)))
         total = loss()
-    errors = torch.autograd.grad(total, [edge for *_, edge in calls])
-    found: list[list[tuple[Keys, Errors]]] = [[] for _ in chosen]
-    for (i, keys, _), error in zip(calls, errors, strict=True):
-        found[i].append((keys.float(), error.float()))
+        errors = torch.autograd.grad(total, [edge for *_, edge in calls], create_graph=create_graph)
+        found: list[list[tuple[Keys, Errors]]] = [[] for _ in chosen]
+        for (i, keys, _), error in zip(calls, errors, strict=True):
+            found[i].append((keys.float(), error.float()))
     return found
 
 

@@ -37,7 +37,13 @@ class RecordScores(NamedTuple):
 
 
 class Scorer:
-    """Takes the steps from `last` back to `first`, for one question. `maps` is as for `attribute`."""
+    """Takes the steps from `last` back to `first`, for one question. `maps` is as for `attribute`.
+
+    Attributes:
+        differentiable: Whether the scores keep the graph of the errors that they come from.
+    """
+
+    differentiable = False
 
     def __init__(
         self, question: Question, first: Weights, last: Weights, steps: int, device: torch.device, maps: bool = False
@@ -92,7 +98,9 @@ class Scorer:
                 _, last, count = self.causes.get(f"{cause} {layer.name}", (0, step.number, 0))
                 self.causes[f"{cause} {layer.name}"] = [step.number, last, count + 1]
             for record in (record for record in step.records if record.layer == layer.name):
-                yield self._score(i, record, scaled)
+                with torch.set_grad_enabled(self.differentiable):
+                    scores = self._score(i, record, scaled)
+                yield scores
 
     def _score(self, i: int, record: Record, gradients: Weights) -> RecordScores:
         layer = self.question.layers[i]

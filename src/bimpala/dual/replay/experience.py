@@ -3,6 +3,7 @@
 snapshot-<i>.safetensors     The state before iteration i: the games and, on rank 0, weights and optimiser.
 piece-<i>-<j>.safetensors    Iterations i ≤ t < j: each sample's action, log_prob, value, advantage, level,
                              episode_step, frame checksum and (from format 3) reward as [iteration, step, game];
+                             under `without_rewards`, whether each reward `counted`;
                              the minibatch `order`; and the `plan`, a row of `PlannedStep` for each optimiser step.
 """
 
@@ -17,6 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Int
+from pandas import DataFrame
 from torch import Tensor
 
 from bimpala.dual.replay.settings import FORMAT, Settings
@@ -66,7 +68,11 @@ def listing(place: Path) -> tuple[list[int], list[Piece]]:
 
 
 class Experience:
-    """A run's tape: what each sample was, and how to see its frame again."""
+    """A run's tape: what each sample was, and how to see its frame again.
+
+    Attributes:
+        step_facts: Those of the segments that have been played again, by their rank and first iteration.
+    """
 
     def __init__(self, run: Run, env: Environment | None = None) -> None:
         self.run = run
@@ -80,6 +86,7 @@ class Experience:
         self._per_rollout = self.steps * self.games  # ids count games, then steps, then ranks, then iterations
         self.per_iteration = self.ranks * self._per_rollout
         self.env = make_again(self.settings.task) if env is None else as_environment(env)
+        self.step_facts: dict[tuple[int, int], DataFrame] = {}
         # Not a method: that would be a reference cycle, which keeps the pieces mapped after the last use.
         self.read = functools.lru_cache(2 * self.ranks)(functools.partial(_read_piece, run, self.settings.run))
 
@@ -104,6 +111,28 @@ class Experience:
         if not piece.first <= iteration < piece.last:
             raise InputError(f"the tape in {self.run} is missing the piece with iteration {iteration:,}")
         return piece
+
+    def rollout(self, iteration: int, rank: int) -> dict[str, np.ndarray]:
+        """Its columns as [step, game], and its minibatches' `order`."""
+        piece = self.piece(iteration)
+        table = self.read(piece, rank)
+        return {name: column[iteration - piece.first].copy() for name, column in table.items() if name != "plan"}
+
+    def plan(self, first: int, last: int) -> list[PlannedStep]:
+        """The optimiser steps of iterations `first` ≤ t < `last`."""
+        pieces = dict.fromkeys(self.piece(iteration) for iteration in range(first, last))
+        rows = [row for piece in pieces for row in self.read(piece, 0)["plan"].tolist()]
+        plans = [PlannedStep(int(i), int(a), int(b), int(n), lr, momentum) for i, a, b, n, lr, momentum in rows]
+        return [plan for plan in plans if first <= plan.iteration < last]
+
+    def ids(self, rank: int, first: int, last: int) -> Int[np.ndarray, " sample"]:
+        """Of a rank's samples in iterations `first` ≤ t < `last`."""
+        starts = np.arange(first, last) * self.per_iteration + rank * self._per_rollout
+        return (starts[:, None] + np.arange(self._per_rollout)).ravel()
+
+    def places(self, ids: Int[np.ndarray, " sample"]) -> tuple[Int[np.ndarray, " sample"], Int[np.ndarray, " sample"]]:
+        """Each sample's iteration and rank."""
+        return np.divmod(ids // self._per_rollout, self.ranks)
 
     def env_steps(self, optimiser_steps: np.ndarray) -> Int[np.ndarray, "..."]:
         """Optimiser steps on the axis of environment steps."""

@@ -1,21 +1,26 @@
 """A run's optimiser steps with their samples, whose frames come from playing the taped actions again."""
 
-import weakref
-import zlib
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Int
 from torch import Tensor
 
 from bimpala.dual.replay.experience import Experience, PlannedStep
-from bimpala.envs.vector import VectorEnv, default_workers
-from bimpala.errors import InputError
+from bimpala.dual.replay.games import Columns, Games
+from bimpala.envs.vector import default_workers
 from bimpala.hardware.devices import background
 from bimpala.ppo.collect import minibatch, on_device
 
-Rollout = tuple[dict[str, Tensor], Int[Tensor, "minibatch sample"]]  # the samples, and their order
+
+class Rollout(NamedTuple):
+    """One rank's part of an iteration: its samples on the device, their order, and its columns from `Games.play`."""
+
+    samples: dict[str, Tensor]
+    order: Int[Tensor, "minibatch sample"]
+    columns: Columns
 
 
 @dataclass(frozen=True)
@@ -27,32 +32,32 @@ class Update:
     per_iteration: int  # environment steps
 
     def batches(self) -> Iterator[dict[str, Tensor]]:
-        for samples, order in self.rollouts:
-            for rows in order[self.plan.first : self.plan.last]:
-                yield minibatch(samples, rows)
+        for rollout in self.rollouts:
+            for rows in rollout.order[self.plan.first : self.plan.last]:
+                yield minibatch(rollout.samples, rows)
 
 
 class Updates:
-    """Keeps its games from one segment to the next, since starting workers takes seconds."""
+    """The optimiser steps of a tape.
+
+    Attributes:
+        notes_facts: Whether to note the facts of the steps on the way, so that a table need not play them again.
+    """
 
     def __init__(self, experience: Experience, device: torch.device) -> None:
-        if experience.env is None:
-            raise InputError("this run has an environment of its own: in Python, pass it as `env` to replay it")
-        self.experience, self.env, self.device = experience, experience.env, device
-        self._workers = default_workers(device.type, experience.games)
-        self._envs: VectorEnv | None = None
+        self.experience = experience
+        self.device = device
+        self.notes_facts = False
+        self._games = Games(experience, default_workers(device.type, experience.games))
 
     def between(self, first: int, last: int) -> Generator[Update, None, None]:
         """The steps of iterations `first` ≤ t < `last`, of which the first has a snapshot."""
         experience = self.experience
-        pieces = dict.fromkeys(experience.piece(iteration) for iteration in range(first, last))
-        rows = [row for piece in pieces for row in experience.read(piece, 0)["plan"].tolist()]
-        plans = [PlannedStep(int(i), int(a), int(b), int(n), lr, momentum) for i, a, b, n, lr, momentum in rows]
         played = (rollout for rank in range(experience.ranks) for rollout in self._play(rank, first, last))
         thread = background("replay", self.device)  # the games go on while the caller trains
         try:
             coming = [thread.submit(next, played) for _ in range(experience.ranks * (last - first))]
-            for plan in (plan for plan in plans if first <= plan.iteration < last):
+            for plan in experience.plan(first, last):
                 # In order, so that the first failure is the one raised. The ranks are played one after another.
                 played_so_far = [rollout.result() for rollout in coming[: len(coming) - (last - 1 - plan.iteration)]]
                 rollouts = played_so_far[plan.iteration - first :: last - first]
@@ -61,26 +66,12 @@ class Updates:
             thread.shutdown(cancel_futures=True)
 
     def _play(self, rank: int, first: int, last: int) -> Iterator[Rollout]:
-        experience, games = self.experience, self.experience.games
-        if self._envs is None:
-            self._envs = VectorEnv(self.env, [0] * games, experience.settings.max_episode_steps, self._workers)
-            weakref.finalize(self, self._envs.close)
-        envs, pinned = self._envs, self.device.type == "cuda"
-        state = experience.snapshot(first, rank, ["episode_steps", *(f"games/{i}" for i in range(games))])[0]
-        steps = state["episode_steps"].tolist()
-        envs.set_state([(zlib.decompress(state[f"games/{i}"].numpy().tobytes()), steps[i]) for i in range(games)])
-        for iteration in range(first, last):
-            piece = experience.piece(iteration)
-            table = experience.read(piece, rank)
-            columns = {name: column[iteration - piece.first].copy() for name, column in table.items() if name != "plan"}
-            kind = getattr(torch, self.env.dtype)
-            frames = torch.empty(experience.steps, *envs.frames.shape, dtype=kind, pin_memory=pinned)
-            for t, actions in enumerate(columns["action"]):
-                if experience.settings.given_levels:
-                    envs.begin(columns["level"][t])
-                experience.check_frames(envs.table["checksum"], columns["checksum"][t])
-                frames.numpy()[t] = envs.frames
-                envs.step(actions)
-            first_id = iteration * experience.per_iteration + rank * experience.steps * games
-            samples = on_device(frames.to(self.device), columns, first_id)
-            yield samples, torch.from_numpy(columns["order"]).to(self.device).long()
+        experience = self.experience
+        env = self._games.env
+        shape = (experience.steps, experience.games, *env.shape)
+        frames = torch.empty(shape, dtype=getattr(torch, env.dtype), pin_memory=self.device.type == "cuda")
+        played = self._games.play(rank, first, last, frames.numpy(), self.notes_facts)
+        for iteration, columns in enumerate(played, first):
+            first_id = int(experience.ids(rank, iteration, iteration + 1)[0])
+            samples = on_device(frames.to(self.device, copy=True), columns, first_id)
+            yield Rollout(samples, torch.from_numpy(columns["order"]).to(self.device).long(), columns)
