@@ -96,7 +96,7 @@ def parse_kind(text: str) -> Kind:
         return _kind(ast.parse(python.strip(), mode="eval").body)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         raise InputError(
-            f"{text!r} is no kind. A kind compares facts with constants by {', '.join(_COMPARISONS)}, "
+            f"{text!r} is no kind of level or step. A kind compares facts with constants by {', '.join(_COMPARISONS)}, "
             'joined by `and` or `or`, as in "cheese_in_corner == False and size >= 5"'
         ) from None
 
