@@ -92,7 +92,8 @@ def test_a_stored_answer_keeps_its_numbers(name):
     (stored,) = json.loads((folder / "result.json").read_text())["queries"]
     (answer,) = analyses.load(folder).result
     again = answer.to_json()
-    assert stored.pop("coverage").items() <= again["coverage"].items() and stored.items() <= again.items()
+    assert all(stored.pop(part, {}).items() <= again[part].items() for part in ("coverage", "geometry"))
+    assert stored.items() <= again.items()
     assert list(answer.totals["level"]) == [int(level) for level in stored["totals"]["level"]]
     assert f"{answer.output:+.4g}" in str(analyses.load(folder))
 
