@@ -3,6 +3,7 @@
 import errno
 import os
 import signal
+import time
 from pathlib import Path
 
 import numpy as np
@@ -110,6 +111,8 @@ class Accident(Callback):
         fuse.unlink(missing_ok=True)
         if self.kind == "nan":
             module.network.fc.left.weight.data[0, 0] = torch.nan
+        elif self.kind == "stall":
+            time.sleep(600)
         elif self.kind == "full":
             os.fsync = full_disk
         elif self.kind == "SIGINT":  # a terminal sends it to the whole group

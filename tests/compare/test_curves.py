@@ -57,7 +57,7 @@ def test_scores_are_normalised_and_pooled_over_games(run):
     found = compare_runs(runs)
     assert (found.score, found.games) == ("held_out", ("maze", "heist"))
     assert {(group.game, group.label): group.scores for group in found.groups} == returns
-    assert vars(found.groups[0].normalised) == {"mean": 0.75, "low": 0.5, "high": 1.0}
+    assert vars(found.groups[0].normalised) == pytest.approx({"mean": 0.75, "low": -2.4266, "high": 3.9266}, abs=1e-4)
     # Normalised, they are 0, 0.5, 0.75, 1 and 0, 0, 0.2, 1.
     assert [found.iqm[label].mean for label in ("bilinear", "relu")] == pytest.approx([0.625, 0.1])
     assert found.difference.mean == pytest.approx(0.525)
@@ -117,6 +117,24 @@ def test_runs_with_other_settings_are_not_pooled_as_seeds(run):
     assert {g.label: len(g.runs) for g in found.groups} == {"bilinear, gamma=0.5": 2, "bilinear, gamma=0.75": 1}
     with pytest.raises(InputError, match="same settings and seed"):
         compare_runs([run(1), run(1)])
+
+
+def test_labels_name_only_the_settings_that_tell_groups_apart(run):
+    both = {"gamma": 0.5, "gae_lambda": 0.5, "passes": 7}
+    control, other, relu = compare_runs([run(1), run(1, **both), run(1, gate="relu", **both)]).groups
+    assert [group.label.count("=") for group in (control, other, relu)] == [1, 1, 0]
+    assert set(other.changes) == {"gamma=0.5", "gae_lambda=0.5", "passes=7"}
+
+
+def test_a_difference_is_paired_only_between_runs_with_the_same_first_weights(run):
+    def seeds(scores, first=1, **settings):
+        return [run(seed, held_out={1000: score}, **settings) for seed, score in enumerate(scores, first)]
+
+    runs = seeds([1, 5, 9]) + seeds([2, 6, 10], gamma=0.5) + seeds([2, 6, 10], gate="relu")
+    control, paired, relu, others = compare_runs(runs + seeds([2, 6, 10], first=4, gamma=0.25)).groups
+    assert control.difference is None and [group.paired for group in (paired, relu, others)] == [True, False, False]
+    assert vars(paired.difference) == {"mean": 1, "low": 1, "high": 1}
+    assert relu.difference == others.difference and relu.difference.low < -5
 
 
 def test_training_scores_under_other_limits_or_on_other_levels_are_set_apart(run):

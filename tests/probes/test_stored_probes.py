@@ -52,5 +52,8 @@ def test_an_earlier_verdict_on_the_probes_output_gets_todays_words(tmp_path):
 @every_release
 def test_a_stored_comparison_has_its_scores_and_curves(release):
     stored, comparison = opened(release, "compare")
-    assert comparison.to_json().items() <= stored.items()
+    found = comparison.to_json()
+    assert [found[key] for key in ("score", "iqm", "notes")] == [stored[key] for key in ("score", "iqm", "notes")]
+    assert stored["groups"][0].items() <= found["groups"][0].items()
+    assert comparison.plot("scores") and str(comparison)
     assert comparison.groups[0].score.mean == stored["groups"][0]["score"]["mean"]

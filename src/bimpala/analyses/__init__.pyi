@@ -8,4 +8,5 @@ from .commands.decompose import decompose as decompose
 from .commands.evaluate import evaluate as evaluate
 from .commands.explain import explain as explain
 from .commands.probe import probe as probe
+from .commands.sweep import sweep as sweep
 from .subject import Subject as Subject

@@ -1,7 +1,6 @@
 """A callback that plays held-out levels during training, for TensorBoard."""
 
 import io
-import math
 import time
 
 from lightning import LightningModule, Trainer
@@ -13,7 +12,7 @@ from bimpala.display.words import counted
 from bimpala.envs import Environment, Episode, Evaluation, play, random_policy
 from bimpala.envs.evaluation import evaluate_on
 from bimpala.envs.geometry import geometry_of
-from bimpala.envs.testing import TestLevels, choose_levels, step_limit
+from bimpala.envs.testing import USUAL_IN_TRAINING, TestLevels, choose_levels, step_limit_in_training
 from bimpala.errors import InputError, integer
 from bimpala.ppo import PPO
 from bimpala.viz.video import Clip, enlarged, write_video
@@ -39,7 +38,12 @@ class HeldOut(Watcher):
     config_key = "held_out"
 
     def __init__(
-        self, *, levels: int = 64, times: int = 10, start_level: int | None = None, max_steps: int | None = None
+        self,
+        *,
+        levels: int = USUAL_IN_TRAINING,
+        times: int = 10,
+        start_level: int | None = None,
+        max_steps: int | None = None,
     ) -> None:
         self.levels = integer("levels", levels, 1, 100_000)
         self.times = integer("times", times, 1, 100_000)
@@ -54,8 +58,7 @@ class HeldOut(Watcher):
         if not isinstance(pl_module, PPO):
             raise InputError("HeldOut needs a PPO model")
         data = pl_module.rollouts
-        training_limit = data.max_episode_steps if math.isinf(data.env.timeout) else None
-        self.limit = step_limit(data.env, training_limit if self.max_steps is None else self.max_steps)
+        self.limit = step_limit_in_training(data.env, self.max_steps, data.max_episode_steps)
         choose_levels(None, data.env, self.levels, self.start_level)  # a bad start_level is refused before training
         self.result = self.random = self.step = None
 

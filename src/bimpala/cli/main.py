@@ -59,8 +59,13 @@ def _dispatch(argv: list[str]) -> None:
         function = bimpala.report.report if name == "report" else catalogue.function(name)
     options = vars(parser_for(name, function).parse_args(argv[1:]))
     as_json = options.pop("json")
-    with contextlib.redirect_stdout(sys.stderr):  # stdout carries the result alone, whatever a library prints
-        result = function(**options)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # stdout carries the result alone, whatever a library prints
+            result = function(**options)
+    except RunError as error:
+        if error.result is not None:
+            show(error.result, as_json)
+        raise
     show(result, as_json)
 
 

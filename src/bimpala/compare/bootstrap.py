@@ -1,4 +1,4 @@
-"""Percentile bootstrap intervals over seeds, and the interquartile mean.
+"""The interquartile mean over games, and its interval over seeds.
 
 The interquartile mean is 2∫ q(p) dp from p = 1/4 to 3/4, where q is the quantile function of all runs' scores.
 Each game has the same weight in q, however many seeds it has, and its seeds are drawn again among themselves.
@@ -12,15 +12,6 @@ from jaxtyping import Float
 from bimpala.results.intervals import Estimate
 
 RESAMPLES = 10_000
-
-
-def resampled_means(
-    values: Float[np.ndarray, "seed ..."], random: np.random.Generator
-) -> Float[np.ndarray, "resample ..."]:
-    """Means of seeds drawn with replacement. One seed says nothing of the spread, so it gives NaN."""
-    count = len(values)
-    draws = random.multinomial(count, np.full(count, 1 / count), RESAMPLES)
-    return draws @ values / (count if count > 1 else np.nan)
 
 
 def interquartile_mean(games: Sequence[Float[np.ndarray, "*resample seed"]]) -> Float[np.ndarray, "*resample"]:
@@ -45,9 +36,14 @@ def resampled_interquartile_means(
     return interquartile_mean([random.choice(scores, (RESAMPLES, len(scores))) for scores in games])
 
 
-def ends(resampled: Float[np.ndarray, "resample ..."]) -> Float[np.ndarray, "2 ..."]:
-    return np.percentile(resampled, [2.5, 97.5], axis=0)
+def estimate(centre: float, resampled: Float[np.ndarray, " resample"], seeds: int) -> Estimate:
+    """Student's interval for so many seeds, from the bootstrap's standard error. For a mean it is the usual one.
 
+    The bootstrap's own percentiles are too narrow with few seeds: for three, they are just the lowest and the highest.
+    """
+    from scipy.special import stdtrit
 
-def estimate(centre: float | np.ndarray, resampled: Float[np.ndarray, " resample"]) -> Estimate:
-    return Estimate(float(centre), *ends(resampled).tolist())
+    if seeds < 2:
+        return Estimate(centre, np.nan, np.nan)
+    half = float(stdtrit(seeds - 1, 0.975) * resampled.std() * np.sqrt(seeds / (seeds - 1)))
+    return Estimate(centre, centre - half, centre + half)

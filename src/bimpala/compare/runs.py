@@ -1,55 +1,66 @@
 """What a comparison needs to know of a run."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
+from torch import nn
 
-from bimpala.envs import ProcGen
+from bimpala.envs import Environment, ProcGen
 from bimpala.envs.procgen import TIMEOUTS
 from bimpala.errors import InputError
 from bimpala.nn.file import read_description
 from bimpala.run import Run
 from bimpala.run.settings import deciding
-from bimpala.storage.paths import PathLike
+from bimpala.run.sweep_folder import SweepFolder, arm_and_seed
+from bimpala.storage.paths import PathLike, as_path
 
 TAGS = {
     "return": "charts/episodic_return",
     "entropy": "losses/entropy",
     "unexplained_variance": "losses/unexplained_variance",
     "held_out": "charts/held_out_return",
+    "random": "charts/held_out_random_return",
 }
-#: Options of an environment that choose the levels that train. They do not change how a held-out level is played.
-_OF_TRAINING = ("start_level", "num_levels", "without_levels", "more_of", "more_share", "vary_start")
 #: Seeds of one experiment may differ in these. The gate is named apart, and runs are read at the same step.
 _OF_A_SEED = ("seed_everything", "weights_from", "model.network.gate", "total_steps", "trainer.max_")
 
+Rebuild = Callable[[Run], tuple[nn.Module, Environment]]
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Trial:
     """A run of PPO.
 
     Attributes:
+        arm: Its name in its sweep, if it is in one.
         variant: In words, what sets its task apart from the plain game.
         settings: By their command-line names.
         curves: Each is a row of steps and one of values.
-        levels_known: Whether its task says which levels train.
-        by_content: Whether it kept what its training levels held, and so was tested on mazes unlike those.
+        rebuild: Makes its network and its environment, where those need the user's code.
     """
 
-    folder: Path
+    run: Run
+    arm: str | None
     game: str
     variant: tuple[str, ...]
     gate: str
-    seed: Any
     settings: Mapping[str, Any] = field(repr=False)
     curves: Mapping[str, Float[np.ndarray, "2 point"]] = field(repr=False)
-    levels_known: bool
-    by_content: bool
+    rebuild: Rebuild | None = field(repr=False)
+
+    @property
+    def folder(self) -> Path:
+        return self.run.path
+
+    @property
+    def seed(self) -> Any:
+        return self.settings.get("seed_everything")
 
     @property
     def steps(self) -> int:
@@ -72,29 +83,82 @@ class Trial:
         shared["anneal.steps"] = self.settings.get("total_steps") if self.settings.get("model.anneal") else None
         return shared
 
-    def title(self, score: str) -> str:
-        """The game, with its variant and the step limit under which a "held_out" or a "training" score was earned."""
-        limit = self.settings.get("held_out.max_steps" if score == "held_out" else "data.max_episode_steps")
-        words = [*self.variant, f"{limit} steps"] if limit else self.variant
-        return f"{self.game} ({', '.join(words)})" if words else self.game
+    def start(self) -> dict[str, Any]:
+        """The settings that decide its first weights."""
+        deciders = ("seed_everything", "weights_from", "model.network.")
+        return {key: value for key, value in self.settings.items() if key.startswith(deciders)}
 
-    def conditions(self, score: str) -> dict[str, Any]:
-        """The other settings that decide what such a score means. Runs that differ in one are not set side by side."""
-        if score == "training":
-            return {key: x for key, x in self.settings.items() if key.startswith(("data.env.", "data.level_replay"))}
-        found = {key: x for key, x in self.settings.items() if key.startswith("data.env.")}
-        for name in _OF_TRAINING:
-            found.pop(f"data.env.{name}", None)
-        found["held_out.start_level"] = self.settings.get("held_out.start_level")
-        if self.game == "maze":
-            found["held_out_by"] = "content" if self.by_content else "number"
-        if self.game not in TIMEOUTS and not self.settings.get("held_out.max_steps"):
-            # A task that has no timeout of its own is tested under the limit of training.
-            found["data.max_episode_steps"] = self.settings.get("data.max_episode_steps")
-        return found
+    @cached_property
+    def saved_steps(self) -> list[int]:
+        """The steps of its saved agents."""
+        return sorted({*self.run.saved_agents(), self._last_saved})
+
+    @cached_property
+    def _last_saved(self) -> int:
+        return read_description(self.run.agent_file_at(None))["steps"]
+
+    @cached_property
+    def _parts(self) -> tuple[nn.Module, Environment] | InputError:
+        try:
+            self.run.agent_file_at(None)
+            try:
+                return self.run.agent(), self.run.env
+            except InputError:
+                if self.rebuild is None:
+                    raise
+            return self.rebuild(self.run)
+        except InputError as error:
+            return error
+
+    @property
+    def refusal(self) -> InputError | None:
+        """Why its agents cannot be played, if they cannot."""
+        return self._parts if isinstance(self._parts, InputError) else None
+
+    @property
+    def network(self) -> Any:
+        """A network of its shape, for `agent` to fill."""
+        if isinstance(self._parts, InputError):
+            raise self._parts
+        return self._parts[0]
+
+    @property
+    def env(self) -> Environment:
+        if isinstance(self._parts, InputError):
+            raise self._parts
+        return self._parts[1]
+
+    @property
+    def parameters(self) -> int | None:
+        return None if self.refusal else sum(weight.numel() for weight in self.network.parameters())
+
+    def agent(self, step: int) -> Any:
+        """Its `network`, with the weights of one of the `saved_steps`."""
+        return self.run.agent(None if step == self._last_saved else step, into=self.network).eval()
 
 
-def read_trial(folder: PathLike) -> Trial:
+def run_folders(given: Sequence[PathLike]) -> list[Path]:
+    """A sweep's folder stands for its runs, and its other entries, which `DIR/*` names too, for nothing."""
+    folders = []
+    for path in map(as_path, given):
+        sweep = SweepFolder(path)
+        holder = SweepFolder(path.parent)
+        if arms := sweep.arms():
+            folders += [run.path for arm in arms for run in sweep.runs(arm)]
+        elif not (holder.arms() and path in (holder.arms_file, holder.output, holder.analyses)):
+            folders.append(path)
+    return folders
+
+
+def place_in_sweep(folder: Path) -> tuple[int, str] | None:
+    """The number and the name of a run's arm."""
+    whole = folder.absolute()
+    arms = SweepFolder(whole.parent).arms()
+    place = arm_and_seed(whole)
+    return (arms.index(place[0]), place[0]) if place and place[0] in arms else None
+
+
+def read_trial(folder: Path, rebuild: Rebuild | None) -> Trial:
     run = Run(folder)
     settings = run.settings
     if "data.num_envs" not in settings:
@@ -115,14 +179,14 @@ def read_trial(folder: PathLike) -> Trial:
     if task and task.subclass:
         variant.append(task.subclass)
     logged = run.curves
+    place = place_in_sweep(folder)
     return Trial(
-        folder=run.path,
+        run=run,
+        arm=place[1] if place else None,
         game=game,
         variant=tuple(variant),
-        gate=str(gate).strip().lower(),
-        seed=settings.get("seed_everything"),
+        gate=str(gate).rpartition(".")[2].strip().lower(),
         settings=settings,
         curves={metric: np.array(logged.get(tag, ([], [])), float) for metric, tag in TAGS.items()},
-        levels_known=bool(task and task.levels),
-        by_content=run.met_file.exists(),
+        rebuild=rebuild,
     )

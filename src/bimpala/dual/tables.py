@@ -18,6 +18,7 @@ from bimpala.envs import Environment
 from bimpala.envs.steps import OF_TRAINING, with_level_facts
 from bimpala.errors import InputError, check_range, choice
 from bimpala.run import Run
+from bimpala.storage.csv_files import write_csv
 from bimpala.storage.files import atomic
 from bimpala.storage.paths import PathLike, as_path
 
@@ -244,15 +245,10 @@ def write_table(table: pd.DataFrame, path: PathLike) -> None:
         table: Any DataFrame. A named index becomes a column.
         path: A file that ends in .csv or .parquet.
     """
-
-    def as_text(cell: Any) -> Any:
-        return f"'{cell}" if isinstance(cell, str) and cell.lstrip(" ")[:1] in tuple("=+-@\t\r") else cell
-
     check_table_path(path)
     table = table.reset_index([name for name in table.index.names if name is not None and name not in table])
     with atomic(as_path(path)) as scratch:
         if scratch.suffix.lower() == ".parquet":
             table.to_parquet(scratch, index=False)
         else:
-            texts = {name: table[name].map(as_text) for name in table.select_dtypes(exclude=["number", "bool"])}
-            table.assign(**texts).rename(columns=as_text).to_csv(scratch, index=False)
+            write_csv(table, scratch)

@@ -22,6 +22,7 @@ from bimpala.errors import InputError, check_range, integer
 MAX_LEVELS = 1_000_000
 ENDLESS_STEPS = 10_000  # for a task that has no timeout
 _LEAST_TRIED = 1_000
+USUAL_IN_TRAINING = 64  # levels, for the tests that a run's own settings describe
 _TRIES = 20  # levels that are tried for each held-out one that is wanted
 _NAMED = 12
 
@@ -92,6 +93,11 @@ def step_limit(env: Environment, given: int | None = None, agent: Any = None) ->
     if given is not None:
         return integer("max_steps", given, 1, 10**9)
     return ENDLESS_STEPS if math.isinf(env.timeout) else int(env.timeout)
+
+
+def step_limit_in_training(env: Environment, given: int | None, episode_limit: int | None) -> int:
+    """As `step_limit`, but a task without a timeout is tested under the episode limit of training."""
+    return step_limit(env, episode_limit if given is None and math.isinf(env.timeout) else given)
 
 
 def choose_levels(

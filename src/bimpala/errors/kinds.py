@@ -1,5 +1,7 @@
 """The two errors that the command line prints as one line."""
 
+from typing import Any
+
 
 class InputError(ValueError):
     """An argument or a file cannot be used. The command line exits with status 2."""
@@ -7,6 +9,9 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """Work that started well could not go on. The command line exits with status 1."""
+
+    #: What was found all the same, if anything. The command line prints it before the error.
+    result: Any = None
 
 
 def first_line(error: BaseException) -> str:

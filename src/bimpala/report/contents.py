@@ -110,7 +110,7 @@ def gather(subject: Subject, request: Request) -> Contents:
     curves = None
     if run and run.config_file.exists():
         with _or_skipped("learning curves", skipped):
-            curves = compare_runs([run])
+            curves = compare_runs([run], score="training")
     attributions = []
     options = {"replay": request.replay, "device": request.device, "env": subject.given_env}
     if run and request.replay:

@@ -56,6 +56,29 @@ def mean(samples: ArrayLike, limits: Limits = UNLIMITED) -> Estimate:
     return Estimate(centre, low, high)
 
 
+def difference(samples: ArrayLike, control: ArrayLike, *, paired: bool) -> Estimate:
+    """The samples' mean minus the control's, with Student's interval over pairs, or else with Welch's.
+
+    >>> f"{difference([5, 7, 9], [4, 5, 6], paired=True):.1f}"
+    '2.0 [-0.5, 4.5]'
+    """
+    from scipy.special import stdtrit
+
+    first = np.asarray(samples, float)
+    second = np.asarray(control, float)
+    if paired:
+        return mean(first - second)
+    centre = float(first.mean() - second.mean())
+    if min(first.size, second.size) < 2:
+        return Estimate(centre, math.nan, math.nan)
+    variances = np.array([each.var(ddof=1) / each.size for each in (first, second)])
+    if not variances.any():
+        return Estimate(centre, centre, centre)
+    freedom = variances.sum() ** 2 / (variances**2 / [first.size - 1, second.size - 1]).sum()
+    half = float(stdtrit(freedom, 0.975) * math.sqrt(variances.sum()))
+    return Estimate(centre, centre - half, centre + half)
+
+
 def clustered_mean(samples: ArrayLike, clusters: ArrayLike, limits: Limits = UNLIMITED) -> Estimate:
     """The mean of samples that are independent only between clusters, with Student's interval over those."""
     values, members = np.asarray(samples, float), np.unique(clusters, return_inverse=True)[1]

@@ -3,6 +3,7 @@
 The file has one JSON object a line: first {"format": 1}, and then {"step": …, tag: value, …} for each iteration.
 """
 
+import contextlib
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -34,6 +35,14 @@ def read(file: Path) -> dict[str, Curve]:
         raise
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{file} is damaged: {first_line(error)}") from error
+
+
+def last_step(file: Path) -> int:
+    """How far a run has come, from the end of its file alone. It may be writing there."""
+    with contextlib.suppress(OSError, ValueError, LookupError), file.open("rb") as lines:
+        lines.seek(max(0, file.stat().st_size - 2**14))
+        return int(json.loads(lines.read().split(b"\n")[-2])["step"])
+    return 0
 
 
 def write(file: Path, curves: Mapping[str, Curve], until: float = np.inf) -> None:

@@ -8,7 +8,7 @@ import signal
 import sys
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,13 +19,15 @@ from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
+from torch import nn
 from torch.utils.tensorboard.summary import hparams
 
+from bimpala.envs import Environment
 from bimpala.errors import InputError, RunError, first_line
 from bimpala.hardware import tf32
 from bimpala.hardware.cores import usable_cores
 from bimpala.nn.file import read_checkpoint
-from bimpala.ppo import PPO
+from bimpala.ppo import PPO, Rollouts
 from bimpala.run import Run, formats
 from bimpala.run.claim import check_resumable, claimed, set_history_aside
 from bimpala.run.settings import check_same, flatten
@@ -136,6 +138,15 @@ def rehearse(request: Request, on_cpu: bool) -> Rehearsal:
         with contextlib.suppress(_Ready):
             _train(cli, trainer, run, None)
     return Rehearsal(cli.settings, fingerprint(cli.model.network.state_dict()))
+
+
+def rebuild(run: Run, allowed: Collection[str]) -> tuple[nn.Module, Environment]:
+    """A stored run's network, untrained, and its environment. They may import only the modules that are allowed."""
+    with _quiet():
+        cli = FitCLI([stored.settings_of(run, allowed)], [])
+    if not isinstance(cli.model, PPO) or not isinstance(cli.datamodule, Rollouts):
+        raise InputError(f"{run} is not a run of PPO")
+    return cli.model.network, cli.datamodule.env
 
 
 def _claim(stack: contextlib.ExitStack, run: Run, request: Request, cli: FitCLI) -> None:

@@ -30,12 +30,14 @@ class Job:
     """One run. Calling it trains that to its end, and gives the reason if it could not.
 
     Attributes:
+        steps: Its length, in environment steps.
         output: The file to which it prints.
         task: Gymnasium's entry for its task, which only this process may have registered.
     """
 
     run: Run
     request: Request
+    steps: int
     output: Path
     task: gymnasium.envs.registration.EnvSpec | None
 

@@ -2,9 +2,10 @@
 
 import contextlib
 import io
-import os
+import itertools
 import shlex
 import sys
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,11 +14,13 @@ from typing import Any
 import gymnasium
 import torch
 
+from bimpala.display.progress import progress
 from bimpala.display.words import counted
 from bimpala.errors import InputError, RunError, first_line, integer
 from bimpala.hardware.cores import usable_cores, usable_memory
 from bimpala.nn.file import saved_weights
-from bimpala.run import Run
+from bimpala.ppo.learn import TOTAL_STEPS
+from bimpala.run import Run, curves
 from bimpala.run.claim import check_usable, take_lock
 from bimpala.run.settings import changes, flatten
 from bimpala.run.sweep_folder import SweepFolder
@@ -43,12 +46,14 @@ class Sweep:
         arms: The finished runs of each arm, by their seeds. The control is first.
         failed: Why each other run failed, by its folder's name.
         imports: Your own modules that the arms name.
+        device: cuda if they train on this machine's GPU, or else cpu.
     """
 
     folder: Path
     arms: dict[str, dict[int, Run]]
     failed: dict[str, str]
     imports: tuple[str, ...]
+    device: str
 
     @property
     def runs(self) -> list[Run]:
@@ -103,17 +108,19 @@ def sweep(
             raise InputError(f"{folder.path} is in use by a sweep that is still going")
         folder.add_arms(list(settings))
         left = _jobs_left(plan, folder, settings)
+        count = f"{len(left)} of {counted(len(plan.arms) * len(plan.seeds), 'run')}"
+        print(f"{count} to train  (curves: tensorboard --logdir {shlex.quote(str(folder.path))})", file=sys.stderr)
         if executor:
             outcomes = running.on_cluster(left, executor)
         elif jobs == 0:
             outcomes = running.in_this_process(left)
         else:
             outcomes = running.in_workers(left, jobs or _usual_jobs(list(settings.values())))
-        failed = _followed(stack.enter_context(contextlib.closing(outcomes)), len(left), plan, folder)
+        failed = _followed(stack.enter_context(contextlib.closing(outcomes)), left)
 
     runs = {name: {seed: folder.run(name, seed) for seed in plan.seeds} for name in settings}
     finished = {name: {seed: run for seed, run in own.items() if run.finished} for name, own in runs.items()}
-    found = Sweep(folder.path, finished, failed, tuple(stored.imports(settings)))
+    found = Sweep(folder.path, finished, failed, tuple(stored.imports(settings)), _device(list(settings.values())))
     if failed:
         raise SweepError(found)
     return found
@@ -158,34 +165,53 @@ def _change(run: Run, settings: Mapping[str, Any], weights: str) -> str | None:
 def _jobs_left(plan: Plan, folder: SweepFolder, configs: Mapping[str, Any]) -> list[running.Job]:
     """Seed by seed, so that a sweep that is cut short has as many of each arm."""
     left = []
-    for named, seed in plan.seeds.items():
-        for arm in plan.arms:
-            run = folder.run(arm.name, named)
-            task = gymnasium.registry.get(dict(flatten(configs[arm.name])).get("data.env.id", ""))
-            if not run.finished:
-                left.append(running.Job(run, arm.request(seed, run), folder.output / f"{run.path.name}.txt", task))
+    for (named, seed), arm in itertools.product(plan.seeds.items(), plan.arms):
+        run = folder.run(arm.name, named)
+        settings = dict(flatten(configs[arm.name]))
+        task = gymnasium.registry.get(settings.get("data.env.id", ""))
+        output = folder.output / f"{run.path.name}.txt"
+        if not run.finished:
+            left.append(running.Job(run, arm.request(seed, run), settings["total_steps"] or TOTAL_STEPS, output, task))
     return left
 
 
+def _device(configs: Sequence[Mapping[str, Any]]) -> str:
+    allows_gpu = any(config["trainer"]["accelerator"] != "cpu" for config in configs)
+    return "cuda" if allows_gpu and torch.cuda.is_available() else "cpu"
+
+
 def _usual_jobs(configs: Sequence[Mapping[str, Any]]) -> int:
-    if torch.cuda.is_available() and any(config["trainer"]["accelerator"] != "cpu" for config in configs):
+    if _device(configs) == "cuda":
         return 1
     threads = max(config["threads"] or usable_cores() for config in configs)
     return max(1, min(usable_cores() // threads, usable_memory() // _BYTES_A_JOB))
 
 
-def _followed(outcomes: running.Outcomes, count: int, plan: Plan, folder: SweepFolder) -> dict[str, str]:
-    """Say how each run ends, and return the reasons of those that failed."""
-    total = len(plan.arms) * len(plan.seeds)
-    curves = f"curves: tensorboard --logdir {shlex.quote(os.fspath(folder.path))}"
-    print(f"{count} of {counted(total, 'run')} to train in {folder.path}  ({curves})", file=sys.stderr)
+def _followed(outcomes: running.Outcomes, jobs: Sequence[running.Job]) -> dict[str, str]:
+    """Show the steps of all the runs in one bar, say how each ends, and return the reasons of those that failed."""
+
+    def steps_done() -> int:
+        return sum(min(curves.last_step(job.run.curves_file), job.steps) for job in jobs)
+
+    def update_bar() -> None:
+        while not ended.wait(1):
+            bar.update(steps_done() - bar.n)
+
+    total = sum(job.steps for job in jobs)
+    bar = progress(None, "training", total=total, initial=steps_done(), unit=" steps", unit_scale=True, smoothing=0)
+    ended = threading.Event()
+    threading.Thread(target=update_bar, daemon=True).start()
     failed = {}
     try:
         for number, (job, reason) in enumerate(outcomes, 1):
             name = job.run.path.name
-            print(f"{number} of {count}: {name} {f'failed: {reason}' if reason else 'finished'}", file=sys.stderr)
+            bar.clear()
+            print(f"{number} of {len(jobs)}: {name} {f'failed: {reason}' if reason else 'finished'}", file=sys.stderr)
             if reason:
                 failed[name] = reason
     except KeyboardInterrupt:
         raise KeyboardInterrupt("stopped by SIGINT; the same command continues the sweep") from None
+    finally:
+        ended.set()
+        bar.close()
     return dict(sorted(failed.items()))

@@ -16,6 +16,7 @@ from .evaluation import plot_evaluation as plot_evaluation
 from .kinds import plot_kinds as plot_kinds
 from .levels import plot_levels as plot_levels
 from .mazes import plot_policy as plot_policy
+from .pdf import write_pdf as write_pdf
 from .png import plot_image as plot_image
 from .png import write_png as write_png
 from .probes import plot_interventions as plot_interventions

@@ -5,19 +5,57 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib import colormaps
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from bimpala.compare import Comparison, Group, Match
-from bimpala.compare.comparison import METRICS, RANGES
+from bimpala.compare.comparison import METRICS, Band
 from bimpala.compare.matching import STRONG
 from bimpala.display.words import span
+from bimpala.results import Estimate
 from bimpala.viz.style import CONTROL, MAIN, NEUTRAL, PALETTE, grid
 
 _TITLES = {"return": "training return", "entropy": "entropy (nats)", "unexplained_variance": "unexplained variance"}
-_SCORES = {"held_out": "held-out return", "training": "training return"}
+_SCORES = {"held_out": ("held_out", "held-out return"), "training": ("return", "training return")}  # curve and name
+
+
+def plot_scores(comparison: Comparison) -> Figure:
+    """A row for each game: the score over training, and beside it each seed's last score, with 95% intervals.
+
+    Args:
+        comparison: As `compare_runs` returns it.
+    """
+    games = comparison.by_game()
+    over_games = len(comparison.games) > 1
+    height = max(2.9, 1 + 0.42 * max(map(len, games.values())))
+    figure, axes = grid(len(games) + over_games, 2, (3.5, height), width_ratios=(3, 2))
+    curve, quantity = _SCORES[comparison.score]
+    for (game, groups), (left, right) in zip(games.items(), axes, strict=False):
+        for group, colour in zip(groups, _colours(len(groups)), strict=True):
+            if curve in group.curves:  # an earlier release's result may lack it
+                _draw_band(left, group.curves[curve], colour)
+        _draw_estimates(right, {_with_size(group): group.score for group in groups})
+        for y, (group, colour) in enumerate(zip(groups, _colours(len(groups)), strict=True)):
+            right.plot(group.scores, [y] * len(group.scores), "o", color=colour, markersize=3.5)
+        others = {}
+        if random := groups[0].random:
+            others["random actions"] = left.axhline(random.mean, color=NEUTRAL, linewidth=1, linestyle="--")
+        _name_lines(left, groups, others)
+        _steps_axis(left)
+        left.set(xlabel="environment steps", ylabel=quantity)
+        left.set_title(textwrap.fill(game, 48), fontsize=9, loc="left", parse_math=False)
+        right.set_title(f"{_seeds(groups)}, 95% intervals", fontsize=9, loc="right")
+        right.set_xlabel(f"final {quantity}")
+    if over_games:
+        axes[-1, 0].set_axis_off()
+        _draw_estimates(axes[-1, 1], comparison.iqm)
+        axes[-1, 1].set_title("all games, 95% intervals", fontsize=9, loc="right")
+        axes[-1, 1].set_xlabel("IQM of normalised scores")
+    return _in_small_type(figure)
 
 
 def plot_curves(comparison: Comparison) -> Figure:
@@ -26,76 +64,33 @@ def plot_curves(comparison: Comparison) -> Figure:
     Args:
         comparison: As `compare_runs` returns it.
     """
-    games = list(dict.fromkeys(group.game for group in comparison.groups))
-    colours = _colours(comparison)
+    games = comparison.by_game()
     figure, axes = grid(len(games), len(METRICS), (3.5, 2.1 + 0.6 / len(games)))
-    early = {}
-    for game, row in zip(games, axes, strict=True):
-        groups = [group for group in comparison.groups if group.game == game]
-        for metric, axis in zip(METRICS, row, strict=True):
-            for group in groups:
-                band = group.curves[metric]
-                colour = colours[group.label]
-                sparse = len(band.mean) < 10 or np.isnan(band.mean).any()
-                axis.plot(band.steps, band.mean, ".-" if sparse else "-", color=colour, markersize=4)
-                axis.fill_between(band.steps, band.low, band.high, color=colour, alpha=0.18, lw=0)
-            if metric == "unexplained_variance" and axis.get_ylim()[1] > 5:
-                axis.set_yscale("log")  # a rollout without reward can give a ratio of hundreds
-                axis.yaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
-                axis.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
-            if metric == "return" and is_shaded(groups):
-                late = min(max(group.first_timeout for group in groups), band.steps[0] + band.steps[-1])
-                early["only short episodes have ended"] = axis.axvspan(0, late, color=NEUTRAL, alpha=0.12, lw=0)
-            axis.set_xlim(left=0)
-            axis.xaxis.set_major_locator(MaxNLocator(5))
-            axis.xaxis.set_major_formatter(EngFormatter(sep=""))
-            cuts = sorted({str(group.episode_cut) for group in groups if group.episode_cut and metric == "return"})
-            cut = f", episode limit {' or '.join(cuts)}" if cuts else ""
-            axis.set_title(_TITLES[metric] + cut, fontsize=9, parse_math=False)
-        counts = [len(group.runs) for group in groups]
-        seeds = "1 seed" if max(counts) == 1 else f"{span(counts, 'd')} seeds"
-        row[0].set_ylabel(textwrap.fill(f"{game}, {seeds}", 24), fontsize=11, parse_math=False)
+    for (game, groups), row in zip(games.items(), axes, strict=True):
+        panels = dict(zip(METRICS, row, strict=True))
+        for metric, axis in panels.items():
+            for group, colour in zip(groups, _colours(len(groups)), strict=True):
+                _draw_band(axis, group.curves[metric], colour)
+            _steps_axis(axis)
+            axis.set_title(_TITLES[metric], fontsize=9)
+        _fit_variance(panels["unexplained_variance"], groups)
+        if cuts := sorted({str(group.episode_cut) for group in groups if group.episode_cut}):
+            panels["return"].set_title(f"{_TITLES['return']}, episode limit {' or '.join(cuts)}", fontsize=9)
+        others = {}
+        if is_shaded(groups):
+            steps = groups[0].curves["return"].steps
+            late = min(max(group.first_timeout for group in groups), steps[0] + steps[-1])
+            others["only short episodes have ended"] = row[0].axvspan(0, late, color=NEUTRAL, alpha=0.12, lw=0)
+        _name_lines(row[0], groups, others)
+        row[0].set_ylabel(textwrap.fill(f"{game}, {_seeds(groups)}", 28), parse_math=False)
     for axis in axes[-1]:
         axis.set_xlabel("environment steps")
-    keys = [*(Line2D([], [], color=colour) for colour in colours.values()), *early.values()]
-    names = [*colours, *early]
-    across = max(1, 120 // (8 + max(map(len, names))))
-    for text in figure.legend(keys, names, loc="outside upper center", ncols=across, frameon=False).texts:
-        text.set_parse_math(False)
-    return figure
+    return _in_small_type(figure)
 
 
 def is_shaded(groups: Sequence[Group]) -> bool:
     """Whether the start of training, in which only short episodes have ended, is wide enough to be seen."""
     return any(group.first_timeout > 0.02 * group.curves["return"].steps[-1] for group in groups)
-
-
-def plot_scores(comparison: Comparison) -> Figure:
-    """Each game's returns, a dot for each seed, and then the interquartile mean over games, with 95% intervals.
-
-    Args:
-        comparison: As `compare_runs` returns it.
-    """
-    games = list(dict.fromkeys(group.game for group in comparison.groups))
-    colours = _colours(comparison)
-    figure, axes = grid(len(games) + bool(comparison.iqm), 1, (7, 0.95 + 0.3 * len(colours)))
-    for game, axis in zip([*games, None], axes[:, 0], strict=False):
-        groups = [group for group in comparison.groups if group.game == game]
-        estimates = {group.label: group.score for group in groups} or comparison.iqm
-        for y, (label, estimate) in enumerate(estimates.items()):
-            axis.hlines(y, estimate.low, estimate.high, colours[label], linewidth=10, alpha=0.25)
-            axis.plot(estimate.mean, y, "|", color=colours[label], markersize=14, markeredgewidth=2)
-        for y, group in enumerate(groups):
-            axis.plot(group.scores, [y] * len(group.scores), ".", color=colours[group.label])
-        for end in RANGES.get(game, ()) if game else (0, 1):
-            axis.axvline(end, color=NEUTRAL, linewidth=0.8, linestyle=":")
-        axis.set_yticks(range(len(estimates)), list(estimates), parse_math=False)
-        axis.set_ylim(len(estimates) - 0.4, -0.6)
-        overall = f"interquartile mean of normalised scores: {', '.join(comparison.games)}"
-        title = f"{game}: {_SCORES[comparison.score]} at step {groups[0].scored_at:,}" if groups else overall
-        axis.set_title(title, fontsize=9, loc="left", parse_math=False)
-    axes[-1, 0].set_xlabel("dots: seeds; bars: 95% intervals; dotted: the normalised 0 and 1", fontsize=9)
-    return figure
 
 
 def plot_matches(matches: Mapping[str, Sequence[Match]]) -> Figure:
@@ -127,9 +122,63 @@ def plot_matches(matches: Mapping[str, Sequence[Match]]) -> Figure:
     return figure
 
 
-def _colours(comparison: Comparison) -> dict[str, str]:
-    labels = sorted({group.label for group in comparison.groups})
-    palette = list(PALETTE)
-    if len(labels) > len(palette):
-        palette = [to_hex(colour) for colour in colormaps["viridis"](np.linspace(0, 1, len(labels)))]
-    return dict(zip(labels, palette, strict=False))
+def _colours(count: int) -> list[str]:
+    if count <= len(PALETTE):
+        return list(PALETTE[:count])
+    return [to_hex(colour) for colour in colormaps["viridis"](np.linspace(0, 1, count))]
+
+
+def _draw_band(axis: Axes, band: Band, colour: str) -> None:
+    sparse = len(band.mean) < 15 or np.isnan(band.mean).any()
+    axis.plot(band.steps, band.mean, ".-" if sparse else "-", color=colour, markersize=5)
+    axis.fill_between(band.steps, band.low, band.high, color=colour, alpha=0.15, lw=0)
+
+
+def _draw_estimates(axis: Axes, estimates: Mapping[str, Estimate]) -> None:
+    for y, (estimate, colour) in enumerate(zip(estimates.values(), _colours(len(estimates)), strict=True)):
+        axis.hlines(y, estimate.low, estimate.high, colour, linewidth=10, alpha=0.2)
+        axis.plot(estimate.mean, y, "|", color=colour, markersize=14, markeredgewidth=2)
+    axis.set_yticks(range(len(estimates)), list(estimates), parse_math=False)
+    axis.set_ylim(len(estimates) - 0.4, -0.6)
+    axis.xaxis.set_major_locator(MaxNLocator(4))
+
+
+def _fit_variance(axis: Axes, groups: Sequence[Group]) -> None:
+    """A rollout without reward can give a ratio of hundreds."""
+    if any((group.curves["unexplained_variance"].mean > 5).any() for group in groups):
+        axis.set_yscale("log", nonpositive="mask")
+        axis.yaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
+        axis.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
+
+
+def _steps_axis(axis: Axes) -> None:
+    axis.set_xlim(left=0)
+    axis.xaxis.set_major_locator(MaxNLocator(5))
+    axis.xaxis.set_major_formatter(EngFormatter(sep=""))
+
+
+def _name_lines(axis: Axes, groups: Sequence[Group], others: Mapping[str, Artist]) -> None:
+    keys = [*(Line2D([], [], color=colour) for colour in _colours(len(groups))), *others.values()]
+    legend = axis.legend(keys, ["name"] * len(keys), frameon=False, fontsize=8)
+    legend.set_in_layout(False)
+    for text, name in zip(legend.texts, [*(group.label for group in groups), *others], strict=True):
+        text.set(text=textwrap.fill(name, 36), parse_math=False)  # `legend` would drop a name that begins with _
+
+
+def _with_size(group: Group) -> str:
+    name = textwrap.fill(group.label, 22)
+    return f"{name}\n{group.parameters:,} parameters" if group.parameters else name
+
+
+def _seeds(groups: Sequence[Group]) -> str:
+    counts = [len(group.runs) for group in groups]
+    return "1 seed" if max(counts) == 1 else f"{span(counts, 'd')} seeds"
+
+
+def _in_small_type(figure: Figure) -> Figure:
+    """Sizes that suit a page at the figure's own width."""
+    for axis in figure.axes:
+        axis.tick_params(labelsize=8)
+        for text in (axis.xaxis.label, axis.yaxis.label):
+            text.set_fontsize(9)
+    return figure
