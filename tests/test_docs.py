@@ -56,6 +56,7 @@ SMALL_SIZES = {
     "probe": ["--pairs=20", "--sites=fc"],
     "explain": [*FEW, "--pairs=20", "--site=stage2.block1", "--remove=1"],
     "compare": [],
+    "sweep": ["--jobs=0", "--seeds=1", "--set", "total_steps=1024", "held_out.levels=2", "held_out.max_steps=2"],
     "circuit": ["--nodes=2"],
 }
 SMALL_PPO = ["--total_steps=64", "--data.num_envs=8", "--data.rollout_steps=8", "--data.minibatch_size=32"]

@@ -11,7 +11,7 @@ def test_real_runs_are_grouped_scored_and_matched(cli, train, blank_figures):
     runs = [train(*options, f"--seed_everything={seed}") for seed in (1, 2)]
     runs.append(train(*options, "--model.network.gate=relu"))
     with blank_figures.painted():
-        result = cli.json("compare", *runs, "--levels", 16, "--top", 2, "--score=training")
+        result = cli.json("compare", *runs, "--levels", 16, "--top", 2)
     bilinear, relu = result["groups"]
     assert [bilinear["label"], relu["label"], result["score"]] == ["bilinear", "relu", "training"]
     entropies = [[event.value for event in events(run).Scalars("losses/entropy")] for run in runs[:2]]
@@ -27,7 +27,7 @@ def test_real_runs_are_grouped_scored_and_matched(cli, train, blank_figures):
     }
     assert b"/Type3" not in (folder / "scores.pdf").read_bytes()
 
-    assert f"{relu['score']['mean']:.2f}" in cli.text("compare", runs[2], "--score=training")
+    assert f"{relu['score']['mean']:.2f}" in cli.text("compare", runs[2])
     assert len(list(Path("analyses").glob("compare-*"))) == 2
     assert analyses.load(folder).result.to_json()["groups"] == result["groups"]
 

@@ -104,7 +104,7 @@ def test_the_comparison_scores_every_arm_on_the_controls_levels_that_none_has_me
 def test_run_again_it_trains_only_what_is_unfinished(done, folder):
     shutil.rmtree(folder / "usual-2")
     (folder / "relu-1" / "finished.json").unlink()
-    assert len(compare_runs([folder], score="training").groups[-1].runs) == 1
+    assert sum(len(group.runs) for group in compare_runs([folder], score="training").groups) == 4
     before = stamps(folder / "usual-1")
     again = bimpala.sweep(config(ARMS), out=folder, jobs=0)
     assert stamps(folder / "usual-1") == before

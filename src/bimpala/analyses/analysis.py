@@ -58,7 +58,9 @@ class Analysis(Shown, Generic[R]):
     def summary(self) -> Parts:
         yield from self.result.summary()
         if self.folder:
-            yield f"Saved in {self.folder}: {', '.join([*(file.name for file in self.pictures.values()), RESULT])}"
+            exports = sorted(file.name for kind in ("csv", "pdf") for file in self.folder.glob(f"*.{kind}"))
+            names = [*(file.name for file in self.pictures.values()), *exports, RESULT]
+            yield f"Saved in {self.folder}: {', '.join(names)}"
 
     def table(self) -> "DataFrame":
         """The main numbers, as a DataFrame."""

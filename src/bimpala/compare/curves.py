@@ -37,8 +37,8 @@ def compare_runs(
 
     Args:
         runs: Run folders, or a sweep's folder. The control is a sweep's first arm, or else the first run's group.
-        score: "held_out", the default, is the mean return on levels that none of a game's runs trained on.
-            "training" is the mean training return in the last tenth of the steps.
+        score: "held_out" is the mean return on levels that none of a game's runs trained on. "training" is the mean
+            training return in the last tenth of the steps. By default the first, unless a run has `held_out: null`.
         steps: Compare at this environment step, without the runs that are shorter. By default each arm of a sweep is
             read at its own end, and other runs where their game's shortest ends.
         seed: For sampling the actions, and for the interval of the interquartile mean.
@@ -102,6 +102,8 @@ def _choose_source(runs: Sequence[Trial], asked: str | None, steps: int | None) 
     """One source of scores for all the runs, with a note if it is not the usual one."""
     if asked == "training":
         return "training", []
+    if asked is None and not all(run.arm or run.is_tested for run in runs):
+        return "training", ["Scores are training returns, since not all runs were tested. Try --score held_out."]
     refusal = next((run.refusal for run in runs if run.refusal), None)
     if refusal and any(run.arm for run in runs):
         raise refusal

@@ -68,6 +68,11 @@ class Trial:
         return int(self.curves["entropy"][0].max(initial=0))
 
     @property
+    def is_tested(self) -> bool:
+        """Whether it played held-out levels as it trained, or was to."""
+        return "held_out.levels" in self.settings or self.curves["held_out"].size > 0
+
+    @property
     def first_timeout(self) -> int:
         """The step before which no episode can have run out of time, so that only the short ones are in the return."""
         timeouts = [self.settings.get("data.max_episode_steps"), TIMEOUTS.get(self.game)]
@@ -145,7 +150,7 @@ def run_folders(given: Sequence[PathLike]) -> list[Path]:
         holder = SweepFolder(path.parent)
         if arms := sweep.arms():
             folders += [run.path for arm in arms for run in sweep.runs(arm)]
-        elif not (holder.arms() and path in (holder.arms_file, holder.output, holder.analyses)):
+        elif not (holder.arms() and path in holder.own_entries):
             folders.append(path)
     return folders
 

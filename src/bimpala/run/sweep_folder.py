@@ -17,6 +17,7 @@ class SweepFolder:
     Attributes:
         output: Holds what each run printed.
         analyses: Holds the comparisons.
+        own_entries: All that it holds besides the runs.
     """
 
     def __init__(self, path: PathLike) -> None:
@@ -24,6 +25,7 @@ class SweepFolder:
         self.arms_file = self.path / "sweep.json"
         self.output = self.path / "output"
         self.analyses = self.path / "analyses"
+        self.own_entries = (self.arms_file, self.output, self.analyses, Run(path, check=False).lock_file)
 
     def run(self, arm: str, seed: int) -> Run:
         return Run(self.path / f"{arm}-{seed}", check=False)
