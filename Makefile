@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q -n 2 --dist loadscope
 
-.PHONY: quickstart test test-slow benchmarks lint pytest gpu-check install system-libraries browser
+.PHONY: quickstart test test-slow docs benchmarks lint pytest gpu-check install system-libraries browser
 
 quickstart: install
 	$(BIN)/python scripts/fit.py --config configs/quickstart.yaml
@@ -13,6 +13,10 @@ test: install
 # What is slow by nature: Inductor, the wheel, DDP, the browser, the manual's examples, the benchmarks, and learning.
 test-slow: install browser .venv/.benchmarks
 	$(PYTEST) -m slow
+
+# The manual, as a site in site/. A broken link or an unreadable docstring fails it.
+docs: .venv/.docs
+	$(BIN)/mkdocs build --quiet
 
 lint:
 	$(BIN)/ruff check
@@ -45,6 +49,10 @@ install: .venv/.installed system-libraries
 
 .venv/.benchmarks: .venv/.installed
 	$(BIN)/pip install --constraint constraints.txt --editable '.[benchmarks]'
+	touch $@
+
+.venv/.docs: .venv/.installed
+	$(BIN)/pip install --constraint constraints.txt --editable '.[docs]'
 	touch $@
 
 # ProcGen needs these, on Linux. It has no build for ARM.
