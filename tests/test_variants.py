@@ -20,7 +20,6 @@ CHOICES = {
     "bias": [False, True],
     "whiten": [False, True],
     "normalise": [False, True],
-    "crop": [28, 32],
     "stride": [2, 4],
 }
 READOUTS = ("flatten", "mean", "max")
@@ -30,7 +29,11 @@ SMALL_MAZES = ProcGen("maze", backgrounds=False, max_size=7, four_moves=True)
 def draw(seed):
     random = np.random.default_rng(seed)
     drawn = {name: values[random.integers(len(values))] for name, values in CHOICES.items()}
-    return drawn | {"readout": READOUTS[seed % len(READOUTS)]}
+    drawn |= {"crop": 30, "grid": 15} if seed % 2 else {"crop": 28}
+    readout = READOUTS[seed % len(READOUTS)]
+    if readout != "flatten" and seed < 3:
+        drawn |= {"symmetric": True, "kernel": 3, "blocks": drawn["blocks"][:2]}  # one cell alone has no left or right
+    return drawn | {"readout": readout}
 
 
 class Deeper(Agent):
@@ -75,7 +78,7 @@ def assert_analyses_are_exact(agent, examples):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_a_drawn_variant_is_analysed_exactly(seed, examples):
-    assert_analyses_are_exact(Agent(channels=3, hidden=4, actions=4, **draw(seed)), examples)
+    assert_analyses_are_exact(Agent(channels=4, hidden=4, actions=4, **draw(seed)), examples)
 
 
 def test_a_subclass_is_analysed_exactly(examples):
@@ -96,14 +99,19 @@ def test_an_action_is_no_direction_in_a_gate_that_the_heads_do_not_read_directly
 
 @pytest.mark.parametrize("seed", range(6))
 def test_a_variants_maps_lie_where_it_says(seed):
-    agent = Agent(channels=1, hidden=1, **draw(seed))
+    agent = Agent(channels=4, hidden=4, actions=4, **draw(seed))
     measured = geometry_of(nn.Sequential(agent))  # which says nothing, and so is run
     assert measured.crop == agent.geometry.crop
     for line in measured.rows[1:]:
-        assert agent.geometry.centres(line.side) == (line.first, line.step)
+        ends = [
+            first + i * step
+            for first, step in (agent.geometry.centres(line.side), line[1:])
+            for i in (0, line.side - 1)
+        ]
+        assert ends[:2] == pytest.approx(ends[2:], abs=0.6 if agent.geometry.grid else 0)  # a cell is no whole pixels
 
 
-@pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (2, 3))])
+@pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (3, 5))])
 def test_a_drawn_variant_trains_saves_and_replays(seed, train, examples):
     options = draw(seed)
     shape = [f"--model.network.{name}={value}" for name, value in options.items()]
@@ -121,7 +129,7 @@ def test_a_drawn_variant_trains_saves_and_replays(seed, train, examples):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("blank_figures")
-@pytest.mark.parametrize("make", [Deeper, lambda: Agent(channels=3, hidden=4, actions=4, **draw(2))])
+@pytest.mark.parametrize("make", [Deeper, lambda: Agent(channels=4, hidden=8, actions=4, **draw(1))])
 def test_every_command_takes_a_variant(make, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     agent = make()

@@ -320,6 +320,11 @@ def test_a_head_of_zeros_has_an_empty_circuit():
     assert (found.output, found.residual, len(found.nodes), len(found.edges)) == (0, 0, 0, 0)
 
 
+def test_two_logits_that_are_tied_have_a_circuit_that_adds_up_to_nothing():
+    agent = Agent(**PATCHES | {"channels": 4, "hidden": 4}, kernel=1, readout="max", symmetric=True)
+    assert eigen.circuit(agent, noise()[0], action=0, versus=1).output == pytest.approx(0, abs=1e-15)
+
+
 class Clipped(GatedConv2d):
     def forward(self, x):
         return super().forward(x).clamp(min=0)

@@ -1,6 +1,5 @@
 """A circuit in one figure, and a gallery of its filters."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import product
 
@@ -14,6 +13,7 @@ from bimpala.eigen.circuits.decision import VALUE, Decision
 from bimpala.eigen.circuits.graph import Node
 from bimpala.eigen.circuits.interventions import Interventions
 from bimpala.eigen.circuits.layers import Filter
+from bimpala.envs.geometry import Landmarks
 from bimpala.envs.maze import Maze
 from bimpala.viz.circuit_graph import draw_graph, graph_size
 from bimpala.viz.eigenfilters import mark_cell
@@ -93,14 +93,9 @@ def plot_circuit_filters(found: Circuit, frames: UInt8[np.ndarray, "frame 64 64 
 
 def shown_nodes(found: Circuit) -> list[Node]:
     """The strongest nodes that fit in a figure."""
-    taken = Counter[str]()
-    inner, last = [], []
-    for node in found.kept:
-        taken[node.site] += 1
-        if node.site not in found.tracer.inner_sites:
-            last.append(node)
-        elif taken[node.site] <= IN_A_LAYER:
-            inner.append(node)
+    nodes = found.strongest(IN_A_LAYER)
+    inner = [node for node in nodes if node.site in found.tracer.inner_sites]
+    last = [node for node in nodes if node not in inner]
     return inner[:SHOWN] + last[:IN_THE_LAST]
 
 
@@ -117,13 +112,14 @@ def _colours(decision: Decision) -> str:
     return f"red is for “{decision.action}”, blue " + (f"for “{decision.versus}”" if decision.versus else "against")
 
 
-def _label_offset(place: tuple[float, float], above: bool, margin: int) -> tuple[int, int]:
-    """In points. A label that would leave the frame goes beside its landmark."""
-    x, y = place
+def _label_offset(name: str, landmarks: Landmarks, margin: int) -> tuple[int, int]:
+    """In points, and away from the other landmark. A label that would leave the frame goes beside its own."""
+    x, y = landmarks[name]
+    above = name == min(landmarks, key=lambda each: landmarks[each][1])
     room = y - margin if above else 63 - margin - y
     if room > 0.18 * (64 - 2 * margin):
         return 0, 24 if above else -24
-    return 38 if x < 32 else -38, 0
+    return 38 if x == max(column for column, _ in landmarks.values()) else -38, 0
 
 
 def _frames(plain: Axes, mapped: Axes, found: Circuit) -> None:
@@ -133,12 +129,11 @@ def _frames(plain: Axes, mapped: Axes, found: Circuit) -> None:
     plain.set_title("The frame" if len(found.frames) == 1 else "The mean frame", fontsize=11)
     mapped.set_title(f"Where it looked\n{_colours(found.decision)}", fontsize=11)
     landmarks = found.maze.landmarks if found.maze else {}
-    highest = min(landmarks, key=lambda name: landmarks[name][1], default=None)
     for axis, name in product((plain, mapped), landmarks):
         label = axis.annotate(
             name,
             landmarks[name],
-            _label_offset(landmarks[name], name == highest, found.geometry.margin),
+            _label_offset(name, landmarks, found.geometry.margin),
             textcoords="offset points",
             arrowprops={"arrowstyle": "-", "color": "black", "shrinkB": 7, "linewidth": 1},
             bbox={"boxstyle": "round,pad=0.15", "facecolor": "white", "linewidth": 0, "alpha": 0.85},

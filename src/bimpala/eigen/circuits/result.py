@@ -1,6 +1,6 @@
 """A circuit, and what can be asked of its nodes."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -213,6 +213,16 @@ class Circuit(Result):
     def node(self, name: str) -> Node:
         named = {node.name: node for node in self.kept}
         return named[choice("node", name, named)]
+
+    def strongest(self, in_a_layer: int) -> list[Node]:
+        """The kept nodes, largest in size first, with at most so many of each layer."""
+        taken = Counter[str]()
+        nodes = []
+        for node in self.kept:
+            taken[node.site] += 1
+            if taken[node.site] <= in_a_layer:
+                nodes.append(node)
+        return nodes
 
     def inflow(self, name: str) -> dict[str, float]:
         """What feeds a node, or the `output`, by source and largest in size first."""

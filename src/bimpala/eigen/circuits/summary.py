@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from bimpala.eigen.circuits.result import Circuit
 
 _LISTED = 5
+_IN_A_LAYER = 3
 
 
 def summarise(found: "Circuit") -> Parts:
@@ -35,8 +36,8 @@ def summarise(found: "Circuit") -> Parts:
 
 
 def _strongest(found: "Circuit") -> Table:
-    listed = found.kept[:_LISTED]
-    title = f"The strongest of {found.all_nodes:,} nodes"
+    listed = found.strongest(_IN_A_LAYER)[:_LISTED]
+    title = f"The strongest of {found.all_nodes:,} nodes, at most {_IN_A_LAYER} of a layer"
     if any(node.place for node in listed):
         title += ", as layer/filter@row,column"
     if any(node.place_in_words for node in listed):

@@ -166,7 +166,8 @@ class Tracer:
         parts = self.parts(trace, outputs)
         whole = float(outputs.detach().sum())
         found = parts.biases + float(parts.pixels.sum())
-        size = abs(parts.biases) + float(parts.pixels.abs().sum())
+        read = trace.heads[self.decision.head].detach()[:, self.decision.weights != 0]  # equal logits cancel wholly
+        size = abs(parts.biases) + float(parts.pixels.abs().sum()) + float(read.abs().sum())
         if not abs(whole - found) <= _TOLERANCE[self.dtype] * size:
             raise NoCircuit(
                 f"this {type(self.network).__name__} has no exact circuit: its inputs and biases account for "
