@@ -123,8 +123,10 @@ def test_a_drawn_variant_trains_saves_and_replays(seed, train, examples):
     questions = [dual.decision(agent, examples.frames[0], site=site) for site in ("stage0.block0.gate", "fc")]
     in_a_gate, in_fc = dual.attribute(run, questions, replay=True, maps=True, top=1)
     assert in_a_gate.residual < 1e-2 and in_fc.residual < 1e-2
-    assert in_a_gate.supporting[0].where.sum() == pytest.approx(in_a_gate.supporting[0].score, rel=1e-3)
-    assert (in_fc.supporting[0].where is None) == (options["readout"] != "flatten")
+    for sample in (*in_a_gate.supporting, *in_a_gate.opposing):
+        assert sample.where.sum() == pytest.approx(sample.score, rel=1e-3)
+    has_maps = {sample.where is not None for sample in (*in_fc.supporting, *in_fc.opposing)}
+    assert has_maps == {options["readout"] == "flatten"}
 
 
 @pytest.mark.slow
