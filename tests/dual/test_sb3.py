@@ -142,6 +142,33 @@ def test_a_cnn_policy_is_recorded_with_its_levels_and_frames(tmp_path):
     assert answer.table("level")["samples"].sum() == 16 and answer.supporting[0].frame.shape == (36, 40, 3)
 
 
+class Telling(gym.Wrapper):
+    """Its `info` has the count of steps, and late in the run a word at each episode's second step."""
+
+    total = 0
+
+    def reset(self, **options):
+        self.count = 0
+        return self.env.reset(**options)[0], {"count": 0}
+
+    def step(self, action):
+        *outcome, _ = self.env.step(action)
+        self.count += 1
+        self.total += 1
+        return *outcome, {"count": self.count} | ({"word": "two"} if self.count == 2 and self.total > 8 else {})
+
+
+def test_a_sample_has_the_facts_of_its_step(tmp_path):
+    env = make_vec_env("CartPole-v1", 2, seed=0, wrapper_class=Telling, env_kwargs={"max_episode_steps": 3})
+    A2C("MlpPolicy", VecNormalize(env), n_steps=4, policy_kwargs=dict(SMALL)).learn(32, callback=sb3.Recorder(tmp_path))
+    samples = answer_in(tmp_path).table("sample")
+    step = samples["episode_step"]
+    assert samples["count"].equals(step) and samples["next_count"].equals(step + 1)
+    assert samples["ended"].equals(step == 2) and samples["timed_out"].equals(step == 2)
+    assert (samples["next_word"] == "two").equals((step == 1) & (samples["sample"] >= 16))
+    assert (samples["obs_0"][step == 0].abs() < 0.05).all() and "solved" not in samples
+
+
 def test_a_features_extractor_of_ones_own_is_recorded_but_its_zip_is_refused(tmp_path):
     model = cartpole(PPO, policy_kwargs=SMALL | {"features_extractor_class": Own})
     model.learn(32, callback=sb3.Recorder(tmp_path)).save(tmp_path / "model.zip")

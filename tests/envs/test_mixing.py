@@ -13,7 +13,7 @@ FACTS = {"size": [3, 5, 7, 7], "corner": [True, False, True, False], "colour": [
 
 
 def levels_met(env, episodes):
-    game, levels = env.fastest().make(1), []
+    game, levels = env.make(1), []
     for _ in range(episodes):
         levels.append(game.level)
         game.reset()

@@ -41,7 +41,7 @@ class Video:
         for episode in episodes[:MOST_CLIPS]:
             steps = len(episode.actions)
             actions = episode.actions.tolist()[:MOST_STEPS]
-            frames = [game.frame.copy() for game in islice(steps_of(env.fastest(), episode), MOST_STEPS)]
+            frames = [game.frame.copy() for game in islice(steps_of(env, episode), MOST_STEPS)]
             if self._pixel_map:
                 pictures = _with_maps(agent, frames, actions)
             else:

@@ -141,7 +141,7 @@ class Environment(ABC):
 
     def random_frames(self, count: int = 1000) -> Shaped[np.ndarray, "step ..."]:
         """What random play sees, the same at every call. There are fewer if they would hold over 2²⁴ numbers."""
-        games = map(self.fastest().make_level, itertools.count())  # not `make`, whose levels depend on the mix
+        games = map(self.make_level, itertools.count())  # not `make`, whose levels depend on the mix
         game = next(games)
         frames = []
         for action in np.random.default_rng(0).integers(self.actions, size=min(count, 2**24 // math.prod(self.shape))):

@@ -4,7 +4,7 @@ from typing import Any
 
 from bimpala.envs.base import Environment
 from bimpala.envs.gymnasium_env import Gymnasium, MissionHidden, as_environment
-from bimpala.envs.gymnasium_making import needs_import, own_wrappers
+from bimpala.envs.gymnasium_env.making import needs_import, own_wrappers
 from bimpala.envs.procgen import ProcGen
 from bimpala.envs.task import GYMNASIUM, PROCGEN, Task, task_of
 from bimpala.errors import InputError

@@ -61,7 +61,7 @@ def level_range(start_level: int, levels: int, most: int) -> range:
 
 def first_frames(env: Environment, levels: Sequence[int]) -> Shaped[np.ndarray, "level ..."]:
     """What an agent sees as each level begins."""
-    games = map(env.fastest().make_level, levels)
+    games = map(env.make_level, levels)
     return np.concatenate([frames_of(list(islice(games, _SIDE_BY_SIDE))) for _ in range(0, len(levels), _SIDE_BY_SIDE)])
 
 
@@ -107,7 +107,7 @@ def play(
 
     env = environment_of(agent, env)
     env.check_in_view(agent)
-    games = map(env.fastest().make_level, levels)
+    games = map(env.make_level, levels)
     limit = step_limit(env, max_steps, agent)
     player = Player(agent, env.actions)
     played = play_games(player, games, len(levels), max_steps=limit, seed=seed, greedy=greedy, keep_frames=keep_frames)

@@ -13,7 +13,8 @@ text, all is text.
 
 import math
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -21,7 +22,7 @@ from jaxtyping import Int, Shaped
 
 from bimpala.envs.base import Environment, Game
 from bimpala.envs.gymnasium_env import as_environment
-from bimpala.envs.infos import MOST_ENTRIES, StepInfo
+from bimpala.envs.infos import MOST_ENTRIES, Info, StepInfo
 from bimpala.envs.play import Episode
 from bimpala.envs.vector import VectorEnv
 from bimpala.errors import InputError
@@ -76,15 +77,23 @@ class StepLog:
 
     def table(self) -> pd.DataFrame:
         """A row for each step, with how it came out, its `info` and its observation."""
-        rows = range(len(self._infos))
-        before = pd.DataFrame([info.before for info in self._infos], rows).rename(columns=str)
-        after = pd.DataFrame([info.after for info in self._infos], rows).add_prefix("next_")
         entries = entries_of(np.concatenate(self._frames), self._env.input_names) if self._frames else {}
-        names = [name for name in OUTCOMES if name != "solved" or self._env.solved_means]
-        outcomes = pd.DataFrame({name: [bool(getattr(info, name)) for info in self._infos] for name in names})
-        taken = {*OWN_COLUMNS, *OUTCOMES, "time", *after, *entries}
-        before.columns = pd.Index([_info_name(key, taken, before) for key in before])
-        return pd.concat([outcomes, before, after, pd.DataFrame(entries, rows)], axis=1)
+        return pd.DataFrame(info_columns(self._infos, bool(self._env.solved_means), entries) | entries)
+
+
+def info_columns(infos: Sequence[StepInfo], can_be_solved: bool, others: Iterable[str]) -> dict[str, Any]:
+    """How each step came out, and its `info`. No column gets one of the `others` as its name."""
+    names = [name for name in OUTCOMES if name != "solved" or can_be_solved]
+    outcomes = {name: [bool(getattr(info, name)) for info in infos] for name in names}
+    before = _by_key([info.before for info in infos])
+    after = {f"next_{key}": column for key, column in _by_key([info.after for info in infos]).items()}
+    taken = {*OWN_COLUMNS, *OUTCOMES, "time", *after, *others}
+    return outcomes | {_info_name(key, taken, before): column for key, column in before.items()} | after
+
+
+def _by_key(infos: Sequence[Info]) -> dict[str, list[Any]]:
+    keys = dict.fromkeys(key for info in infos for key in info)
+    return {str(key): [info.get(key, math.nan) for info in infos] for key in keys}
 
 
 def _info_name(key: str, taken: Container[str], keys: Container[str]) -> str:
@@ -137,7 +146,7 @@ def played_steps(env: Environment, episodes: Sequence[Episode]) -> pd.DataFrame:
     env = as_environment(env)
     log = StepLog(env)
     for episode in episodes:
-        log.play(env.fastest().make_level(episode.level), episode)
+        log.play(env.make_level(episode.level), episode)
     lengths = [len(episode.actions) for episode in episodes]
     own = {
         "level": np.repeat([episode.level for episode in episodes], lengths),

@@ -127,7 +127,7 @@ class _Games:
     def __init__(
         self, env: Environment, seeds: Sequence[int], limit: int | None, cut_at_limit: bool, memory: int, part: slice
     ) -> None:
-        env = self.env = env.fastest()
+        self.env = env
         self.games = [env.make(seed) for seed in seeds[part]]
         self.limit = limit
         self.cut_at_limit = cut_at_limit

@@ -60,8 +60,8 @@ class Batch(NamedTuple):
     def merged(cls, batches: Sequence["Batch"]) -> "Batch":
         """Each sample once, by rising id, as it was first described."""
         ids, first = np.unique(np.concatenate([batch.ids for batch in batches]), return_index=True)
-        names = batches[0].columns
-        return cls(ids, {name: np.concatenate([batch.columns[name] for batch in batches])[first] for name in names})
+        names = dict.fromkeys(name for batch in batches for name in batch.columns)
+        return cls(ids, {name: _joined(batches, name)[first] for name in names})
 
     def stored(self) -> dict[str, Tensor]:
         tensors = {IDS: torch.from_numpy(self.ids)}
@@ -109,6 +109,14 @@ class Identities:
                     if known.setdefault(sample, value) != value:
                         return sample, name
         return None
+
+
+def _joined(batches: Sequence[Batch], name: str) -> np.ndarray:
+    """A column of several batches. One that lacks it has NaN, or empty text. Beside text, numbers become text."""
+    if not any(batch.columns[name].dtype == object for batch in batches if name in batch.columns):
+        return np.concatenate([batch.columns.get(name, np.full(len(batch.ids), np.nan)) for batch in batches])
+    parts = [batch.columns.get(name, np.full(len(batch.ids), "")) for batch in batches]
+    return np.concatenate([part if part.dtype == object else part.astype(str).astype(object) for part in parts])
 
 
 def _digest(value: Any) -> Any:

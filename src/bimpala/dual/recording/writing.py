@@ -186,8 +186,8 @@ class Writer:
         tensors = self._states(shard) | records | unattributed
         tensors["coefficients"] = torch.tensor([[*step.coefficients.values()] for step in steps], dtype=torch.float64)
         tensors |= {f"gains/{name}": torch.stack([step.gains[name] for step in steps]) for name in gains}
-        if batches:
-            tensors |= Batch.merged(batches).stored()
+        described = Batch.merged(batches) if batches else None
+        tensors |= described.stored() if described else {}
         metadata = {
             "format": SHARD_FORMAT,
             "entry": asdict(entry),
@@ -195,7 +195,7 @@ class Writer:
             "gains": gains,
             "unattributed": list(unattributed),
             "causes": {t: step.causes for t, step in enumerate(steps) if step.causes},
-            "columns": dict.fromkeys(batches[0].columns if batches else ()),
+            "columns": dict.fromkeys(described.columns if described else ()),
         }
         write_tensors(self.index.folder / entry.file, tensors, metadata, bulk=True)
         self.index.entries.append(entry)

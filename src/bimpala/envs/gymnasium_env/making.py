@@ -7,7 +7,7 @@ from typing import Any
 
 import gymnasium
 
-from bimpala.envs.copying import copy_env
+from bimpala.envs.gymnasium_env.copying import copy_env
 from bimpala.errors import InputError, first_line, imported
 
 Wrapper = str | dict[str, Any]

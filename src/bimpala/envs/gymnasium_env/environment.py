@@ -1,4 +1,4 @@
-"""Any Gymnasium environment with discrete actions. A level is the seed given to `reset`."""
+"""A Gymnasium task and its games."""
 
 import itertools
 import json
@@ -15,15 +15,15 @@ from gymnasium.spaces import Discrete
 from gymnasium.wrappers import TimeLimit
 
 from bimpala.envs.base import MAX_ACTIONS, Environment, Frame, Game, Picture
-from bimpala.envs.copying import faithful_copy, layers
-from bimpala.envs.gymnasium_making import Wrapper, make_env, portable
+from bimpala.envs.gymnasium_env.copying import faithful_copy, layers
+from bimpala.envs.gymnasium_env.making import Wrapper, make_env, portable
+from bimpala.envs.gymnasium_env.names import gymnasium_names
+from bimpala.envs.gymnasium_env.repeatability import check_repeatable
+from bimpala.envs.gymnasium_env.solving import solving_of
+from bimpala.envs.gymnasium_env.spaces import Observations
 from bimpala.envs.infos import flat
 from bimpala.envs.levels import EVEN, HELD_OUT, Mix
 from bimpala.envs.mixing import Mixing
-from bimpala.envs.names import gymnasium_names
-from bimpala.envs.repeatability import check_repeatable
-from bimpala.envs.solving import solving_of
-from bimpala.envs.spaces import Observations
 from bimpala.envs.task import GYMNASIUM, Task
 from bimpala.errors import InputError, check_range, integer
 

@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from bimpala.envs.copying import random_episode
+from bimpala.envs.gymnasium_env.copying import random_episode
 from bimpala.errors import InputError
 
 _EPISODES = 3

@@ -7,7 +7,7 @@ from typing import Any
 
 from gymnasium import registry
 
-from bimpala.envs.copying import random_episode
+from bimpala.envs.gymnasium_env.copying import random_episode
 from bimpala.errors import choice
 
 #: What a user may choose, besides a return to reach.
