@@ -3,13 +3,11 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from bimpala.errors import InputError, check_range
-
-if TYPE_CHECKING:
-    from bimpala.policies.places import Line
+from bimpala.policies.lines import Line
 
 Landmarks = dict[str, tuple[float, float]]  # where things are in a frame: column and row, with pixel i centred on i
 UNPLACED = "the network turns, resizes or mixes its frames or maps, other than by convolutions and pools"
@@ -35,8 +33,8 @@ class Geometry:
     stride: int = 1
     stages: int = 3
     grid: int | None = None
-    rows: tuple["Line", ...] = field(default=(), repr=False)
-    columns: tuple["Line", ...] = field(default=(), repr=False)
+    rows: tuple[Line, ...] = field(default=(), repr=False)
+    columns: tuple[Line, ...] = field(default=(), repr=False)
     placed: bool = True
 
     def __post_init__(self) -> None:
@@ -139,7 +137,7 @@ def _measure(model: Any) -> Geometry:
     return Geometry(max(64 - 2 * margin, 8), rows=tuple(rows), columns=tuple(columns))
 
 
-def _measured_centres(lines: Sequence["Line"], side: int) -> tuple[float, float]:
+def _measured_centres(lines: Sequence[Line], side: int) -> tuple[float, float]:
     """A map of a size that the network never makes is spread evenly over what it sees."""
     for line in lines:
         if line.side == side:

@@ -10,17 +10,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from bimpala.policies.contract import evaluating
+from bimpala.policies.lines import Line
 
 CONSTANT = -1  # the source of a number that depends on no pixel
 _COLOUR = (255, 151, 67)  # no grey, so that a difference between two colour channels shows too
-
-
-class Line(NamedTuple):
-    """The rows, or the columns, of maps that have `side` of them: the first one's centre, and the step to the next."""
-
-    side: int
-    first: float
-    step: float
 
 
 def sources(
