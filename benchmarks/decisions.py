@@ -57,10 +57,14 @@ class MarkedGame(envs.Game):
         self.game.set_state(state)
 
 
-def measure(seed, folder, tiny):
+def train(seeds, folder, tiny):
     quiet = {"data.workers": 0, "held_out": None, "attention_maps": None, "spectra": None}
-    settings = quiet | {"seed_everything": seed, "data.env.class_path": "decisions.Marked", "total_steps": STEPS}
-    run = bimpala.fit("quickstart", (settings | TINY) if tiny else settings, run_dir=folder)
+    marked = {"data.env.class_path": "decisions.Marked", "total_steps": STEPS}
+    config = {"base": "quickstart", "sweep": {"seeds": seeds, "arms": {"marked": marked}}}
+    return bimpala.sweep(config, (quiet | TINY) if tiny else quiet, out=folder, jobs=0 if tiny else None).arms["marked"]
+
+
+def measure(seed, run, tiny):
     agent, env = run.agent(), Marked(backgrounds=False, four_moves=True, max_size=7, random_start=True)
     solved = envs.evaluate(agent, levels=2 if tiny else 500, max_steps=40, env=envs.ProcGen(**env.options)).solved
 
@@ -88,6 +92,6 @@ if __name__ == "__main__":
     options.add_argument("seeds", type=int, nargs="*", default=[1, 2, 3])
     args = options.parse_args()
     keep_freed_memory()
-    for seed in args.seeds[:1] if args.tiny else args.seeds:
-        with tempfile.TemporaryDirectory() as folder:
-            measure(seed, folder, args.tiny)
+    with tempfile.TemporaryDirectory() as folder:
+        for seed, run in train(args.seeds[:1] if args.tiny else args.seeds, folder, args.tiny).items():
+            measure(seed, run, args.tiny)

@@ -3,12 +3,12 @@
 python benchmarks/gymnasium_tasks.py --ids Acrobot-v1 MiniGrid-Empty-8x8-v0 --seeds 1 2 3
 """
 
+import json
 import tempfile
-import time
 
 import measure
 
-import bimpala.training
+import bimpala
 
 
 def main():
@@ -20,19 +20,17 @@ def main():
     if options.tiny:
         options.seeds = [1]
         options.levels = 1
-    print(f"Importing took {time.process_time():.0f} s of CPU time")
-    for seed in options.seeds:
-        for id in options.ids:
-            settings = {"data.env.id": id, "seed_everything": seed, "trainer.enable_progress_bar": False}
-            if options.tiny:
-                settings |= {"total_steps": 256, "data.rollout_steps": 8, "held_out": None}
-            with tempfile.TemporaryDirectory() as folder:
-                start = time.process_time()
-                agent = bimpala.fit("gymnasium", settings, run_dir=folder).agent()
-                seconds = time.process_time() - start
-            played = bimpala.envs.evaluate(agent, levels=options.levels)
-            scores = f"return {played.mean_return:.2f}, solved {played.solved:.0%}"
-            print(f"{id}, seed {seed}: {scores}, {seconds:.0f} s of CPU time", flush=True)
+    arms = {id.replace("/", "_"): {"data.env.id": id} for id in options.ids}
+    config = {"base": "gymnasium", "sweep": {"seeds": options.seeds, "arms": arms}}
+    sizes = {"total_steps": 256, "data.rollout_steps": 8, "held_out": None} if options.tiny else {}
+    with tempfile.TemporaryDirectory() as folder:
+        trained = bimpala.sweep(config, sizes, out=folder, jobs=0)
+        for id, runs in zip(options.ids, trained.arms.values(), strict=True):
+            for seed, run in runs.items():
+                played = bimpala.envs.evaluate(run.agent(), levels=options.levels)
+                solved = "" if played.solved is None else f", solved {played.solved:.0%}"
+                seconds = json.loads(run.finished_file.read_bytes())["cpu_seconds"]
+                print(f"{id}, seed {seed}: return {played.mean_return:.2f}{solved}, {seconds:.0f} s of CPU time")
 
 
 if __name__ == "__main__":

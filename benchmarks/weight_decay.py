@@ -1,13 +1,11 @@
 """Whether weight decay gives the quickstart's agent a policy of low rank; and that agent beside a ReLU one.
 
-    python benchmarks/weight_decay.py        # run it again to continue
-    bimpala compare logs/weight_decay/*-0-*  # Figure 4
+    python benchmarks/weight_decay.py  # run it again to continue
+    bimpala compare logs/weight_decay
 
 Every figure is a mean over seeds, with Student's 95% interval, and then each seed's own.
 """
 
-import contextlib
-import sys
 from collections import defaultdict
 from pathlib import Path
 
@@ -16,23 +14,18 @@ from measure import TINY_FIT, parser
 
 import bimpala
 from bimpala import eigen
-from bimpala.cli import main
 from bimpala.envs import MOVES, ProcGen, evaluate, random_policy
 from bimpala.results import intervals
 
 AGENTS = [("bilinear", 0), ("bilinear", 0.5), ("bilinear", 2), ("relu", 0)]
-TRAINING = ["--config=quickstart", "--total_steps=150e3", "--data.workers=0", "--recorder=null", "--tape=null"]
+TRAINING = ["--total_steps=150e3", "--data.workers=0", "--recorder=null", "--tape=null"]
 TRAINING += ["--data.num_envs=64", "--data.minibatch_size=128"]
 TRAINING += ["--held_out.times=1", "--spectra=null"]
 PLAY = {"levels": 500, "max_steps": 40}
 
 
-def trained(folder, gate, decay, seed):
-    options = [f"--model.network.gate={gate}", "--optimizer=AdamW", f"--optimizer.weight_decay={decay}"]
-    with contextlib.redirect_stdout(sys.stderr):
-        if status := main(["fit", *TRAINING, *options, f"--seed_everything={seed}", f"--run_dir={folder}", "--resume"]):
-            raise SystemExit(status)
-    return bimpala.load(folder)
+def arm(gate, decay):
+    return {"model.network.gate": gate, "optimizer": "AdamW", "optimizer.weight_decay": decay}
 
 
 def measures(agent):
@@ -59,10 +52,13 @@ if __name__ == "__main__":
         TRAINING += TINY_FIT
         PLAY = {"levels": 2, "max_steps": 2}
     torch.set_num_threads(1)
-    for gate, decay in AGENTS:
+    arms = {f"{gate}-{decay}": arm(gate, decay) for gate, decay in AGENTS}
+    config = {"base": "quickstart", "sweep": {"seeds": args.seeds, "arms": arms}}
+    trained = bimpala.sweep(config, TRAINING, out=args.out, jobs=0 if args.tiny else None)
+    for (gate, decay), runs in zip(AGENTS, trained.arms.values(), strict=True):
         found = defaultdict(list)
-        for seed in args.seeds:
-            agent = trained(args.out / f"{gate}-{decay}-{seed}", gate, decay, seed)
+        for run in runs.values():
+            agent = run.agent()
             for name, value in measures(agent).items():
                 found[name].append(value)
         print(f"{gate}, weight decay {decay}")

@@ -1,8 +1,8 @@
 """Make every figure and table of both papers. Run it again to continue where it stopped.
 
-    python scripts/papers.py                       # Figure 4 from quickstart-sized runs, which it trains
-    python scripts/papers.py --grid full           # Figure 4 at full size, for a GPU
-    python scripts/papers.py --runs logs/grid/*    # Figure 4 from runs that you have
+    python scripts/papers.py                       # Figure 4 from the sweep `gates`: small agents, in mazes
+    python scripts/papers.py --grid full           # Figure 4 from the sweep `figure4`, for a GPU
+    python scripts/papers.py --runs logs/figure4   # Figure 4 from runs that you have
     python scripts/papers.py --only figure8 table1
 
 index.md, in the folder given by --out, links each figure to its file and to the command that made it.
@@ -17,12 +17,13 @@ from pathlib import Path
 
 from drawings.diagrams import plot_architecture, plot_derivation
 
-from bimpala import Agent, InputError, load
+from bimpala import Agent, InputError, RunError, load, sweep
+from bimpala.compare.runs import run_folders
 from bimpala.errors import choice
 from bimpala.storage.files import atomic, write_bytes
 from bimpala.storage.tensors import fingerprint
 
-#: Each figure's step, its file in that step's folder, and what it shows. Training the grid is slowest, so it is last.
+#: Each figure's step, its file in that step's folder, and what it shows. Training the sweep is slowest, so it is last.
 FIGURES = {
     "figure1": ("diagrams", "architecture.png", "The architecture"),
     "figure2": ("diagrams", "derivation.png", "From two kernels to a quadratic form"),
@@ -52,8 +53,9 @@ QUICK = {
     "probe": "--pairs 40 --sites stage2 fc",
     "fit": "--trainer.max_epochs 2",
     "compare": "--top 0",
-    "grid": "--games maze --seeds 1 2 --total_steps 1024 --held_out null",
+    "sweep": "--total_steps 1024 --held_out.levels 2 --held_out.max_steps 4",
 }
+SWEEPS = {"small": "gates", "full": "figure4"}
 
 
 def sized(args: argparse.Namespace, command: str) -> list[str]:
@@ -66,18 +68,16 @@ def arguments(step: str, args: argparse.Namespace, agent: Agent) -> tuple[list[s
     if step == "circles":
         return ["fit", "--config", "circles", "--run_dir", folder, "--resume", *sized(args, "fit")], ""
     if step == "compare":
-        runs = args.runs or train_grid(args)
+        runs = run_folders(args.runs) if args.runs else train_sweep(args)
         weights = " ".join(fingerprint(load(run).state_dict()) for run in runs)
         return ["compare", *map(str, runs), "--out", folder, *sized(args, "compare")], weights
     command, *options = ANALYSES[step].split()
     return [command, args.agent, *options, "--out", folder, *sized(args, command)], fingerprint(agent.state_dict())
 
 
-def train_grid(args: argparse.Namespace) -> list[Path]:
-    folder = args.out / f"grid-{args.grid}"
-    options = ["--out", str(folder), *["--small"] * (args.grid == "small"), *sized(args, "grid")]
-    subprocess.run([sys.executable, str(Path(__file__).with_name("grid.py")), *options], check=True)
-    return sorted(config.parent for config in folder.glob("*/config.yaml"))
+def train_sweep(args: argparse.Namespace) -> list[Path]:
+    name = SWEEPS[args.grid]
+    return [run.path for run in sweep(name, sized(args, "sweep"), out=args.out / name).runs]
 
 
 def make(step: str, args: argparse.Namespace, agent: Agent) -> None:
@@ -126,7 +126,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--agent", default="maze", help="the bilinear maze agent to analyse (default: the bundled one)")
     parser.add_argument("--only", nargs="+", default=list(FIGURES), metavar="NAME", help=", ".join(FIGURES))
     source = parser.add_mutually_exclusive_group()
-    source.add_argument("--grid", choices=("small", "full"), default="small", help="the runs to train for Figure 4")
+    source.add_argument("--grid", choices=SWEEPS, default="small", help="the runs to train for Figure 4")
     source.add_argument("--runs", type=Path, nargs="+", metavar="RUN", help="runs for Figure 4, instead of training")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to check that every step works")
     args = parser.parse_args(argv)
@@ -135,7 +135,7 @@ def main(argv: list[str] | None = None) -> int:
         chosen, agent = [choice("figure", name, FIGURES) for name in args.only], load(args.agent)
         if (agent.origin.game, agent.options["gate"]) != ("maze", "bilinear"):
             raise InputError(f"the paper analyses a bilinear maze agent, and {args.agent} is not one")
-        for run in args.runs or ():
+        for run in run_folders(args.runs or ()):
             load(run)
         steps = list(dict.fromkeys(step for name, (step, *_) in FIGURES.items() if name in chosen))
         for number, step in enumerate(steps, 1):
@@ -144,9 +144,9 @@ def main(argv: list[str] | None = None) -> int:
                 make(step, args, agent)
             finally:
                 write_index(args.out, args.quick)
-    except (InputError, OSError) as error:
+    except (InputError, RunError, OSError) as error:
         print(f"papers.py: {error}", file=sys.stderr)
-        return 2
+        return 1 if isinstance(error, RunError) else 2
     except subprocess.CalledProcessError as error:  # the command has said why
         return error.returncode
     print(f"See {args.out / 'index.md'}")

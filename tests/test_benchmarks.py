@@ -1,4 +1,4 @@
-"""Every script in benchmarks/ still runs. A new one is found here, and must take `--tiny`: see `measure.parser`."""
+"""Every script in scripts/ starts, and every benchmark runs. A new one is found here. See `measure.parser`."""
 
 import re
 import subprocess
@@ -15,6 +15,15 @@ SCRIPTS = [file for file in FILES if f"benchmarks/{file.name}" in file.read_text
 def test_a_file_says_how_to_run_it_or_is_imported_by_one_that_does():
     imported = {name for file in SCRIPTS for name in re.findall(r"^\s*(?:from|import) (\w+)", file.read_text(), re.M)}
     assert SCRIPTS and [file.name for file in FILES if file not in SCRIPTS and file.stem not in imported] == []
+
+
+@pytest.mark.parametrize("script", sorted((ROOT / "scripts").glob("*.py")), ids=lambda script: script.name)
+def test_a_script_starts(script, tmp_path):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    process = Forked([sys.executable, script, "--help"], cwd=tmp_path, text=True, **pipes)
+    out, err = process.communicate()
+    assert process.returncode == 0, err
+    assert "usage:" in out or "__main__" not in script.read_text()  # the others are modules of the studies
 
 
 @pytest.mark.slow

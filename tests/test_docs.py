@@ -63,6 +63,7 @@ SMALL_PPO = ["--total_steps=64", "--data.num_envs=8", "--data.rollout_steps=8", 
 SMALL_PPO += ["--data.passes=1", "--data.workers=0", "--trainer.accelerator=cpu"]
 SMALL_PPO += ["--held_out=null", "--attention_maps=null", "--spectra=null"]
 TESTED_ELSEWHERE = {
+    "bimpala fit --config quickstart --config wandb.yaml",  # which needs an extra: test_loggers.py
     "bimpala report maze --complete",  # which cannot be made small: test_report_command.py
     "bimpala report logs/rare --retrained logs/cured",  # whose runs the tutorial's commands make
 }
@@ -75,7 +76,7 @@ def small_sizes(command, *words):
     if command != "fit":
         return SMALL_SIZES[command] + (["--steps", 0, 64] if "--steps" in words else [])
     if "--resume" in words:
-        return ["--total_steps=576"] if "--total_steps" in words else []
+        return []
     if "circles" in words:
         return ["--trainer.max_epochs=1"]
     if any("probe_cheese" in word for word in words):
@@ -96,8 +97,10 @@ def commands(page):
 @pytest.mark.usefixtures("blank_figures", "few_corner_frames")
 @pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
 def test_a_pages_commands_run_at_small_sizes(page, cli, quickstart_run):
-    for folder in ("logs/quickstart/version_0", "logs/grid/first"):
-        shutil.copytree(quickstart_run, folder)
+    shutil.copytree(quickstart_run, "logs/quickstart/version_0")
+    for language, file, code in BLOCK.findall(page.read_text()):
+        if file and language == "yaml":
+            Path(file).write_text(code)
     np.save("probe.npy", np.ones(32))
     for program, *words in commands(page):
         if program == "python":

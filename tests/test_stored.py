@@ -4,6 +4,7 @@ Each is a quickstart run with a tiny network, stopped at step 64 of 96. format1 
 store no gains. format2 has agent files and a tape of format 2: a small agent, in small mazes with random starts.
 format3 has agent files and a tape of format 3, shards of format 2 and curves.jsonl, from the config `corner`.
 format4 has agent files and a tape of format 4 and a checkpoint of format 2, with `more_of` and level replay.
+viz_callbacks.yaml is a config from when the callbacks were in `bimpala.viz`.
 """
 
 import shutil

@@ -88,6 +88,14 @@ def test_a_long_run_on_a_cpu_says_so_at_once(cli):
     assert "25,000,000 steps will take about" in err and "--config quickstart" in err
 
 
+@pytest.mark.slow
+def test_the_full_maze_config_trains_at_its_real_shapes_and_a_decision_is_attributed(cli):
+    options = ["--trainer.accelerator=cpu", "--trainer.max_epochs=1", "--held_out=null", "--attention_maps=null"]
+    cli.text("fit", "--config", ROOT / "configs" / "bimpala_maze.yaml", *options, "--data.passes=1", "--run_dir=run")
+    answer = cli.json("attribute", "run", "--level=1000009", "--top=1")
+    assert answer["samples"] == 256 * 64 and answer["residual"] < 0.01  # its records are in bfloat16
+
+
 def test_a_slow_machine_does_not_advise_the_quickstart_to_use_the_quickstart(cli, monkeypatch):
     monkeypatch.setattr("bimpala.callbacks.progress_bar._seconds_per_step", lambda _: 1.0)
     options = [option for option in SMALL if not option.startswith("--total_steps")]

@@ -65,6 +65,7 @@ class HeldOut(Watcher):
     def watch(self, trainer: Trainer, module: PPO) -> None:
         if not module.is_due(self.times):
             return
+        self.result = self.step = None  # if playing fails, an earlier result must not pass for this one
         # Every rank plays the same levels, so that each has the metric without waiting for another.
         env = module.rollouts.env
         agent = module.stamped()

@@ -93,8 +93,7 @@ def _conditions(run: Trial, source: Source) -> dict[str, Any]:
     """The other settings that decide what a score means."""
     settings = run.settings
     if source == "training":
-        rewards = ("data.level_replay", "data.without_rewards")
-        return _environment(run) | {key: value for key, value in settings.items() if key.startswith(rewards) and value}
+        return _environment(run) | {key: x for key, x in settings.items() if key.startswith("data.level_replay")}
     found = _environment(run, _OF_TRAINING) | {"held_out.start_level": settings.get("held_out.start_level")}
     if source == "logged" and run.game == "maze":
         found["held_out_by"] = "content" if run.run.met_file.exists() else "number"

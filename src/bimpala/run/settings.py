@@ -49,8 +49,17 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, 
 
 
 def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """A setting that only one side names belongs to another class or release, or to a part that the other has off."""
+    """The flattened settings on which two runs differ, each with its two values.
+
+    One that only one side names belongs to another class or release, or to a part that the other has off. But keyword
+    arguments are the user's own, and count even then.
+
+    >>> changes({"data.env.kwargs.g": 9, "later": 1}, {"data.env.kwargs.wind": 2})
+    {'data.env.kwargs.g': (9, None), 'data.env.kwargs.wind': (None, 2)}
+    """
     changed = {key: (before[key], now[key]) for key in before if key in now and not _same(before[key], now[key])}
+    alone = sorted(before.keys() ^ now.keys())
+    changed |= {key: (before.get(key), now.get(key)) for key in alone if "kwargs." in key}
     changed |= {key: (None, "on") for key in before if before[key] is None and _has_part(now, key)}
     return changed | {key: ("on", None) for key in now if now[key] is None and _has_part(before, key)}
 
@@ -67,12 +76,14 @@ def _same(one: Any, other: Any) -> bool:
 
 def check_same(folder: object, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     """Refuse to resume under other settings: the checkpoint would silently win over some, and break on others."""
-    history = [key for key in changes(before, now) if key.startswith(_HISTORY)]
+    changed = changes(before, now)
+    history = [key for key in changed if key.startswith(_HISTORY)]
     learning = [key for key in differences(before, now) if not _FREE_ON_RESUME.match(key)]
     if learning or history:
         key = [*learning, *history][0]
+        had, asked = changed[key]
         raise InputError(
-            f"cannot resume {folder} with {key} = {now.get(key, 'on')}: the run has {before.get(key, 'it on')}. "
+            f"cannot resume {folder} with {key} = {asked}: the run has {'it on' if had == 'on' else had}. "
             f"To continue with the run's own settings, pass only --resume {shlex.quote(str(folder))}"
         )
 

@@ -34,8 +34,8 @@ class Arm:
     layers: list[dict[str, Any]]
     words: list[str]
 
-    def request(self, seed: int, run: Run) -> Request:
-        words = [*self.words, f"--seed_everything={seed}"]
+    def request(self, seed: int, run: Run, words: Sequence[str] = ()) -> Request:
+        words = [*self.words, *words, f"--seed_everything={seed}"]
         return Request(self.layers, words, run, logs=Path(), resume=True, checkpoint=None, source=None)
 
 

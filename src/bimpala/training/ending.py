@@ -53,9 +53,8 @@ def command(*words: object) -> str:
 
 
 def _held_out(callback: HeldOut, step: int) -> list[str]:
-    """Nothing if the last evaluation is of earlier weights."""
     if callback.step != step or callback.result is None or callback.random is None:
-        return []
+        return ["These weights have no held-out score yet: `bimpala evaluate` gives one."]
     lines = [f"On {callback.result.title}, with {callback.limit:,} steps for each (95% intervals in brackets):"]
     for name, played in (("the agent", callback.result), ("random actions", callback.random)):
         solved = "" if played.solved is None else f"solved {played.solved:.1%}, "

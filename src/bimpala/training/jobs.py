@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import queue
+import sys
 import threading
 import time
 import traceback
@@ -55,6 +56,9 @@ class Job:
                 traceback.print_exc()
                 ours = isinstance(error, InputError | RunError)
                 return str(error) if ours else f"{type(error).__name__}: {first_line(error)}"
+            finally:
+                if "wandb" in sys.modules:  # Lightning leaves its run open, and would log the next one into it
+                    sys.modules["wandb"].finish()
         return None
 
     def checkpoint(self) -> Any:

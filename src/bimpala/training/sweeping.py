@@ -1,8 +1,10 @@
 """Train every arm of an experiment with every seed."""
 
 import contextlib
+import copy
 import io
 import itertools
+import json
 import shlex
 import sys
 import threading
@@ -22,7 +24,7 @@ from bimpala.nn.file import saved_weights
 from bimpala.ppo.learn import TOTAL_STEPS
 from bimpala.run import Run, curves
 from bimpala.run.claim import check_usable, take_lock
-from bimpala.run.settings import changes, flatten
+from bimpala.run.settings import changes, differences, flatten
 from bimpala.run.sweep_folder import SweepFolder
 from bimpala.storage.files import check_writable
 from bimpala.storage.paths import PathLike
@@ -34,8 +36,8 @@ from bimpala.training.request import Overrides
 
 MAX_JOBS = 256
 _BYTES_A_JOB = 2 * 10**9  # the quickstart takes about half of this
-#: An arm may change in these, which say where it trains. The others would make its runs unlike each other.
-_FREE = ("seed_everything", "checkpoint_seconds", "data.workers", "trainer.default_root_dir", "trainer.logger")
+#: Besides what decides learning, an arm must keep these, or its runs would not be tested and recorded alike.
+_KEPT = ("held_out", "keep_agents", "recorder", "tape")
 
 
 @dataclass(frozen=True)
@@ -153,8 +155,9 @@ def _checked(arm: Arm, plan: Plan, folder: SweepFolder, in_this_process: bool) -
 
 
 def _change(run: Run, settings: Mapping[str, Any], weights: str) -> str | None:
+    learning = differences(run.settings, settings)
     for key, (before, now) in changes(run.settings, settings).items():
-        if not key.startswith(_FREE):
+        if key != "seed_everything" and (key in learning or key.startswith(_KEPT)):
             return f"{key} was {str(before)[:100]}, and is now {str(now)[:100]}"
     first = run.kept_agent_file(0)
     if settings["weights_from"] and first.exists() and saved_weights(first) != weights:
@@ -171,8 +174,22 @@ def _jobs_left(plan: Plan, folder: SweepFolder, configs: Mapping[str, Any]) -> l
         task = gymnasium.registry.get(settings.get("data.env.id", ""))
         output = folder.output / f"{run.path.name}.txt"
         if not run.finished:
-            left.append(running.Job(run, arm.request(seed, run), settings["total_steps"] or TOTAL_STEPS, output, task))
+            request = arm.request(seed, run, _own_loggers(configs[arm.name]["trainer"]["logger"], run.path.name))
+            left.append(running.Job(run, request, settings["total_steps"] or TOTAL_STEPS, output, task))
     return left
+
+
+def _own_loggers(given: Any, name: str) -> list[str]:
+    """An override that gives each of the user's loggers a folder for this run, so that no two runs write one file."""
+    if not isinstance(given, dict | list):
+        return []
+    loggers = copy.deepcopy(given if isinstance(given, list) else [given])
+    for options in (logger.get("init_args", {}) for logger in loggers):
+        if options.get("save_dir"):
+            options["save_dir"] = f"{options['save_dir']}/{name}"
+        if options.get("name", "") is None:
+            options["name"] = name
+    return [f"--trainer.logger={json.dumps(loggers)}"]
 
 
 def _device(configs: Sequence[Mapping[str, Any]]) -> str:
