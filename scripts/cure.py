@@ -32,7 +32,7 @@ from bimpala.envs.behaviours import Behaviour
 from bimpala.envs.kinds import Comparison
 from bimpala.envs.policy_map import policy_map
 from bimpala.hardware.cores import usable_cores
-from bimpala.ppo.loss import ppo_loss
+from bimpala.ppo.learn import ppo_loss
 from bimpala.results import intervals
 from bimpala.storage.files import atomic, write_bytes
 from bimpala.storage.paths import as_path

@@ -33,7 +33,7 @@ from bimpala.envs import ProcGen
 from bimpala.envs.base import HELD_OUT
 from bimpala.envs.behaviours import Corner
 from bimpala.hardware.cores import usable_cores
-from bimpala.ppo.loss import ppo_loss
+from bimpala.ppo.learn import ppo_loss
 from bimpala.results import intervals
 from bimpala.storage.files import atomic, write_bytes
 from bimpala.storage.paths import as_path
