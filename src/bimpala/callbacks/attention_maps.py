@@ -6,8 +6,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 
 from bimpala.callbacks.watcher import Watcher, writers
 from bimpala.dual import Recorder, Tape, attribute, decision
-from bimpala.envs.base import HELD_OUT
-from bimpala.envs.play import level_range
+from bimpala.envs.levels import HELD_OUT, MAX_SEED
 from bimpala.errors import integer
 from bimpala.ppo import PPO
 from bimpala.run.writer import callbacks_of
@@ -28,7 +27,10 @@ class AttentionMaps(Watcher):
     config_key = "attention_maps"
 
     def __init__(self, *, levels: int = 3, times: int = 2, start_level: int = HELD_OUT) -> None:
-        self.times, self.levels = integer("times", times, 1, 100_000), level_range(start_level, levels, 64)
+        self.times = integer("times", times, 1, 100_000)
+        count = integer("levels", levels, 1, 64)
+        first = integer("start_level", start_level, 0, MAX_SEED - count)
+        self.levels = range(first, first + count)
         self.options = {"levels": levels, "start_level": start_level}
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -123,7 +123,7 @@ class Environment(ABC):
         """Refuse an agent that cannot see all of the task."""
 
     def fastest(self) -> "Environment":
-        """An environment whose games are these, bit for bit, at the least cost."""
+        """This environment itself, since `make` gives the fastest games."""
         return self
 
     def painter(self, frames: Shaped[np.ndarray, "game ..."]) -> Callable[[Sequence[Game]], None]:

@@ -79,7 +79,7 @@ class Evaluation(Result):
         ]
         return cls(
             mean_return=intervals.mean(returns, env.return_limits),
-            solved=intervals.share([episode.solved for episode in episodes]) if env.solved_means else None,
+            solved=intervals.share([bool(episode.solved) for episode in episodes]) if env.solved_means else None,
             solved_means=env.solved_means,
             mean_steps=intervals.mean(steps, (1, min(max_steps or env.timeout, env.timeout))),
             title=title or counted(len(episodes), "level"),
@@ -224,5 +224,5 @@ def with_sizes(
 def _by_size(episodes: Sequence[Episode], env: Environment, held_out: bool | None) -> list[SizeShare]:
     outcomes = defaultdict(list)
     for episode, size in zip(episodes, env.facts([episode.level for episode in episodes])["size"], strict=True):
-        outcomes[size].append(episode.solved)
+        outcomes[size].append(bool(episode.solved))
     return [SizeShare(size, held_out, len(own), intervals.share(own)) for size, own in outcomes.items()]

@@ -50,16 +50,12 @@ class Mixing:
     @property
     def levels_in_training(self) -> TrainingLevels | None:
         """A subclass that makes its own games may draw any levels."""
-        return None if self._draws_own_levels else self._pool
+        listed = tuple(self.more_of) if isinstance(self.more_of, list) else ()
+        return None if self._draws_own_levels else TrainingLevels(self.start_level, self.num_levels, listed)
 
     @property
     def _draws_own_levels(self) -> bool:
         raise NotImplementedError
-
-    @property
-    def _pool(self) -> TrainingLevels:
-        listed = tuple(self.more_of) if isinstance(self.more_of, list) else ()
-        return TrainingLevels(self.start_level, self.num_levels, listed)
 
     @property
     def level_mix(self) -> Mix:

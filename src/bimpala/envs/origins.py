@@ -28,12 +28,13 @@ def make_again(task: Task | None) -> Environment | None:
 
 
 def _gymnasium(task: Task) -> Gymnasium:
-    options = task.init_args | {"input_names": task.input_names, "action_names": task.action_names}
+    options: dict[str, Any] = task.init_args | {"input_names": task.input_names, "action_names": task.action_names}
     try:
         return Gymnasium(**options)
     except MissionHidden:  # earlier releases trained on such a task, and showed the agent the grid alone
         wrappers = [*(task.init_args.get("wrappers") or ()), "minigrid.wrappers.ImgObsWrapper"]
-        return Gymnasium(**options | {"wrappers": wrappers})
+        options["wrappers"] = wrappers
+        return Gymnasium(**options)
 
 
 def environment_of(agent: object, given: Any = None) -> Environment:

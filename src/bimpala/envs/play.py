@@ -12,7 +12,6 @@ from bimpala.display.progress import progress
 from bimpala.envs.actions import FOUR_MOVES
 from bimpala.envs.base import Environment, Frame, Game
 from bimpala.envs.gymnasium_env import as_environment
-from bimpala.envs.levels import MAX_SEED
 from bimpala.envs.maze.tile_game import TileGame
 from bimpala.envs.maze.tiles import draw_mazes
 from bimpala.envs.origins import environment_of
@@ -51,12 +50,6 @@ class Episode:
         chosen = range(len(self.frames)) if steps is None else steps
         frames = {step: self.frames[step] for step in chosen}
         return shown(as_environment(env), self.level, self.actions.tolist(), frames, side)
-
-
-def level_range(start_level: int, levels: int, most: int) -> range:
-    levels = integer("levels", levels, 1, most)
-    start_level = integer("start_level", start_level, 0, MAX_SEED - levels)
-    return range(start_level, start_level + levels)
 
 
 def first_frames(env: Environment, levels: Sequence[int]) -> Shaped[np.ndarray, "level ..."]:

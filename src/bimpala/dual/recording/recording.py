@@ -10,7 +10,6 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -98,8 +97,6 @@ class Recording:
         self._numbers_samples = False
         self._warned: set[tuple[str, str]] = set()
         self._plan: Plan | None = None  # known after the first step
-        paths = {id(parameter): path for path, parameter in model.named_parameters()}
-        self._getters = {name: attrgetter(paths[id(own)]) for name, own in self.observer.parameters.items()}
 
         layers = [site.layer for site in sites.values()]
         weights = self.observer.parameters | _buffers(model)
@@ -180,12 +177,9 @@ class Recording:
                 raise InputError(f"{name} is trained without being called, so its samples cannot be recorded")
 
     def _refuse_replacements(self) -> None:
+        in_model = set(map(id, self._model.parameters()))
         for name, parameter in self.observer.parameters.items():
-            try:
-                in_place = self._getters[name](self._model) is parameter
-            except AttributeError:
-                in_place = False
-            if not in_place and not any(parameter is other for other in self._model.parameters()):
+            if id(parameter) not in in_model:
                 raise InputError(f"{name} was replaced at step {self.step:,}: copy new values into it instead")
 
     def _tag(self) -> Ids:

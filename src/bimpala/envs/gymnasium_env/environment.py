@@ -156,7 +156,7 @@ class Gymnasium(Mixing, Environment):
 
     @property
     def solved_means(self) -> str | None:
-        return self.solving and self.solving.means
+        return self.solving.means if self.solving else None
 
     def raw(self) -> Any:
         """A new `gymnasium.Env`. Override this for one that is not registered."""

@@ -8,7 +8,7 @@ from bimpala.envs.names import checked_names
 
 AUTO = "auto"
 #: By the class of a task of Gymnasium's. MiniGrid's tasks list their own actions.
-_KNOWN = {
+_KNOWN: dict[str, dict[str, tuple[str, ...]]] = {
     "CartPoleEnv": {
         "input": ("cart position", "cart velocity", "pole angle", "pole velocity"),
         "action": ("push left", "push right"),

@@ -99,7 +99,7 @@ def solving_of(env: Any, setting: float | str | None, timeout: float) -> Solving
         return None
     if isinstance(setting, numbers.Real) and not isinstance(setting, bool):
         return Solving("return", f"its return reached {setting:g}", threshold=float(setting))
-    rule = choice("solved, unless it is a return to reach,", setting, ("auto", *_CHOICES))
+    rule = choice("solved, unless it is a return to reach,", str(setting), ("auto", *_CHOICES))
     if rule != "auto":
         return Solving(rule, _CHOICES[rule])
     if any("is_success" in outcome[-1] for outcome in random_episode(env, 0, _PROBED)):
