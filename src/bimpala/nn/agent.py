@@ -157,12 +157,7 @@ class Agent(Network):
             "centre": centre,
         }
         self._check_sizes()
-        if grid is not None:  # from NumPy, since an agent that is being loaded is built on the meta device
-            lines = np.array(self.geometry.lines)
-            self.register_buffer("lines", torch.from_numpy(lines), persistent=False)
-            self.register_buffer(
-                "colours", torch.from_numpy(3 * lines[:, None] + np.arange(3)).flatten(), persistent=False
-            )
+        self._seen = _runs(self.geometry.lines)
         self._add_layers(self.options)
         if symmetric:
             self._tie_layers()
@@ -255,11 +250,10 @@ class Agent(Network):
         self.whitening.fit(self._cropped(torch.as_tensor(frames)))
 
     def _cropped(self, frames: UInt8[Tensor, "batch 64 64 3"]) -> UInt8[Tensor, "batch h w 3"]:
-        if self.geometry.grid is not None:
-            rows = frames.index_select(1, self.lines.to(frames.device)).flatten(2)
-            return rows.index_select(2, self.colours.to(frames.device)).unflatten(2, (-1, 3))
-        seen = slice(self.geometry.margin, 64 - self.geometry.margin)
-        return frames[:, seen, seen]
+        if len(self._seen) == 1:
+            return frames[:, self._seen[0], self._seen[0]]
+        rows = torch.cat([frames[:, run] for run in self._seen], dim=1)  # ten times as fast as indexing
+        return torch.cat([rows[:, :, run] for run in self._seen], dim=2)
 
     def untrained(self) -> "Agent":
         if not self._is_as_built():
@@ -304,6 +298,13 @@ def _stage(number: int, options: dict[str, Any]) -> nn.Sequential:
         gate = GatedConv2d(channels, channels, options["kernel"], gate=options["gate"], bias=options["bias"])
         layers[f"block{block}"] = Block(gate)
     return nn.Sequential(layers)
+
+
+def _runs(lines: list[int]) -> list[slice]:
+    """Rising numbers, as slices of those that follow each other."""
+    firsts = [line for line in lines if line - 1 not in lines]
+    lasts = [line for line in lines if line + 1 not in lines]
+    return [slice(first, last + 1) for first, last in zip(firsts, lasts, strict=True)]
 
 
 def checked_frames(frames: Frames) -> UInt8[Tensor, "batch 64 64 3"]:

@@ -96,6 +96,7 @@ class Actor:
         compiled: bool,
     ) -> None:
         self.network = copy_network(network).eval().requires_grad_(False)
+        self._weights = self.network.state_dict()
         self.device = next(network.parameters()).device
         self.frames = torch.zeros(games, *env.shape, dtype=getattr(torch, env.dtype), device=self.device)
         self._noise = torch.zeros(games, env.actions, device=self.device)
@@ -119,7 +120,9 @@ class Actor:
 
     def load(self, network: nn.Module, weights: Mapping[str, Tensor] | None = None) -> None:
         """Copy the network's weights in, or these. Later acting waits for that, and for all work queued before it."""
-        self.network.load_state_dict(weights or network.state_dict())
+        weights = weights or network.state_dict()
+        for name, own in self._weights.items():  # several times as fast as load_state_dict
+            own.copy_(weights[name])
         if self._stream is not None:
             self._stream.wait_stream(torch.cuda.current_stream(self.device))
 

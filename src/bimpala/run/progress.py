@@ -11,6 +11,8 @@ from jaxtyping import Int
 from bimpala.envs import Environment
 from bimpala.envs.met import Met
 
+_FRESH = 2_000  # levels; an environment still remembers so many, and can give their contents without making them again
+
 
 class LevelsMet:
     """The levels that a run's weights have trained on so far. Call it for them, or None if they are not all known."""
@@ -23,6 +25,8 @@ class LevelsMet:
     def add(self, levels: Int[np.ndarray, " level"]) -> None:
         if self._met is not None:
             self._new.append(levels)
+        if sum(map(len, self._new)) > _FRESH:
+            self()
 
     def __call__(self) -> Met | None:
         if self._new and self._met is not None and self._env is not None:

@@ -213,7 +213,9 @@ class RunWriter(Checkpoint):
         # Seeding each epoch afresh gives a resumed run the dropout of an unbroken one.
         place = [progress_of(trainer).epoch_seed, trainer.global_rank, trainer.current_epoch]
         seed = int(np.random.SeedSequence(place).generate_state(1)[0])
-        for set_seed in (random.seed, np.random.seed, torch.manual_seed):
+        # For devices that are not in use, torch.manual_seed stores a stack trace, which takes milliseconds.
+        seed_torch = torch.default_generator.manual_seed if pl_module.device.type == "cpu" else torch.manual_seed
+        for set_seed in (random.seed, np.random.seed, seed_torch):
             set_seed(seed)
 
     def on_train_batch_end(
