@@ -41,6 +41,14 @@ def test_a_run_with_only_a_tape_gets_its_training_frames_by_replay(cli, train):
     assert cli.json("report", run, *SHORT, "--replay")["training_frames"] >= 6
 
 
+def test_records_that_leave_out_the_start_are_neither_replayed_nor_shown_unasked(cli, train):
+    run = train("--recorder.budget=300e3")
+    result = cli.json("report", run, *SHORT)
+    assert result["training_frames"] == 0 and "--replay" in result["skipped"]["training frames"]
+    assert cli.json("report", run, *SHORT, "--no_replay")["training_frames"] > 0
+    assert "only the last part" in text_of("report.html")
+
+
 def test_bad_input_is_refused_and_writes_nothing(cli):
     bimpala.save(bimpala.Agent(channels=4), "new.safetensors")
     assert "--game" in cli.refusal("report", "new.safetensors")

@@ -8,7 +8,7 @@ from bimpala.analyses.subject import Subject
 from bimpala.envs import Episode, Gymnasium, ProcGen, play
 from bimpala.envs.actions import MOVES
 from bimpala.envs.procgen import GAMES
-from bimpala.report.episodes import passing_by, telling_levels
+from bimpala.report.episodes import passing_by, telling_episodes
 from bimpala.report.examination import Examination, run_test
 
 
@@ -19,7 +19,7 @@ def subject(quickstart_run):
 
 def test_it_opens_on_failures_of_the_kind_that_was_asked_about(subject):
     examination = Examination(subject.env, 20, 0, run_test(subject, 20, 0), run_test(subject, 20, 0, "size == 7"))
-    levels = telling_levels(subject.agent, examination, 20)
+    levels = [episode.level for episode in telling_episodes(examination)]
     episodes = play(subject.agent, levels, max_steps=20)
     assert len(set(levels)) == 4
     assert subject.env.facts(levels[:3])["size"] == [7, 7, 7]

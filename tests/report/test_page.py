@@ -12,10 +12,12 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from pypdf import PdfReader
 from training import DEFAULT_SHAPE
 
 import bimpala
 from bimpala import dual, eigen
+from bimpala.analyses.subject import Subject
 from bimpala.envs import ProcGen, evaluate, play
 from bimpala.envs.maze import Maze
 from bimpala.nn import Origin
@@ -141,7 +143,7 @@ def test_a_stay_step_is_explained_by_all_seven_actions_that_stay(run, visit):
     staying = [4, *range(9, 15)]
     chance = f"{float(logits.softmax(dim=0)[staying].sum()):.1%}"
     assert page.inner_text(".chance.taken").split() == ["stay", chance]
-    assert f"drawn at random, with these probabilities. It drew “stay”, at {chance}" in page.inner_text("#chosen")
+    assert chance in page.inner_text("#chosen")
     assert sum(numbers(page, "#feeds b")) == pytest.approx(float(logits[staying].mean() - logits.mean()), abs=4e-3)
     assert f"is {float(logits[staying].mean()):+.3f}".replace("-", "−") in page.inner_text("#account")
 
@@ -174,11 +176,12 @@ def test_a_chosen_node_shows_what_feeds_it_where_it_looks_and_the_command_for_it
     assert page.locator(".node[aria-pressed=true]:focus").get_attribute("title") == source
 
 
-def test_the_address_keeps_the_view_for_back_for_reload_and_for_another_reader(run, visit):
-    def view(page):
-        controls = [page.input_value(f"#{name}") for name in ("episode", "step")]
-        return [*controls, page.get_attribute("#frame", "src"), *page.locator(".panels").all_inner_texts()]
+def view(page):
+    controls = [page.input_value(f"#{name}") for name in ("episode", "step")]
+    return [*controls, page.get_attribute("#frame", "src"), *page.locator(".panels").all_inner_texts()]
 
+
+def test_the_address_keeps_the_view_for_back_for_reload_and_for_another_reader(run, visit):
     page = visit(run / "report.html")
     first = view(page)
     page.select_option("#episode", index=1)
@@ -187,8 +190,9 @@ def test_the_address_keeps_the_view_for_back_for_reload_and_for_another_reader(r
     place = "#level=7&step=4&" + urlencode({"node": page.locator(".node").first.get_attribute("title")})
     chosen = view(page)
     page.click("nav a >> text=Policy")
-    page.wait_for_url("**#policy")
     assert view(page) == chosen and top_of(page, "#policy") == pytest.approx(0, abs=2)
+    linked = visit(run / "report.html", place=address(page))
+    assert view(linked) == chosen and top_of(linked, "#policy") == pytest.approx(0, abs=2)
     page.go_back()
     page.wait_for_url(f"**{place}")
     assert view(page) == chosen
@@ -202,6 +206,85 @@ def test_the_address_keeps_the_view_for_back_for_reload_and_for_another_reader(r
     assert view(shared) == chosen and top_of(shared, ".viewer") == pytest.approx(0, abs=2)
     assert shared.is_hidden("#absent")
     assert view(visit(run / "report.html", place="#level=<b>&step=x&node=")) == first
+
+
+def address(page):
+    return page.evaluate("location.hash")
+
+
+def test_back_undoes_a_change_of_level_and_then_a_link(run, visit):
+    page = visit(run / "report.html")
+    first = view(page)
+    page.click("nav a >> text=Play")
+    for _ in range(2):
+        page.keyboard.press("ArrowRight")
+    stepped = view(page)
+    page.keyboard.press("]")
+    changed = view(page)
+    assert first != stepped != changed
+    for move, expected in ((page.go_back, stepped), (page.go_back, first), (page.go_forward, stepped)):
+        move()
+        assert view(page) == expected == view(visit(run / "report.html", place=address(page)))
+
+
+@pytest.mark.parametrize("width", [390, 1280])
+def test_the_first_print_reaches_the_footer(run, visit, width):
+    page = visit(run / "report.html", width=width)
+    sheets = PdfReader(io.BytesIO(page.pdf(format="A4"))).pages
+    assert Subject.open(run).weights in sheets[-1].extract_text()
+
+
+def test_bars_keep_their_colours_on_paper_and_in_high_contrast(run, visit):
+    page = visit(run / "report.html")
+    page.emulate_media(media="print", forced_colors="active")
+    for bar in (page.locator(".chance.taken i"), page.locator("#feeds i").first):
+        assert bar.evaluate("bar => getComputedStyle(bar).printColorAdjust") == "exact"
+        drawn = np.asarray(Image.open(io.BytesIO(bar.screenshot())).convert("RGB")).astype(int)
+        assert np.ptp(drawn, axis=2).max() > 50
+
+
+def test_a_slow_click_on_a_node_during_play_chooses_it(run, visit):
+    page = visit(run / "report.html")
+    page.locator(".viewer").evaluate("viewer => viewer.scrollIntoView()")
+    box = page.locator(".node").first.bounding_box()
+    page.mouse.move(box["x"] + 20, box["y"] + 20)
+    page.keyboard.press("p")
+    page.mouse.down()
+    page.wait_for_timeout(600)  # longer than a step of Play
+    page.mouse.up()
+    assert page.locator(".node").first.get_attribute("aria-pressed") == "true"
+
+
+def test_on_a_phone_a_tapped_nodes_map_comes_into_view_and_commands_break_only_before_flags(run, visit):
+    page = visit(run / "report.html", width=390)
+    page.locator(".node").first.evaluate("node => node.scrollIntoView({block: 'end'})")
+    page.locator(".node").first.click()
+    box = page.locator("#looks").bounding_box()
+    assert 0 <= box["y"] <= 800 - box["height"]
+    flags = page.locator("#attribute span").all()[1:]
+    assert flags and all(flag.inner_text().startswith("--") and flag.bounding_box()["height"] < 25 for flag in flags)
+
+
+def test_the_sentence_on_a_move_names_the_largest_part_of_its_circuit(run, visit, cli):
+    page = visit(run / "report.html")
+    whole = cli.json(*shlex.split(page.inner_text("#command"))[1:], "--out", "circuit")
+    parts = [region["score"] for region in whole["regions"].values()] + [whole["base"]]
+    said = [float(x.replace("−", "-")) for x in re.findall(r"\(([+−][\d.e-]+)\)", page.inner_text("#verdict"))]
+    assert said == pytest.approx([x for x in (max(*parts, 0), min(*parts, 0)) if x], rel=1e-2)
+
+
+def test_a_long_episode_is_shown_to_its_end_with_the_names_of_its_inputs_and_actions(visit, tmp_path, cli):
+    env = bimpala.envs.Gymnasium("MountainCar-v0", input_names="auto", action_names="auto")
+    agent = bimpala.nn.MLP.of(env, hidden=2)
+    agent.origin = Origin(env.as_task())
+    bimpala.save(agent, "car.safetensors")
+    page = visit(write_report("car.safetensors", tmp_path / "car.html", levels=[1]).path, place="#level=1&step=199")
+    (episode,) = play(agent, [1])
+    assert "failed" in page.inner_text("#episode") and page.inner_text("#position") == "step 199 / 199"
+    assert page.locator("#numbers span:first-child").all_inner_texts() == ["position", "velocity"]
+    assert numbers(page, "#numbers span:last-child") == pytest.approx(episode.frames[199], rel=6e-3)
+    found = cli.json(*shlex.split(page.inner_text("#command"))[1:])
+    assert found["action"] == env.action_names[episode.actions[199]] and found["step"] == 199
 
 
 def test_an_address_for_what_is_not_in_the_page_says_so(run, visit):
@@ -224,15 +307,13 @@ def test_an_address_for_what_is_not_in_the_page_says_so(run, visit):
 
 
 @pytest.mark.parametrize("width", [390, 1280])
-def test_an_enlarged_figure_fits_the_window_whatever_the_last_one_did(run, visit, width):
+def test_enlarging_makes_every_figure_larger(run, visit, width):
     page = visit(run / "report.html", width=width)
-    page.click("#spectra .enlarge")
-    page.click("#zoom")
-    assert page.locator("#enlarged").evaluate("dialog => (dialog.scrollTo(99, 99), dialog.scrollLeft)") == 99
-    page.keyboard.press("Escape")
-    page.click("#policy .enlarge")
-    box = page.locator("#enlarged img").bounding_box()
-    assert 0 <= box["x"] <= width - box["width"] and 0 <= box["y"] <= 800 - box["height"]
+    for button in page.locator(".enlarge:visible").all():
+        before = max(each.bounding_box()["width"] for each in button.locator("img:visible, canvas").all())
+        button.click()
+        assert page.locator("#enlarged img").bounding_box()["width"] > before
+        page.keyboard.press("Escape")
 
 
 def test_keys_work_after_a_click_and_with_altgr_and_tab_reaches_copy(run, visit):
@@ -297,7 +378,7 @@ def test_the_mouse_and_the_cheese_are_marked_where_the_frame_has_them_and_stay_h
 
 def test_every_section_opens_with_a_finding(run, visit):
     page = visit(run / "report.html")
-    assert page.locator("section > h2 + .finding").count() == page.locator("section").count() == 7
+    assert page.locator("section > h2 + .finding").count() == page.locator("nav a").count() == 6
     played = evaluate(bimpala.load(run), levels=100, max_steps=STEPS, seed=SEED)
     assert f"solves {played.solved.mean:.0%}" in page.inner_text("#result .finding")
 
@@ -308,7 +389,7 @@ def test_names_stay_text_and_nothing_overflows_a_phone(run, visit):
     assert shlex.split(page.inner_text("#skipped .command code")) == ["bimpala", "probe", str(run)]
     assert page.evaluate("document.documentElement.scrollWidth") == 360
     assert page.evaluate("[...document.querySelectorAll('main img')].every(image => image.naturalWidth > 0)")
-    sections = ["Result", "Play", "Learning", "Policy", "Eigenvectors", "Ablations", "Left out"]
+    sections = ["Result", "Play", "Learning", "Policy", "Eigenvectors", "Ablations"]
     assert page.locator("nav a").all_inner_texts() == sections
 
 

@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,17 +17,17 @@ from bimpala.eigen.survey import moves_and_value
 from bimpala.envs.behaviours import Behaviour
 from bimpala.envs.levels import MAX_SEED
 from bimpala.envs.maze import STEPS
-from bimpala.envs.play import first_frames, outputs
+from bimpala.envs.play import first_frames, outputs, play
 from bimpala.envs.policy_map import PolicyMap, policy_map
 from bimpala.errors import InputError, check_range
 from bimpala.nn.sites import Network
-from bimpala.report.episodes import SHOWN, telling_levels
+from bimpala.report.episodes import SHOWN, telling_episodes
 from bimpala.report.examination import Examination, run_test
 from bimpala.report.retraining import Group, Measure, measure_runs
 from bimpala.report.saved import Card, missing, read_cards
 from bimpala.report.walkthrough import Walkthrough, training_frames, walk_through
 
-VIEWED_STEPS = 64
+VIEWED_STEPS = 96
 MAX_LEVELS = 32
 MAX_FRAMES = 2_048
 _NOT_IN_THE_CORNER = "cheese_in_corner == False"
@@ -52,17 +52,22 @@ class Request:
         retrained = [run.weights for group in self.groups for run in group.members]
         return chosen | {"home": str(self.home.resolve()), "retrained": retrained, "behaviours": list(self.behaviours)}
 
-    def viewed_steps(self, subject: Subject) -> int:
-        return self.max_steps or min(subject.step_limit(), VIEWED_STEPS)
+    @property
+    def episodes(self) -> int:
+        return SHOWN if self.levels is None else len(self.levels)
+
+    @property
+    def viewed_steps(self) -> int:
+        """The most steps of one episode that the viewer has."""
+        return self.max_steps or min(VIEWED_STEPS, MAX_FRAMES // self.episodes)
 
     def check(self, subject: Subject) -> None:
         """Refuse now whatever would stop the report later."""
         env = subject.env
-        count = SHOWN if self.levels is None else len(self.levels)
-        check_range("the number of levels", count, 1, MAX_LEVELS)
+        check_range("the number of levels", self.episodes, 1, MAX_LEVELS)
         for level in self.levels or ():
             check_range("level", level, 0, MAX_SEED - 1)
-        check_range("levels × max_steps", count * self.viewed_steps(subject), 1, MAX_FRAMES)
+        check_range("levels × max_steps", self.episodes * self.viewed_steps, 1, MAX_FRAMES)
         check_range("seed", self.seed, 0, 2**63)
         if outputs(subject.agent, first_frames(env, [0]))[0].shape[1] != env.actions:
             raise InputError(f"{subject.name} does not have the {env.actions} actions of its game")
@@ -103,21 +108,22 @@ def gather(subject: Subject, request: Request) -> Contents:
     env = subject.env
     cards, skipped = read_cards(request.home, subject)
     examination = _examine(subject, request, _asked_kind(cards, request.groups), skipped)
-    steps = request.viewed_steps(subject)
-    levels = request.levels or telling_levels(agent, examination, steps)
-    walk = walk_through(agent, levels, steps, request.seed, env)
+    if request.levels:
+        episodes = play(
+            agent, request.levels, max_steps=examination.limit, seed=request.seed, env=env, keep_frames=False
+        )
+    else:
+        episodes = telling_episodes(examination)
+    walk = walk_through(agent, episodes, request.viewed_steps, env)
 
     curves = None
     if run and run.config_file.exists():
         with _or_skipped("learning curves", skipped):
             curves = compare_runs([run], score="training")
     attributions = []
-    options = {"replay": request.replay, "device": request.device, "env": subject.given_env}
-    if run and request.replay:
-        attributions = training_frames(run, agent, walk, **options)
-    elif run and run.history.is_dir():
-        with _or_skipped("training frames", skipped):
-            attributions = training_frames(run, agent, walk, **options)
+    if run and run.history.is_dir():
+        with nullcontext() if request.replay else _or_skipped("training frames", skipped):
+            attributions = training_frames(run, agent, walk, request.replay, request.device, subject.given_env)
 
     runs = [each for group in request.groups for each in group.members]
     is_maze = getattr(env, "game", None) == "maze"
@@ -129,7 +135,7 @@ def gather(subject: Subject, request: Request) -> Contents:
         walk=walk,
         attributions=attributions,
         curves=curves,
-        policies={level: policy_map(agent, env.maze(level)) for level in levels} if is_maze else {},
+        policies={each.level: policy_map(agent, env.maze(each.level)) for each in episodes} if is_maze else {},
         spectra=_spectra(agent),
         cards=cards,
         missing={kind: _command(kind, subject, settings) for kind, settings in missing(subject, cards).items()},

@@ -1,9 +1,10 @@
 """Which episodes the viewer shows, by default: ones in which something happens, and failures if there are any."""
 
-from collections.abc import Sequence
+from itertools import islice
+from statistics import median
 
-from bimpala.envs import Environment, Episode, ProcGen, play
-from bimpala.envs.play import Policy
+from bimpala.envs import Environment, Episode, ProcGen
+from bimpala.envs.visits import steps_of
 from bimpala.report.examination import Examination, Test
 
 SHOWN = 4
@@ -11,41 +12,40 @@ _FAILED_CANDIDATES = 16
 _TELLING_STEPS = 12  # enough to see the agent at work, and few enough to step through
 
 
-def telling_levels(agent: Policy, examination: Examination, max_steps: int) -> list[int]:
+def telling_episodes(examination: Examination) -> list[Episode]:
     """The first is the one to open on: a failure of the kind that was asked about, or else a typical episode."""
     usual = examination.usual
+    env = examination.env
+    solved = _successes(usual)
     if usual.agent.solved is None:
-        return _by_return(usual)
-    solved = _successes(usual, max_steps)
-    failed = _failures(agent, usual, examination, max_steps)
-    if asked := examination.asked:
-        first = [*_failures(agent, asked, examination, max_steps)[:2], *_successes(asked, max_steps)[:1], *solved[:1]]
+        ranked = _by_return(usual)
+    elif asked := examination.asked:
+        ranked = [*_failures(asked, env)[:2], *_successes(asked)[:1], *solved, *_failures(usual, env)]
     else:
-        first = [*solved[:1], *failed[:1]] if usual.agent.solved.mean >= 0.5 else [*failed[:1], *solved[:1]]
-    return list(dict.fromkeys([*first, *solved, *failed, *usual.levels]))[:SHOWN]
+        failed = _failures(usual, env)
+        common, rare = (solved, failed) if usual.agent.solved.mean >= 0.5 else (failed, solved)
+        ranked = [*common[:1], *rare[:1], *solved, *failed]
+    return list({episode.level: episode for episode in ranked}.values())[:SHOWN]
 
 
-def _by_return(test: Test) -> list[int]:
+def _by_return(test: Test) -> list[Episode]:
     """For a task that has no such thing as solving it: the median episode, the worst, the best, and a poor one."""
     ranked = sorted(test.agent.episodes, key=lambda episode: episode.rewards.sum())
-    places = [len(ranked) // 2, 0, -1, len(ranked) // 4]
-    return list(dict.fromkeys(ranked[place].level for place in places))
+    return [ranked[place] for place in (len(ranked) // 2, 0, -1, len(ranked) // 4)]
 
 
-def _successes(test: Test, max_steps: int) -> list[int]:
+def _successes(test: Test) -> list[Episode]:
+    """Those of a typical length come first, unless that is very short."""
     solved = [episode for episode in test.agent.episodes if episode.solved]
-    solved.sort(key=lambda episode: abs(len(episode.actions) - min(_TELLING_STEPS, max_steps)))
-    return [episode.level for episode in solved]
+    wanted = max(_TELLING_STEPS, median([len(episode.actions) for episode in solved] or [0]))
+    return sorted(solved, key=lambda episode: abs(len(episode.actions) - wanted))
 
 
-def _failures(agent: Policy, test: Test, examination: Examination, max_steps: int) -> list[int]:
-    """Those in which most happens within the viewer's steps come first."""
+def _failures(test: Test, env: Environment) -> list[Episode]:
+    """Those in which most happens come first."""
     failed = sorted((each for each in test.agent.episodes if not each.solved), key=lambda each: len(each.actions))
-    env = examination.env
-    levels = [episode.level for episode in failed[:_FAILED_CANDIDATES]]
-    again = play(agent, levels, max_steps=max_steps, seed=examination.seed, env=env)
-    again.sort(key=lambda episode: (passing_by(env, episode), _variety(episode)), reverse=True)
-    return [episode.level for episode in again if not episode.solved]
+    candidates = failed[:_FAILED_CANDIDATES]
+    return sorted(candidates, key=lambda episode: (passing_by(env, episode), _variety(env, episode)), reverse=True)
 
 
 def passing_by(env: Environment, episode: Episode) -> int:
@@ -58,6 +58,7 @@ def passing_by(env: Environment, episode: Episode) -> int:
     return min(away[trail[0]], away[trail[-1]]) - min(away.values())
 
 
-def _variety(episode: Episode) -> int:
-    frames: Sequence = [] if episode.frames is None else list(episode.frames)
-    return min(len({frame.tobytes() for frame in frames}), _TELLING_STEPS)
+def _variety(env: Environment, episode: Episode) -> int:
+    """How many distinct frames it begins with."""
+    games = islice(steps_of(env.fastest(), episode), 4 * _TELLING_STEPS)
+    return min(len({game.frame_key() for game in games}), _TELLING_STEPS)

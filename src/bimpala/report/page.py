@@ -89,10 +89,12 @@ def write_report(
         agent: Anything that `load` takes, or a network. A run folder adds its learning curves and training frames.
         out: The page. An earlier one of the same agent and options is brought up to date, and any other is renamed.
         levels: The levels that the viewer shows, at most 32. By default four telling ones, with failures among them.
-        max_steps: The steps that each level is allowed. By default as in `evaluate`, and the viewer shows the first 64.
+        max_steps: The steps that each level is allowed. By default as in `evaluate`, and of a long episode the
+            viewer then has the first 64 and the last 32.
         seed: For sampling the actions.
         replay: Find the training frames by training again from the tape, which takes about as long as the run's
-            updates did. By default, only if the run's records do not reach back to its start.
+            updates did. By default they come from the run's records, and are left out if those do not reach back
+            to its start. False takes them from such records all the same.
         analyses: The folder of the saved analyses to show. By default, where the commands save them.
         complete: First run and save each analysis that is missing, at its default size.
         retrained: Up to 32 runs that were trained otherwise, to set beside the agent. Those that differ only in their

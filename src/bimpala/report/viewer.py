@@ -3,6 +3,7 @@
 import base64
 import io
 import shlex
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,21 +18,24 @@ from bimpala.eigen import Circuit
 from bimpala.eigen.circuits.graph import OUTPUT
 from bimpala.envs.base import Frame
 from bimpala.envs.geometry import geometry_of
+from bimpala.envs.names import input_names
 from bimpala.report.contents import Contents
 from bimpala.report.walkthrough import Walkthrough
 from bimpala.storage.plain import plain
-from bimpala.viz.attribution import action_name
-from bimpala.viz.observations import picture
+from bimpala.viz.observations import named_numbers, picture
 from bimpala.viz.pixel_maps import BLUE, RED, strengths
 
 _MOST_NUMBERS = 16
 _SHADES = 7
+_BEYOND_THE_CROP = 3  # pixels that are shown, since a crop may pass through the outermost cells of a maze
 
 
 def viewer_data(contents: Contents) -> dict[str, Any]:
     """What the page's script reads. Numbers keep their precision; only the maps, which are colours, are rounded."""
     subject = contents.subject
     walk = contents.walk
+    margin = geometry_of(subject.agent).margin
+    inputs = input_names(subject.agent) or input_names(subject.env)
     decisions: list[dict[str, Any]] = [{"view": view, "action": action} for view, action in walk.decisions]
     for decision, found in zip(decisions, progress(walk.circuits, "pixel maps", unit="decision"), strict=False):
         decision["circuit"] = _circuit(found)
@@ -42,16 +46,19 @@ def viewer_data(contents: Contents) -> dict[str, Any]:
         "source": shlex.join([subject.name, *subject.flags]),
         "seed": str(contents.request.seed),  # JavaScript would round a large one
         "replay": {True: " --replay", False: " --no_replay", None: ""}[contents.request.replay],
-        "margin": geometry_of(subject.agent).margin,
+        "margin": margin,
+        "shownMargin": max(margin - _BEYOND_THE_CROP, 0),
+        "cell": next((64 / view.maze.size for view in walk.views if view.maze), None),
         "pictures": all(found.is_picture for found in walk.circuits),
         "taped": subject.run is not None and subject.run.tape().is_dir(),
-        "inputs": getattr(subject.agent, "input_names", None),
-        "actions": [{"name": name, "rows": rows} for name, rows in walk.actions.items()],
+        "actions": [
+            {"name": name, "typed": shlex.quote(name), "count": len(rows)} for name, rows in walk.actions.items()
+        ],
         "episodes": _episodes(walk),
-        "views": _views(walk),
+        "views": _views(walk, inputs),
         "opening": next((i for i, steps in enumerate(walk.steps) if len(steps) > 1), 0),
         "decisions": decisions,
-        "samples": {number: _sample(sample, contents.attributions[0]) for number, sample in samples.items()},
+        "samples": {number: _sample(sample, walk, inputs) for number, sample in samples.items()},
     }
 
 
@@ -59,29 +66,35 @@ def _episodes(walk: Walkthrough) -> list[dict[str, Any]]:
     return [
         {
             "level": int(episode.level),
-            "steps": steps,
-            "rows": episode.actions.tolist(),
-            "rewards": episode.rewards.tolist(),
+            "steps": [
+                {"time": step, "decision": decision, "reward": float(episode.rewards[step])}
+                for step, decision in steps.items()
+            ],
             "total": float(episode.rewards.sum()),
-            "landmarks": marks,
-            "end": None if end is None else _frame(end),
+            "end": _picture(end),
         }
-        for episode, steps, marks, end in zip(walk.episodes, walk.steps, walk.landmarks, walk.ends, strict=True)
+        for episode, steps, end in zip(walk.episodes, walk.steps, walk.ends, strict=True)
     ]
 
 
-def _views(walk: Walkthrough) -> list[dict[str, Any]]:
-    columns = zip(walk.views, walk.shown, walk.probabilities.tolist(), plain(walk.values), strict=True)
+def _views(walk: Walkthrough, inputs: Sequence[str]) -> list[dict[str, Any]]:
     return [
-        {"frame": _frame(shown), "numbers": _numbers(frame), "probabilities": probabilities, "value": value}
-        for frame, shown, probabilities, value in columns
+        {
+            "frame": _picture(view.shown),
+            "numbers": named_numbers(view.frame, inputs),
+            "landmarks": view.maze.landmarks if view.maze else {},
+            "probabilities": probabilities,
+            "value": value,
+        }
+        for view, probabilities, value in zip(walk.views, walk.probabilities.tolist(), plain(walk.values), strict=True)
     ]
 
 
-def _sample(sample: Sample, answer: Attribution) -> dict[str, Any]:
+def _sample(sample: Sample, walk: Walkthrough, inputs: Sequence[str]) -> dict[str, Any]:
     return {
-        "frame": "" if sample.shown is None else _frame(sample.shown),
-        "action": "" if sample.action is None else action_name(answer, sample.action),
+        "frame": _picture(sample.shown),
+        "numbers": [] if sample.frame is None else named_numbers(sample.frame, inputs),
+        "action": next((name for name, rows in walk.actions.items() if sample.action in rows), None),
         "level": sample.level,
         "step": sample.step,
         "advantage": sample.advantage,
@@ -101,8 +114,7 @@ def _circuit(found: Circuit) -> dict[str, Any]:
     nodes = [
         {
             "name": node.name,
-            "layer": node.filter.layer,
-            "short": f"{node.filter.kind} {node.filter.number}",
+            "where": node.place_in_words,
             "score": node.score,
             "eigenvalue": node.filter.eigenvalue,
             "box": node.place and [*found.centre(node.site, node.place), found.spacing(node.site)],
@@ -111,8 +123,13 @@ def _circuit(found: Circuit) -> dict[str, Any]:
         }
         for node in sorted(found.kept, key=lambda node: depths.index(node.site))
     ]
-    output = {"name": OUTPUT, "layer": OUTPUT, "short": "logit", "score": found.output}
+    output = {"name": OUTPUT, "score": found.output}
+    if found.regions:
+        sources = {name: region.score for name, region in found.regions.items()}
+    else:
+        sources = {"pixels": float(found.pixels.sum())} if found.is_picture else found.inputs(_MOST_NUMBERS)
     return {
+        "sources": [*sources.items(), ("biases", found.base)],
         "nodes": [*nodes, output | _reading(found, OUTPUT, found.pixels)],
         "others": sum(found.counts.values()) - len(nodes),
         "pixels": float(found.pixels.sum()),
@@ -143,11 +160,10 @@ def data_uri(content: bytes) -> str:
     return f"data:image/png;base64,{base64.b64encode(content).decode()}"
 
 
-def _frame(frame: Frame) -> str:
+def _picture(frame: Frame | None) -> str | None:
+    """None for a short vector, whose numbers the page lists."""
+    if frame is None or named_numbers(frame):
+        return None
     buffer = io.BytesIO()
     Image.fromarray(picture(frame)).save(buffer, "PNG")
     return data_uri(buffer.getvalue())
-
-
-def _numbers(frame: Frame) -> list[float] | None:
-    return frame.tolist() if frame.ndim == 1 and len(frame) <= _MOST_NUMBERS else None

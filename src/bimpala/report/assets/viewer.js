@@ -2,9 +2,13 @@
 // The episode viewer. It only shows numbers: all of them are computed in Python. Text goes in as text, never as HTML.
 
 const data = JSON.parse($("data").textContent);
-const STEP_MS = 250, ADDRESS_MS = 100, MOST_BARS = 6;
-const VISITED = "visited"; // marks the places in the history at which the browser knows where to scroll
-let timer = null, addressing = null, pendingAddress = null, chosenNode = "output";
+const STEP_MS = 250, MOST_BARS = 6;
+const SOURCES = {
+  mouse: "the mouse's own pixels", cheese: "the pixels of the cheese", path: "the pixels of the way to the cheese",
+  "other floor": "the floor off that way", walls: "the pixels of the walls", pixels: "the pixels", biases: "the biases, which no input changes",
+};
+const SHOWN_PIXELS = 64 - 2 * data.shownMargin;
+let timer = null, chosenNode = "output";
 
 const signed = (x, digits = 3) => (x < 0 ? "−" : "+") + String(Number(Math.abs(x).toPrecision(digits)));
 const fixed = (x) => (x < 0 ? "−" : "+") + Math.abs(x).toFixed(3);
@@ -15,24 +19,27 @@ function tile(picture, headline, className, lines) {
   return element("figure", {}, picture, element("figcaption", {}, element("b", { className }, headline), lines.join("\n")));
 }
 
-// From a pixel's number to its centre's place in the part of the frame that the agent sees.
-const placed = (pixel) => percent((pixel + 0.5 - data.margin) / (64 - 2 * data.margin));
+// From a pixel's number to its centre's place in the part of the frame that is shown.
+const placed = (pixel) => percent((pixel + 0.5 - data.shownMargin) / SHOWN_PIXELS);
 
-// The part of a picture that the agent sees, with anything that is laid over it.
+// The part of a picture that is shown, with anything that is laid over it.
 const seen = (...layers) => element("div", { className: "seen" }, ...layers);
 
 // A node's pixel map over a pale frame, with a box at its place and a sign on each landmark.
 function looks({ map, box }, frame, landmarks = {}) {
-  const sign = (className, x, y, more = "") =>
-    element("i", { className, title: className, style: `left: ${placed(x)}; top: ${placed(y)}; ${more}` });
-  const side = box && percent(box[2] / (64 - 2 * data.margin));
+  const sign = (className, x, y, pixels) =>
+    element("i", { className, title: className, style: `left: ${placed(x)}; top: ${placed(y)}; --side: ${percent(pixels / SHOWN_PIXELS)}` });
   return seen(
     element("img", { className: "pale", src: frame, alt: "" }),
     element("img", { className: "map", src: map, alt: "What each pixel gives" }),
-    ...(box ? [sign("place", box[0], box[1], `width: ${side}; height: ${side}`)] : []),
-    ...Object.entries(landmarks).map(([name, [x, y]]) => sign(name, x, y)),
+    ...(box ? [sign("place", ...box)] : []),
+    ...Object.entries(landmarks).map(([name, [x, y]]) => sign(name, x, y, data.cell)),
   );
 }
+
+// A short observation's numbers, each beside its name.
+const listed = (numbers) =>
+  numbers.map(([name, x]) => element("div", { className: "number" }, element("span", {}, name), element("span", {}, signed(x))));
 
 // Signed bars for [label, number] pairs, largest first. The smallest are added up.
 function bars(pairs) {
@@ -46,48 +53,75 @@ function bars(pairs) {
   });
 }
 
-function showPolicy(episode, step, view) {
+// The episode that is shown, with its step, and what the agent saw and did there.
+function current() {
+  const episode = data.episodes[$("episode").selectedIndex], index = $("step").valueAsNumber;
+  const step = episode.steps[index], decision = data.decisions[step.decision];
+  const action = data.actions.find(({ name }) => name === decision.action);
+  return { episode, index, step, decision, action, view: data.views[decision.view] };
+}
+
+const reward = (x) => String(Number(x.toPrecision(6))).replace("-", "−");
+
+function showPolicy({ step, action, view }) {
   $("probabilities").replaceChildren(
-    ...data.actions.map(({ name, rows }, i) => {
-      const bar = element("i", { style: `--share: ${percent(view.probabilities[i])}` });
-      const className = rows.includes(episode.rows[step]) ? "chance taken" : "chance";
-      return element("div", { className }, element("span", {}, name), bar, element("span", {}, percent(view.probabilities[i])));
+    ...data.actions.map((each, i) => {
+      const share = percent(view.probabilities[i]), className = each === action ? "chance taken" : "chance";
+      return element("div", { className }, element("span", {}, each.name), element("i", { style: `--share: ${share}` }), element("span", {}, share));
     }),
   );
-  $("value").value = view.value?.toFixed(3) ?? "none";
-  const values = episode.steps.map((decision) => data.views[data.decisions[decision].view].value);
-  const low = Math.min(...values), high = Math.max(...values), range = high - low || 1;
-  const x = (t) => (100 * t) / Math.max(values.length - 1, 1);
-  const [line, marker] = $("values").children;
-  line.setAttribute("points", values.map((value, t) => `${x(t)},${30 - (30 * (value - low)) / range}`).join(" "));
-  for (const end of ["x1", "x2"]) marker.setAttribute(end, x(step));
-  const taken = data.actions.find(({ rows }) => rows.includes(episode.rows[step]));
-  const count = taken.rows.length, reward = (x) => Number(x.toPrecision(6));
-  const chance = view.probabilities[data.actions.indexOf(taken)];
+  const chance = view.probabilities[data.actions.indexOf(action)];
   const likeliest = data.actions[view.probabilities.indexOf(Math.max(...view.probabilities))];
   $("chosen").textContent =
-    `Actions are drawn at random, with these probabilities. It drew “${taken.name}”, at ${percent(chance)}` +
-    (likeliest === taken ? "" : `, though “${likeliest.name}” was likelier`) +
-    `, for a reward of ${reward(episode.rewards[step])}.` +
-    (count > 1 ? ` The game has ${count} such actions: the bar adds their probabilities, and the panels explain their mean logit.` : "");
-  $("outcome").textContent =
-    `The reward that it expects, in training's scale: ${low.toFixed(2)} to ${high.toFixed(2)} over this episode.`;
-  const ending = `The end: ${$("episode").selectedOptions[0].dataset.ending}, with a return of ${reward(episode.total)}.`;
+    `It drew “${action.name}”, at ${percent(chance)}` +
+    (likeliest === action ? "" : `, though “${likeliest.name}” was likelier`) +
+    `, for a reward of ${reward(step.reward)}.` +
+    (action.count > 1 ? ` The game has ${action.count} such actions: the bar adds their probabilities, and the panels explain their mean logit.` : "");
+}
+
+function showValue({ episode, index, view }) {
+  $("value").value = view.value?.toFixed(3).replace("-", "−") ?? "none";
+  const values = episode.steps.map(({ decision }) => data.views[data.decisions[decision].view].value);
+  const low = Math.min(...values), high = Math.max(...values), range = high - low || 1;
+  const x = (i) => (100 * i) / Math.max(values.length - 1, 1);
+  const [line, marker] = $("values").children;
+  line.setAttribute("points", values.map((value, i) => `${x(i)},${30 - (30 * (value - low)) / range}`).join(" "));
+  for (const end of ["x1", "x2"]) marker.setAttribute(end, x(index));
+  $("outcome").textContent = `The reward that it expects, in training's scale: ${signed(low)} to ${signed(high)} over these steps.`;
+}
+
+function showEnd({ episode }) {
+  const gap = episode.steps.findIndex(({ time }, index) => time !== index);
+  const skipped = gap < 0 ? "" : ` Steps ${gap} to ${episode.steps[gap].time - 1} are not in this page.`;
+  const ending = `How it ends: ${$("episode").selectedOptions[0].dataset.ending}, with a return of ${reward(episode.total)}.`;
   $("end").replaceChildren(
     ...(episode.end ? [seen(element("img", { src: episode.end, alt: "The frame after the last step" }))] : []),
-    element("p", { className: "note" }, ending),
+    element("p", { className: "note" }, ending + skipped),
   );
 }
 
+const withSeed = (command) => command + (data.seed === "0" ? "" : ` --seed ${data.seed}`);
+
 // A command about this step of this episode.
-function commandAt(words, episode, step) {
-  return `${words} --level ${episode.level} --step ${step}` + (data.seed === "0" ? "" : ` --seed ${data.seed}`);
-}
+const commandAt = (words, { episode, step }) => withSeed(`${words} --level ${episode.level} --step ${step.time}`);
 
 function choose(name) {
   chosenNode = name;
   go($("step").valueAsNumber);
   document.querySelector(".node[aria-pressed=true]").focus({ preventScroll: true });
+  $("looks").scrollIntoView({ block: "nearest" });
+}
+
+// What decided the move: the largest part of its centred logit on each side.
+function verdict({ nodes, sources }, action) {
+  const logit = nodes.at(-1).score, ranked = sources.toSorted((a, b) => b[1] - a[1]);
+  const named = ([name, x]) => `${Object.hasOwn(SOURCES, name) ? SOURCES[name] : `“${name}”`} (${signed(x)})`;
+  const pushes = [
+    ...(ranked[0][1] > 0 ? [`The largest push for it comes from ${named(ranked[0])}.`] : []),
+    ...(ranked.at(-1)[1] < 0 ? [`The largest push against it comes from ${named(ranked.at(-1))}.`] : []),
+  ];
+  const lean = logit < 0 ? `leans against “${action.name}”, which was drawn by chance` : `leans towards “${action.name}”`;
+  return [`The network ${lean}: its logit is ${signed(Math.abs(logit)).slice(1)} ${logit < 0 ? "below" : "above"} the mean of all.`, ...pushes].join(" ");
 }
 
 function showNodes({ nodes }, chosen, frame) {
@@ -98,29 +132,27 @@ function showNodes({ nodes }, chosen, frame) {
       "button",
       { className: feeds ? "node feeds" : "node", title: node.name, onclick: () => choose(node.name) },
       ...(node.map ? [looks(node, frame)] : []),
-      element("span", {}, node.short),
+      element("span", {}, ...node.name.split(/(?<=\/)/).map((part) => element("span", {}, part))),
       element("b", { className: tone(node.score) }, signed(node.score, 2)),
     );
     made.setAttribute("aria-pressed", node === chosen);
     return made;
   };
-  $("nodes").replaceChildren(
-    ...[...new Set(nodes.map(({ layer }) => layer))].map((layer) =>
-      element("div", { className: "layer" }, element("h4", {}, layer), ...nodes.filter((node) => node.layer === layer).map(button)),
-    ),
-  );
+  $("nodes").replaceChildren(...nodes.map(button));
 }
 
-function showCircuit(episode, step, { circuit, action }, frame) {
+function showCircuit(now) {
+  const { action, decision: { circuit }, view: { frame, landmarks } } = now;
   const { nodes, others, pixels, base } = circuit, output = nodes.at(-1);
   const chosen = nodes.find(({ name }) => name === chosenNode) ?? output;
+  $("verdict").textContent = verdict(circuit, action);
   showNodes(circuit, chosen, frame);
-  const eigenvalue = chosen.eigenvalue == null ? "" : `, with λ = ${signed(chosen.eigenvalue)},`;
+  const details = [chosen.where, chosen.eigenvalue == null ? null : `eigenvalue ${signed(chosen.eigenvalue)}`].filter(Boolean);
   $("node").textContent =
     chosen === output
       ? `The centred logit is ${fixed(output.score)}: the ${output.map ? "pixels" : "inputs"} give ${fixed(pixels)} and the biases ${fixed(base)}.`
-      : `${chosen.name}${eigenvalue} carries ${fixed(chosen.score)} of the centred logit's ${fixed(output.score)}.`;
-  $("looks").replaceChildren(...(chosen.map ? [looks(chosen, frame, episode.landmarks[step])] : bars(chosen.inputs)));
+      : `${chosen.name}${details.length ? ` (${details.join("; ")})` : ""} carries ${fixed(chosen.score)} of the centred logit's ${fixed(output.score)}.`;
+  $("looks").replaceChildren(...(chosen.map ? [looks(chosen, frame, landmarks)] : bars(chosen.inputs)));
   if ($("box")) $("box").hidden = !chosen.box;
   const words = { biases: "biases, directly", pixels: output.map ? "pixels, directly" : "inputs", remainder: `the other ${others.toLocaleString("en")} nodes` };
   const label = (source) =>
@@ -132,21 +164,23 @@ function showCircuit(episode, step, { circuit, action }, frame) {
   const attribute = `bimpala attribute ${data.source} ${chosen.attribute}`;
   const [purpose, command] =
     chosen !== output && data.taped
-      ? ["The training experience that built it:", chosen.eigenvalue == null ? commandAt(attribute, episode, step) : attribute]
-      : ["The whole circuit, with its figure and its test:", `${commandAt(`bimpala circuit ${data.source}`, episode, step)} --action ${action} --centred`];
+      ? ["The training experience that built it:", chosen.eigenvalue == null ? commandAt(attribute, now) : attribute]
+      : ["The whole circuit, with its figure and its test:", `${commandAt(`bimpala circuit ${data.source}`, now)} --action ${action.typed} --centred`];
   $("purpose").textContent = purpose;
-  $("command").textContent = command;
+  writeCommand($("command"), command);
 }
 
-function showTraining(episode, step, { training, action }) {
+function showTraining(now) {
+  const { training } = now.decision;
   for (const side of ["supporting", "opposing"]) {
     $(side).replaceChildren(
       ...training[side].map(([id, score]) => {
         const sample = data.samples[id], lines = [`environment step ${id.toLocaleString("en")}`];
-        if (sample.action) {
-          lines.unshift(`chose ${sample.action}`, `advantage ${signed(sample.advantage, 2)}`, `level ${sample.level}`, `episode step ${sample.step}`);
+        if (sample.action !== null) {
+          lines.unshift(`chose “${sample.action}”`, `advantage ${signed(sample.advantage, 2)}`, `level ${sample.level}`, `episode step ${sample.step}`);
         }
-        const picture = seen(element("img", { src: sample.frame, alt: `A training frame of level ${sample.level}` }));
+        const alt = `A training frame of level ${sample.level}`;
+        const picture = sample.frame ? seen(element("img", { src: sample.frame, alt })) : element("div", { className: "numbers" }, ...listed(sample.numbers));
         return tile(picture, signed(score), tone(score), lines);
       }),
     );
@@ -155,63 +189,24 @@ function showTraining(episode, step, { training, action }) {
   $("account").textContent =
     `The logit, with no mean taken off, is ${fixed(output)}: it started at ${fixed(base)}, and all the scores add ${fixed(attributed)}, ` +
     `which misses by ${residual.toExponential(0).replace("-", "−")} of the change. The frames shown hold ${percent(shown, 2)} of all the scores' size.`;
-  $("attribute").textContent =
-    `${commandAt(`bimpala attribute ${data.source}`, episode, step)} --action ${action}` + data.replay;
+  writeCommand($("attribute"), `${commandAt(`bimpala attribute ${data.source}`, now)} --action ${now.action.typed}${data.replay}`);
 }
 
-function show(wanted) {
-  const episode = data.episodes[$("episode").selectedIndex];
-  $("step").max = episode.steps.length - 1;
-  $("step").value = wanted; // the slider clamps it
-  const step = $("step").valueAsNumber, decision = data.decisions[episode.steps[step]], view = data.views[decision.view];
-  $("position").value = `step ${step} / ${$("step").max}`;
-  $("frame").src = view.frame;
-  for (const name of all(".action")) name.textContent = `“${decision.action}”`;
-  showPolicy(episode, step, view);
-  const numbers = (view.numbers ?? []).map((x, i) => `${data.inputs?.[i] ?? `input ${i}`}: ${fixed(x)}`);
-  $("numbers").textContent = numbers.length ? ["What the network is given:", ...numbers].join("\n") : "";
-  if (decision.circuit) showCircuit(episode, step, decision, view.frame);
-  if (decision.training) showTraining(episode, step, decision);
-}
-
-// Browsers limit how often the address may change, so it waits for a pause.
-function writeAddress() {
-  const { level } = data.episodes[$("episode").selectedIndex];
-  const place = new URLSearchParams({ level, step: $("step").value, ...(chosenNode !== "output" && { node: chosenNode }) });
-  pendingAddress = `#${place}`;
-  clearTimeout(addressing);
-  addressing = setTimeout(flushAddress, ADDRESS_MS);
-}
-
-function flushAddress() {
-  if (pendingAddress) history.replaceState(VISITED, "", pendingAddress);
-  pendingAddress = null;
-}
-
-// An address without a level is the page's own or a section's, and leaves the viewer as it is.
-function readAddress() {
-  const place = new URLSearchParams(location.hash.slice(1)), level = place.get("level");
-  pause();
-  if (level === null) return show($("step").valueAsNumber);
-  const index = data.episodes.findIndex((episode) => String(episode.level) === level);
-  const step = Number(place.get("step") ?? 0), found = data.episodes[index]?.steps[step] !== undefined;
-  $("episode").selectedIndex = index < 0 ? data.opening : index;
-  chosenNode = place.get("node") ?? "output";
-  show(found ? step : 0);
-  $("absent").hidden = found;
-  if (!found) sayAbsent(level, index < 0 ? null : place.get("step"));
-  if (history.state !== VISITED) (found ? document.querySelector(".viewer") : $("absent")).scrollIntoView();
-  history.replaceState(VISITED, "");
-}
-
-function sayAbsent(level, step) {
-  const [words, command] = $("absent").children, shown = data.episodes[$("episode").selectedIndex];
-  const asked = step === null ? `level ${level}` : `step ${step} of level ${level}`;
-  command.hidden = step !== null || !/^\d+$/.test(level);
-  words.textContent =
-    `The address asks for ${asked}, which is not in this page. This is the start of level ${shown.level} instead.` +
-    (command.hidden ? "" : " For a page that has it:");
-  command.firstChild.textContent = `bimpala report ${data.source} --level ${level}` + (data.seed === "0" ? "" : ` --seed ${data.seed}`);
+function show(index) {
+  const { steps } = data.episodes[$("episode").selectedIndex];
+  $("step").max = steps.length - 1;
+  $("step").value = index; // the slider clamps it
+  const now = current(), { frame, numbers } = now.view;
+  $("position").value = `step ${now.step.time} / ${steps.at(-1).time}`;
+  $("frame").parentElement.hidden = !frame;
+  if (frame) $("frame").src = frame;
+  $("numbers").replaceChildren(...(numbers.length ? [element("h3", {}, "Inputs"), ...listed(numbers)] : []));
+  for (const name of all(".action")) name.textContent = `“${now.action.name}”`;
+  showPolicy(now);
+  showValue(now);
+  showEnd(now);
+  if (now.decision.circuit) showCircuit(now);
+  if (now.decision.training) showTraining(now);
 }
 
 function pause() {
@@ -234,7 +229,9 @@ function move(by) {
 function switchEpisode(by) {
   pause();
   $("episode").selectedIndex = ($("episode").selectedIndex + by + data.episodes.length) % data.episodes.length;
-  go(0);
+  $("absent").hidden = true;
+  show(0);
+  addAddress();
 }
 
 function toggle() {
@@ -271,11 +268,10 @@ function start() {
     event.preventDefault();
     KEYS[event.key]();
   });
-  document.body.style.setProperty("--zoom", 64 / (64 - 2 * data.margin));
-  for (const link of all("a[href^='#']")) link.onclick = flushAddress; // so that Back returns to this view
-  $("episode").selectedIndex = data.opening;
-  onhashchange = onpageshow = readAddress;
-  readAddress();
+  // Each step draws the panels anew, so a button would be gone before a click on it ends.
+  document.querySelector(".panels").onpointerdown = pause;
+  document.body.style.setProperty("--zoom", 64 / SHOWN_PIXELS);
+  document.body.style.setProperty("--unseen", percent((data.margin - data.shownMargin) / SHOWN_PIXELS));
 }
 
 start();
