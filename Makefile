@@ -63,5 +63,7 @@ ifeq ($(shell uname -sm),Linux x86_64)
 endif
 
 # Without a browser, the tests that need one are skipped.
-browser:
+browser: .venv/.installed
 	@command -v chromium >/dev/null || sh scripts/apt_install.sh chromium || true
+	@command -v firefox >/dev/null || sh scripts/apt_install.sh firefox-esr || true
+	@if command -v firefox >/dev/null; then $(BIN)/pip install --quiet --constraint constraints.txt --editable '.[firefox]'; fi

@@ -9,6 +9,12 @@ from bimpala.report.page import write_report
 pytestmark = pytest.mark.slow
 marionette = pytest.importorskip("marionette_driver", reason="needs Firefox, and pip install '.[firefox]'")
 Keys = marionette.keys.Keys
+OFFLINE = {
+    "network.dns.disabled": True,
+    "network.proxy.type": 0,
+    "network.captive-portal-service.enabled": False,
+    "network.connectivity-service.enabled": False,
+}
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +27,9 @@ def firefox(tmp_path_factory):
     if (program := shutil.which("firefox")) is None:
         pytest.skip("there is no firefox on PATH")
     log = str(tmp_path_factory.mktemp("firefox"))
-    browser = marionette.marionette.Marionette(app="fxdesktop", bin=program, port=0, headless=True, gecko_log=log)
+    browser = marionette.marionette.Marionette(
+        app="fxdesktop", bin=program, port=0, headless=True, gecko_log=log, prefs=OFFLINE
+    )
     browser.start_session()
     browser.timeout.implicit = 20
     yield browser

@@ -24,6 +24,8 @@ from bimpala.viz.mazes import plot_policy
 from bimpala.viz.png import panels, png
 
 _ASSETS = Path(__file__).parent / "assets"
+_COMPARISON = r"""\w+ (?:[<>]=?|[=!]=) (?:'[^']*'|"[^"]*"|[-+]?\w+(?:[.+-]\w+)*)"""
+_CODE_OR_KIND = re.compile(rf"`([^`]*)`|({_COMPARISON}(?: (?:and|or) {_COMPARISON})*)")
 
 
 def render(contents: Contents, viewer: dict[str, Any]) -> str:
@@ -63,14 +65,17 @@ def templates(env: envs.Environment) -> Environment:
 
 
 def prose(text: object) -> Markup:
-    """A message for a terminal, as HTML.
+    """A message for a terminal, as HTML. Its code and its conditions are set apart.
 
-    >>> str(prose("pass `env`, not <b>`"))
-    'pass <code>env</code>, not &lt;b&gt;`'
+    >>> str(prose("pass `env`, not <b>, where size >= 5."))
+    'pass <code>env</code>, not &lt;b&gt;, where <code class="kind">size &gt;= 5</code>.'
     """
-    before, _, rest = str(text).partition("`")
-    code, closed, after = rest.partition("`")
-    return Markup("{}<code>{}</code>{}").format(before, code, prose(after)) if closed else escape(text)
+    pieces = _CODE_OR_KIND.split(str(text))
+    html = escape(pieces[0])
+    for code, kind, after in zip(pieces[1::3], pieces[2::3], pieces[3::3], strict=True):
+        html += Markup('<code class="kind">{}</code>').format(kind) if kind else Markup("<code>{}</code>").format(code)
+        html += after
+    return html
 
 
 def _one_line(text: str) -> Markup:
@@ -78,7 +83,7 @@ def _one_line(text: str) -> Markup:
 
 
 def _facts(text: str) -> list[str]:
-    """The facts about levels that some HTML compares with something.
+    """The facts that some HTML compares with something.
 
     >>> _facts("where size &gt;= 5 and distance == 2, or size == 3")
     ['size', 'distance']
