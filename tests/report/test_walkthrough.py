@@ -26,7 +26,7 @@ def test_every_step_leads_to_its_own_frame_and_action(small_run):
             assert np.array_equal(walk.views[view].frame, episode.frames[step])
             assert action == moves[episode.actions[step]]
 
-    answers = training_frames(small_run, agent, walk, replay=None, device=None, env=None)
+    answers = training_frames(bimpala.Run(small_run), agent, walk, replay=None, device=None, env=None)
     for i in (0, len(answers) // 2, -1):
         view, action = walk.decisions[i]
         (alone,) = dual.attribute(small_run, dual.decision(agent, walk.views[view].frame, action=action), top=3)
