@@ -42,7 +42,9 @@ def test_each_decision_has_the_circuit_of_the_action_that_was_taken():
     torch.nn.init.normal_(agent.logits.bias)
     walk = walked(agent, [1], 3)
     (episode,) = walk.episodes
-    for step, row, logits in zip(walk.steps[0].values(), episode.actions, agent(episode.frames)[0].tolist(), strict=True):
+    for step, row, logits in zip(
+        walk.steps[0].values(), episode.actions, agent(episode.frames)[0].tolist(), strict=True
+    ):
         centred = logits[row] - np.mean(logits)
         assert sum(walk.circuits[step].inflow("output").values()) == pytest.approx(centred, abs=1e-5)
 
