@@ -37,7 +37,7 @@ def draw(seed):
 
 
 class Deeper(Agent):
-    """It has one more block, and a forward pass of its own."""
+    """It has one more block, and a forward pass of its own, with another crop."""
 
     def __init__(self):
         super().__init__(channels=3, hidden=4, actions=4, crop=28, stride=4, blocks=[1, 1], readout="mean")
@@ -45,7 +45,7 @@ class Deeper(Agent):
         self.norm = nn.GroupNorm(1, 3)
 
     def forward(self, frames):
-        x = self.stem(torch.as_tensor(frames)[:, 18:46, 18:46].permute(0, 3, 1, 2).to(self.stem.weight) / 255)
+        x = self.stem(torch.as_tensor(frames)[:, 14:46, 18:50].permute(0, 3, 1, 2).to(self.stem.weight) / 255)
         hidden = self.fc(self.readout(self.stage1(self.norm(self.stage0(x)))))
         return self.logits(hidden), self.value(hidden)[:, 0]
 
@@ -82,7 +82,9 @@ def test_a_drawn_variant_is_analysed_exactly(seed, examples):
 
 
 def test_a_subclass_is_analysed_exactly(examples):
-    assert_analyses_are_exact(Deeper(), examples)
+    agent = Deeper()
+    assert_analyses_are_exact(agent, examples)
+    assert eigen.circuit(agent, examples.frames[0], nodes=1).centre("stage0.extra.gate", (0, 1)) == (23.5, 15.5)
 
 
 def test_an_action_is_no_direction_in_a_gate_that_the_heads_do_not_read_directly():

@@ -108,13 +108,14 @@ _measured: WeakKeyDictionary[Any, Geometry] = WeakKeyDictionary()
 
 
 def geometry_of(model: object) -> Geometry:
-    """Where a model's maps lie in a frame: as its `geometry` says, or else as running it shows."""
+    """Where a model's maps lie in a frame: as an `Agent` says, or for any other `forward` as running it shows."""
     from torch import nn  # importing `envs` does not load torch
 
-    if isinstance(declared := getattr(model, "geometry", None), Geometry):
-        return declared
     if not isinstance(model, nn.Module):
         return WHOLE_FRAME
+    declared = getattr(model, "geometry", None)
+    if isinstance(declared, Geometry) and type(model).forward.__module__ == "bimpala.nn.agent":
+        return declared
     if model not in _measured:
         _measured[model] = _measure(model)
     return _measured[model]
