@@ -8,9 +8,12 @@ import torch
 from lightning import Callback, Trainer
 from tasks import Button
 from torch import nn
+from training import start
 
+import bimpala
 from bimpala import InputError, dual
 from bimpala.dual.replay import rewards as taped_rewards
+from bimpala.dual.replay.history import Replayed
 from bimpala.ppo import PPO, Rollouts, collect, learn
 
 pytestmark = pytest.mark.usefixtures("cli")
@@ -77,11 +80,11 @@ def ask(trained, measure=presses, site="network", **options):
     return dual.attribute(trained.run, question, replay=True, env=Button(), frames=False, **options)[0]
 
 
-def closes(answer):
+def closes(answer, rounding=1e-5):
     size = answer.cancellation * abs(answer.attributed)
     credit = answer.table("sample", facts=False)["credit"].sum()
     named = sum(answer.sources.values())
-    return abs(named - answer.attributed) < 1e-5 * size and credit == pytest.approx(answer.sources["rewards"])
+    return abs(named - answer.attributed) < rounding * size and credit == pytest.approx(answer.sources["rewards"])
 
 
 def change_by_autograd(steps, rollouts, final):
@@ -185,6 +188,52 @@ def test_an_extra_loss_is_a_source_of_its_own():
 
     answer = ask(fit(Shy(Net(), total_steps=96)), module=Shy(Net()))
     assert closes(answer) and answer.sources["extra_loss"] < -0.01
+
+
+def test_an_interrupted_replay_gives_the_same_credit_and_facts(monkeypatch):
+    trained = fit(Fast(Net(), total_steps=128))
+    unbroken = ask(trained)
+    backward = Replayed.backward
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Replayed, "backward", lambda self, segment: backward(self, segment) if segment else 1 / 0)
+        ask(trained)
+    monkeypatch.setattr(Replayed, "backward", lambda self, segment: 1 / 0 if segment else backward(self, segment))
+    resumed = ask(trained)
+    assert resumed.sources == unbroken.sources and resumed.table("sample").equals(unbroken.table("sample"))
+
+
+def test_bfloat16_and_a_gradient_that_many_steps_share_still_add_up():
+    trained = fit(Fast(Net(), total_steps=96), trainer={"precision": "bf16-mixed"})
+    question = dual.behaviour(trained.network, FRAMES, presses, every=6)
+    assert closes(dual.attribute(trained.run, question, env=Button(), frames=False)[0], rounding=2**-8)
+
+
+@pytest.mark.slow
+def test_each_rank_has_its_own_rewards_and_facts(tmp_path):
+    sizes = ["--total_steps=192", "--data.num_envs=4", "--data.rollout_steps=8", "--data.minibatch_size=16"]
+    task = ["--config=gymnasium", "--data.env.id=tasks:Button-v0", "--held_out=null", "--spectra=null"]
+    process = start(tmp_path / "two", *task, *sizes, "--trainer.devices=2")
+    err = process.communicate(timeout=600)[1]
+    assert process.returncode == 0, err
+    question = dual.behaviour(bimpala.load(tmp_path / "two"), FRAMES, presses)
+    (answer,) = dual.attribute(tmp_path / "two", question, env=Button(), frames=False)
+    steps = answer.table("sample")
+    assert closes(answer) and len(steps) == 192 and dual.reward_terms(steps).sum(axis=1).equals(steps["reward"])
+
+
+class Once(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(torch.autograd.function.once_differentiable(lambda ctx, gradient: gradient.clone()))
+
+
+def test_a_network_that_can_be_differentiated_only_once_gets_scores_and_no_credit():
+    class Opaque(Net):
+        def forward(self, frames):
+            hidden = Once.apply(self.trunk(frames))
+            return self.logits(hidden), self.value(hidden)[:, 0]
+
+    answer = ask(fit(Fast(Opaque(), total_steps=64)))
+    assert answer.sources is None and answer.residual < 1e-2
 
 
 def edited_loss(monkeypatch, term):

@@ -106,6 +106,11 @@ def test_training_is_unchanged_and_each_sample_is_the_step_that_the_environment_
     samples = answer.table("sample")
     assert samples["action"].tolist() == actions.tolist() and samples["episode_step"].tolist() == counts.tolist()
     assert all(np.array_equal(sample.frame, seen[sample.id]) for sample in answer.supporting)
+    steps = dual.training_steps(tmp_path)[:64]
+    assert np.array_equal(steps.filter(like="obs_"), seen) and steps.equals(samples[steps.columns])
+    for found in answer.kinds(by="sample").itertuples():
+        assert samples.query(found.kind)["score"].sum() == pytest.approx(found.score)
+    assert answer.sources is None and answer.table("time")["score"].sum() == pytest.approx(answer.attributed)
     episodes = answer.table("episode")
     assert episodes["episode"].tolist() == np.flatnonzero(counts == 0).tolist()
     assert episodes["return"].tolist() == episodes["samples"].tolist() and episodes["samples"].max() == 11

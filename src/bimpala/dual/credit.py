@@ -5,7 +5,8 @@ that follow it (see `replay.rewards`), so reward rₜ has
 
     credit = rₜ · wₜ · Σᵢ (γλ)^(t−i) sᵢ,    over the steps i ≤ t of its episode and rollout.
 
-The rest of Σ sᵢAᵢ is the critic's, and −Σ sᵢ · mean is the baseline's.
+The rest of Σ sᵢAᵢ is the critic's, and −Σ sᵢ · mean is the baseline's. A subclass's extra loss has what
+the other terms leave of the scores.
 """
 
 from collections.abc import Sequence
@@ -14,16 +15,19 @@ from typing import Any
 import numpy as np
 import torch
 from jaxtyping import Bool, Float
+from torch import Tensor
 
 from bimpala.dual.core.scoring import RecordScores
 from bimpala.dual.replay.history import ReplayedStep
 from bimpala.dual.replay.rewards import Rewards
-from bimpala.dual.replay.slopes import NoCredit
+from bimpala.dual.replay.slopes import LossSlopes, NoCredit
 from bimpala.dual.replay.updates import Update
 from bimpala.dual.spool import Chunk, Spool
+from bimpala.errors import first_line
 
-SOURCES = ("rewards", "critic", "baseline", "value_loss", "entropy")
-_REWARDS, _CRITIC, _BASELINE, _VALUE_LOSS, _ENTROPY = range(len(SOURCES))
+SOURCES = ("rewards", "critic", "baseline", "value_loss", "entropy", "extra_loss")
+_REWARDS, _CRITIC, _BASELINE, _VALUE_LOSS, _ENTROPY, _EXTRA_LOSS = range(len(SOURCES))
+_ROUNDING = 0.02  # of a step's Σ|score|, which is enough for bfloat16
 
 
 class Credit:
@@ -45,10 +49,14 @@ class Credit:
         self._chunks: list[Chunk] = []
         if isinstance(rewards, Rewards):
             self._rewards = rewards
-            self._slopes = np.zeros((queries, rewards.per_iteration))  # the s of the iteration under way
+            self._has_extra_loss = rewards.experience.settings.own_loss
+            self._slopes = np.zeros((queries, rewards.experience.per_iteration))  # s, in the iteration under way
 
     def sources(self, query: int) -> dict[str, float] | None:
-        return None if self.refusal else dict(zip(SOURCES, self._sums[query].tolist(), strict=True))
+        if self.refusal:
+            return None
+        sources = dict(zip(SOURCES, self._sums[query].tolist(), strict=True))
+        return {name: part for name, part in sources.items() if name != "extra_loss" or self._has_extra_loss}
 
     def take(self, step: ReplayedStep, found: Sequence[RecordScores]) -> None:
         """`found` has the step's scores, with their graph."""
@@ -68,16 +76,21 @@ class Credit:
 
     def _split(self, step: ReplayedStep, found: Sequence[RecordScores]) -> None:
         with torch.enable_grad():
-            totals = torch.stack([each.scores.sum(dim=1) for each in found]).sum(dim=0).unbind()
-        probes = [loss.probe for loss in step.losses]
+            scores = torch.cat([each.scores for each in found], dim=1)
+            totals = scores.sum(dim=1).unbind()
         for query, total in enumerate(totals):
-            units = torch.autograd.grad(total, probes, retain_graph=True, materialize_grads=True)
-            for loss, unit in zip(step.losses, units, strict=True):
+            named = 0.0
+            for loss, unit in zip(step.losses, _units(total, step.losses), strict=True):
                 slopes, value_loss, entropy = (loss.terms * unit).sum(dim=2).cpu().double().numpy()
+                advantages = loss.batch["advantage"].cpu().numpy()
                 self._slopes[query, loss.batch["id"].cpu().numpy() % self._slopes.shape[1]] += slopes
-                self._sums[query, _BASELINE] -= slopes.sum() * float(loss.batch["advantage"].mean())
-                self._sums[query, _VALUE_LOSS] += value_loss.sum()
-                self._sums[query, _ENTROPY] += entropy.sum()
+                parts = [-slopes.sum() * advantages.mean(), value_loss.sum(), entropy.sum()]
+                self._sums[query, [_BASELINE, _VALUE_LOSS, _ENTROPY]] += parts
+                named += slopes @ advantages + sum(parts)
+            rest = float(total) - named
+            self._sums[query, _EXTRA_LOSS] += rest
+            if not self._has_extra_loss and abs(rest) > _ROUNDING * float(scores[query].abs().sum()) + 1e-12:
+                raise NoCredit("the terms of PPO's loss do not account for all of this run's gradient")
 
     def _finish(self, update: Update) -> None:
         per_reward = []
@@ -100,6 +113,16 @@ class Credit:
     def restore(self, state: dict[str, Any]) -> None:
         self._sums = state["sums"].numpy()
         self.refusal = state["refusal"]
+
+
+def _units(score: Tensor, losses: Sequence[LossSlopes]) -> Sequence[Tensor]:
+    """For each minibatch, what a unit of gradient at each of the network's outputs would have scored."""
+    try:
+        return torch.autograd.grad(score, [loss.probe for loss in losses], retain_graph=True, materialize_grads=True)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise NoCredit(f"the network cannot be differentiated twice ({first_line(error)})") from error
 
 
 def _reaching(

@@ -25,6 +25,7 @@ from bimpala.nn.sites import Wrapped, admit, lacks, part
 from bimpala.policies.contract import Reader
 
 Action = str | int
+_VERSUS = "`versus` compares two actions, so it goes with no other direction"
 
 
 def layer_output(model: nn.Module, site: str, inputs: Any, direction: Any) -> Question:
@@ -178,6 +179,7 @@ def behaviour(
     versus: Frames | tuple[Frames, Measure] | None = None,
     site: str = "network",
     label: str = "the behaviour",
+    every: int | None = None,
 ) -> Question:
     """Ask why an agent tends to do something: about the mean of a measure over many frames, as one query.
 
@@ -189,6 +191,8 @@ def behaviour(
         site: "network", which needs every layer recorded or a replay; or one layer, with the others held at their
             final weights.
         label: What to call it in the answer.
+        every: For the whole network, how many optimiser steps share one gradient of the behaviour. More is quicker,
+            and the scores still add up, but each is less exact. By default, enough to make it cost as much as training.
     """
     agent = private_copy(agent)
     terms = [Term(_batch(frames, agent), partial(measured, measure), 1)]
@@ -201,6 +205,10 @@ def behaviour(
     agent = admit(agent, terms[0].frames[:4])
     names = list(sites(agent)) if whole else [find(agent, part(agent, site)).layer.name]
     question = BehaviourMean(agent, terms, names, whole, label if whole else f"{label}, through {names[0]}")
+    if every is not None:
+        if not whole:
+            raise InputError("`every` is for the whole network: through one layer, one gradient serves all the steps")
+        question.every = integer("every", every, 1, 10**9)
     if versus is not None and not isinstance(versus, tuple) and question.tied_to_frames():
         raise InputError("this measure holds something for each of its frames: give versus=(frames, their measure)")
     return question
@@ -238,21 +246,14 @@ def eigenvalue(
         else:
             action = str(direction)
 
-    head = None
-    mix = vector
-    name = "a direction" if channel is None else f"channel {channel}"
     if action is not None:
-        name = f"action {action}" if _is_number(str(action)) else str(action)
-        head = "value" if name.strip().lower() == "value" else "logits"
-        mix = torch.ones(1).double() if head == "value" else action_weights(agent, action, centred=centred)
-    if versus is not None:
-        if head != "logits" or str(versus).strip().lower() == "value":
-            raise InputError("`versus` compares two actions, so it goes with no other direction")
-        mix = mix - action_weights(agent, versus, centred=centred)
-        if not mix.any():
-            raise InputError(f"`versus` must differ from the action, and both are {action}")
-        vector = vector - as_direction(agent, site, action=versus, centred=centred)
-        name = f"{name} minus {versus}"
+        name, head, mix = _of_head(agent, action, versus, centred)
+        if versus is not None:
+            vector = vector - as_direction(agent, site, action=versus, centred=centred)
+    elif versus is None:
+        name, head, mix = "a direction" if channel is None else f"channel {channel}", None, vector
+    else:
+        raise InputError(_VERSUS)
 
     check_length("the direction", vector)
     spectrum = decompose(agent, site, vector)
@@ -261,6 +262,22 @@ def eigenvalue(
     site = find_gate(agent, site)[0]
     labels = [f"eigenvalue {i} of {name} at {site}" for i in indices]
     return Eigenvalue(agent, site, head and part(agent, head), mix, filters, labels)
+
+
+def _of_head(agent: nn.Module, action: Action, versus: Action | None, centred: bool) -> tuple[str, str, Tensor]:
+    """What an action's direction is called, the head that it is read from, and the weights on that head's rows."""
+    name = f"action {action}" if _is_number(str(action)) else str(action)
+    if "value" in (name.strip().lower(), str(versus).strip().lower()):
+        if versus is not None:
+            raise InputError(_VERSUS)
+        return name, "value", torch.ones(1).double()
+    mix = action_weights(agent, action, centred=centred)
+    if versus is None:
+        return name, "logits", mix
+    mix = mix - action_weights(agent, versus, centred=centred)
+    if not mix.any():
+        raise InputError(f"`versus` must differ from the action, and both are {action}")
+    return f"{name} minus {versus}", "logits", mix
 
 
 def _is_number(text: str) -> bool:

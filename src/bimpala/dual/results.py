@@ -406,6 +406,7 @@ def _listing(title: str, samples: Sequence[Sample], actions: Sequence[str]) -> T
 
     def details(sample: Sample) -> dict[str, object]:
         return {
+            "attention (σ)": None if sample.attention is None else f"{sample.attention:+.1f}",
             "level": sample.level,
             "episode step": sample.step,
             "action": actions[sample.action] if actions else sample.action,
@@ -415,6 +416,6 @@ def _listing(title: str, samples: Sequence[Sample], actions: Sequence[str]) -> T
     known = [name for name, value in details(samples[0]).items() if value is not None] if samples else []
     rows = []
     for sample in samples:
-        scores = [f"{sample.id:,}", number(sample.score, "+.4g"), number(sample.attention, "+.1f")]
+        scores = [f"{sample.id:,}", number(sample.score, "+.4g")]
         rows.append([*scores, *(str(details(sample)[name]) for name in known)])
-    return Table(title, ("environment step" if actions else "sample", "score", "attention (σ)", *known), rows)
+    return Table(title, ("environment step" if actions else "sample", "score", *known), rows)

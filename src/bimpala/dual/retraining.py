@@ -10,19 +10,20 @@ agent to the original policy, and no set of samples could move it by much more t
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import pairwise, product
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from pandas import DataFrame
 
 from bimpala.display.progress import progress
-from bimpala.dual.attribution import attribute, fingerprint_of
+from bimpala.dual.answering import fingerprint_of
+from bimpala.dual.attribution import attribute
 from bimpala.dual.core.questions import Question
 from bimpala.dual.histories import open_replay
 from bimpala.dual.replay.history import Replayed
 from bimpala.dual.replay.learner import Learner, Snapshot
-from bimpala.dual.replay.updates import Update
+from bimpala.dual.replay.updates import Rollout, Update
 from bimpala.dual.results import Attribution, Verification
 from bimpala.envs import Environment
 from bimpala.envs.level_files import as_ids
@@ -30,6 +31,8 @@ from bimpala.errors import InputError, check_range
 from bimpala.ppo import PPO
 from bimpala.run import Run
 from bimpala.storage.paths import PathLike
+
+Ids = tuple[int, ...]
 
 
 def verify(
@@ -79,35 +82,40 @@ def verify(
     kept = [(a._scores.question, a._scores.query) for a in answers if a._scores]
     if kept != list(product([fingerprint_of(question)], range(len(question.labels)))):
         raise InputError("`answers` must be those of this question, in order, and have their tables")
-    chosen = []
-    predicted = []
-    for answer in answers:
-        table = answer.table("sample", facts=False)
-        top = _named_rows(table, own) if own else table.nlargest(max(1, round(share * len(table))), "score")
-        counts = {by: len(set(ids)) for by, ids in own.items()} or {"sample": len(top)}
-        attended = _most_attended(table, counts) if "attention" in table else table[:0]
-        chosen.append([_ids(top), _ids(attended)])
-        predicted.append(-float(top["score"].sum()))
-
+    drops = [_Drop.of(answer.table("sample", facts=False), own, share) for answer in answers]
+    table = answers[0].table("sample", facts=False)
     random = np.random.default_rng(seed)
-    drawn = [_ids(_drawn(table, counts, random)) for _ in range(trials)]
-    sets = list(dict.fromkeys([(), *drawn, *(each for pair in chosen for each in pair)]))
+    drawn = [_ids(_drawn(table, drops[0].counts, random)) for _ in range(trials)]
+    sets = list(dict.fromkeys([(), *drawn, *(ids for drop in drops for ids in (drop.top, drop.attended))]))
     values = dict(zip(sets, without(whole, question, sets, int(table["sample"].min())), strict=True))
-    change = {each: (value - values[()]).tolist() for each, value in values.items()}
-    return [
-        Verification(
-            label=answer.label,
-            dropped=len(best),
-            predicted=predicted[query],
-            top=change[best][query],
-            attention=change[attended][query] if attended else None,
-            random=tuple(change[each][query] for each in drawn),
-        )
-        for query, (answer, (best, attended)) in enumerate(zip(answers, chosen, strict=True))
+    changes = [
+        {ids: float((value - values[()])[query]) for ids, value in values.items()} for query in range(len(drops))
     ]
+    return [drop.checked(label, each, drawn) for drop, label, each in zip(drops, question.labels, changes, strict=True)]
 
 
-def _ids(rows: DataFrame) -> tuple[int, ...]:
+class _Drop(NamedTuple):
+    """What to drop for one query: its top samples, as many of the most attended, and how many of what that is."""
+
+    top: Ids
+    attended: Ids
+    counts: dict[str, int]
+    predicted: float
+
+    @classmethod
+    def of(cls, table: DataFrame, named: dict[str, np.ndarray], share: float) -> "_Drop":
+        top = _named_rows(table, named) if named else table.nlargest(max(1, round(share * len(table))), "score")
+        counts = {by: len(set(ids)) for by, ids in named.items()} or {"sample": len(top)}
+        attended = _most_attended(table, counts) if "attention" in table else table[:0]
+        return cls(_ids(top), _ids(attended), counts, -float(top["score"].sum()))
+
+    def checked(self, label: str, change: dict[Ids, float], drawn: list[Ids]) -> Verification:
+        attention = change[self.attended] if self.attended else None
+        random = tuple(change[ids] for ids in drawn)
+        return Verification(label, len(self.top), self.predicted, change[self.top], attention, random)
+
+
+def _ids(rows: DataFrame) -> Ids:
     return tuple(sorted(rows["sample"].tolist()))
 
 
@@ -162,7 +170,7 @@ def without(history: Replayed, question: Question, sets: Sequence[Sequence[int]]
         return [question.measure(learner.network.state_dict()) for learner in learners]
 
 
-def _anchored(update: Update, own: list[torch.Tensor], intact: list[torch.Tensor]) -> list[Any]:
+def _anchored(update: Update, own: list[torch.Tensor], intact: list[torch.Tensor]) -> list[Rollout]:
     """The rollouts, with their old log-probabilities moved as far as this learner's policy is from the intact one."""
     each = zip(update.rollouts, own, intact, strict=True)
     return [r._replace(samples=r.samples | {"log_prob": r.samples["log_prob"] + (a - b)}) for r, a, b in each]

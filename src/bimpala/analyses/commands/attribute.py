@@ -15,7 +15,8 @@ from bimpala.analyses.answers import DRAWN_QUERIES, Attributions
 from bimpala.analyses.asking import Asked, Reading
 from bimpala.analyses.behaviours import Testing, reach_of
 from bimpala.analyses.subject import Device, Subject
-from bimpala.dual.attribution import MOST_STEPS_DESCRIBED, fingerprint_of
+from bimpala.dual.answering import fingerprint_of
+from bimpala.dual.attribution import MOST_STEPS_DESCRIBED
 from bimpala.dual.histories import open_replay
 from bimpala.dual.kinds import Facts, with_facts
 from bimpala.dual.results import Carrier

@@ -30,7 +30,12 @@ class BehaviourMean(PathQuestion):
     """Σ sign · mean(measure), as a function of one layer's weights or of all.
 
     With one layer, the rest of the network is held at its final weights, and one gradient serves every step.
+
+    Attributes:
+        every: How many optimiser steps share a gradient, if that is not left to `stride`.
     """
+
+    every: int | None = None
 
     def __init__(self, agent: nn.Module, terms: Sequence[Term], names: Sequence[str], whole: bool, label: str) -> None:
         super().__init__(agent, names, [label])
@@ -70,7 +75,7 @@ class BehaviourMean(PathQuestion):
 
     def stride(self, samples: int) -> int:
         # Two gradients serve a line, so they cost as much as training on its steps did.
-        return math.ceil(2 * sum(len(term.frames) for term in self.terms) / samples)
+        return self.every or math.ceil(2 * sum(len(term.frames) for term in self.terms) / samples)
 
     def value(self, weights: Weights) -> Values:
         self._load(weights)
@@ -88,7 +93,8 @@ class BehaviourMean(PathQuestion):
             self._network.load_state_dict(self.state)
 
     def identity(self) -> list[Tensor]:
-        return [*(term.frames for term in self.terms), *self._final.gradient.values()]
+        every = [torch.tensor(self.every)] if self.every else []
+        return [*(term.frames for term in self.terms), *self._final.gradient.values(), *every]
 
     def point(self, weights: Weights) -> Point:
         self._load(weights)

@@ -21,7 +21,7 @@ from bimpala.dual.core.layers import Weights
 from bimpala.dual.core.questions import Question, Values
 
 _TOLERANCE = 6e-3  # of the whole change, for questions that refine their gradients
-_RUNNING = ("kept", "decay", "unattributed", "causes")
+_RUNNING = ("carry", "kept", "decay", "unattributed", "causes")
 _MAP_SIDE = 16  # where a score fell is kept on a grid of at most this side
 
 
@@ -61,12 +61,7 @@ class Scorer:
         self._rows: Tensor | slice = slice(None)  # of each parameter: the only ones that are followed
         self._outputs: Tensor | None = None  # the same, in the errors of a layer whose parts are stacked
         if question.fixed:
-            if (rows := question.rows()) is not None:
-                self._rows = rows
-                width = len(next(iter(question.weights.values())))
-                self._outputs = torch.cat([rows + i * width for i in range(len(question.layers[0].parts))]).to(device)
-            gradients = self._mean_gradient(first, last, self._tolerance / 10)
-            self._fixed = self._moved({name: gradient[:, self._rows] for name, gradient in gradients.items()})
+            self._fix_gradient(first, last)
         count = len(question.labels)
         self.carry = {k: torch.zeros(count, *w[self._rows].shape, device=device) for k, w in question.weights.items()}
         self.kept = dict.fromkeys(question.weights, 1.0)  # how much of this step's change the later decay leaves
@@ -76,6 +71,16 @@ class Scorer:
         self.keys = None if question.keys is None else question.keys.flatten(1).float().to(device)
         self._line: Weights = {}  # the gradient that the steps now taken share
         self._line_start = math.inf  # the first of those steps
+
+    def _fix_gradient(self, first: Weights, last: Weights) -> None:
+        """One gradient serves every step, and only the rows in which it is not zero are followed."""
+        question = self.question
+        if (rows := question.rows()) is not None:
+            width = len(next(iter(question.weights.values())))
+            self._rows = rows
+            self._outputs = torch.cat([rows + i * width for i in range(len(question.layers[0].parts))]).to(self.device)
+        gradients = self._mean_gradient(first, last, self._tolerance / 10)
+        self._fixed = self._moved({name: gradient[:, self._rows] for name, gradient in gradients.items()})
 
     def take(self, step: Step) -> Iterator[RecordScores]:
         gradients = self._fixed or self._along_step(step)
@@ -129,14 +134,10 @@ class Scorer:
         return base
 
     def state(self) -> dict[str, Any]:
-        whole = {name: torch.zeros(len(self.decay), *w.shape) for name, w in self.first.items()}
-        for name, carry in self.carry.items():
-            whole[name][:, self._rows] = carry.cpu()
-        return {"carry": whole, **{name: getattr(self, name) for name in _RUNNING}}
+        return {name: getattr(self, name) for name in _RUNNING}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.carry = self._moved({name: whole[:, self._rows] for name, whole in state["carry"].items()})
-        vars(self).update({name: state[name] for name in _RUNNING if name in state})
+        vars(self).update(state, carry=self._moved(state["carry"]))
 
     def _along_step(self, step: Step) -> Weights:
         """The mean gradient over the line of steps that this one is on. Lines join, whatever the batches' sizes."""

@@ -152,7 +152,9 @@ class Experience:
         cell = ids + (iteration - rollout) * self._per_rollout  # in one rank's pieces, laid end to end
         starts = np.array([piece.first for piece in self.pieces])
         groups = (np.searchsorted(starts, iteration, side="right") - iteration) * self.ranks + rollout
-        names = ("level", "episode_step", "action", "checksum", "advantage", *["reward"] * rewards)
+        names = ["level", "episode_step", "action", "checksum", "advantage"]
+        if rewards:
+            names.append("reward")
         columns = {name: np.zeros(len(ids), float if name in ("advantage", "reward") else np.int64) for name in names}
         for group in np.flatnonzero(np.bincount(groups)):
             chosen = np.flatnonzero(groups == group)
@@ -167,7 +169,7 @@ class Experience:
         """Play the sample's level again, with the actions that were taken, and check the frame that this gives."""
         if self.env is None:
             raise InputError("this run has an environment of its own: in Python, pass it as `env` to see frames")
-        about = {name: int(column[0]) for name, column in self.describe(np.array([sample])).items()}
+        about, actions = self._episode_before(sample)
         if getattr(self.env, "vary_start", False):
             return self._frame_from_snapshot(self.env, sample, about["checksum"])
         game = self.env.make_level(about["level"])
@@ -175,8 +177,8 @@ class Experience:
             # Dodgeball throws in the direction of the last move, even if an earlier episode made it.
             game.step(self._last_move(about["episode"]))
             game.reset()
-        for action in self.describe(self._earlier(sample, np.arange(about["episode_step"], 0, -1)))["action"]:
-            game.step(int(action))
+        for action in actions:
+            game.step(action)
         self.check_frames([zlib.crc32(game.frame.tobytes())], [about["checksum"]])
         return game.frame.copy()
 
@@ -184,14 +186,19 @@ class Experience:
         """What to draw for a sample's frame."""
         if self.env is None or is_image(frame):
             return frame
+        about, actions = self._episode_before(sample)
+        return shown(self.env, about["level"], actions, {len(actions): frame})[0]
+
+    def _episode_before(self, sample: int) -> tuple[dict[str, int], list[int]]:
+        """What is known of a sample, and the actions of its episode that led to it."""
         about = {name: int(column[0]) for name, column in self.describe(np.array([sample])).items()}
-        actions = self.describe(self._earlier(sample, np.arange(about["episode_step"], 0, -1)))["action"]
-        return shown(self.env, about["level"], actions.tolist(), {about["episode_step"]: frame})[0]
+        earlier = self._earlier(sample, np.arange(about["episode_step"], 0, -1))
+        return about, self.describe(earlier)["action"].tolist()
 
     def _frame_from_snapshot(self, env: Environment, sample: int, checksum: int) -> Frame:
         """Slower, for a level that does not always begin alike."""
-        iteration, within = divmod(sample, self.per_iteration)
-        rank, (step, number) = within // self._per_rollout, divmod(within % self._per_rollout, self.games)
+        iteration, rank = divmod(sample // self._per_rollout, self.ranks)
+        step, number = divmod(sample % self._per_rollout, self.games)
         start = max(i for i in self.snapshots if i <= iteration)
         game = env.make(0)
         state = self.snapshot(start, rank, [name := f"games/{number}"])[0][name]

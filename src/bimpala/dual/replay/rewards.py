@@ -21,8 +21,7 @@ class Rewards:
     """The rewards of a run. It raises `NoCredit` if they are not known."""
 
     def __init__(self, experience: Experience) -> None:
-        self._experience = experience
-        self.per_iteration = experience.per_iteration
+        self.experience = experience
         settings = experience.run.settings if experience.run.config_file.exists() else {}
         if missing := [name for name in _SETTINGS if name not in settings]:
             raise NoCredit(f"the run's config does not give {missing[0]}")
@@ -54,10 +53,10 @@ class Rewards:
 
     @cached_property
     def _deviations(self) -> list[Float[np.ndarray, "iteration step"]]:
-        return [self._deviations_of(rank) for rank in range(self._experience.ranks)]
+        return [self._deviations_of(rank) for rank in range(self.experience.ranks)]
 
     def _deviations_of(self, rank: int) -> Float[np.ndarray, "iteration step"]:
-        experience = self._experience
+        experience = self.experience
         scale = RewardScale(self.gamma, np.zeros(experience.games))
         going_on = np.zeros(experience.games, bool)
         deviations = np.empty((experience.pieces[-1].last, experience.steps))

@@ -56,19 +56,7 @@ class Tape(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._folder = run_of(trainer).tape(trainer.global_rank)
         self._first = self._module.progress.iteration
-        snapshots, pieces = listing(self._folder)
-        if snapshots and self._first == 0:
-            raise InputError(f"{self._folder} already holds a tape: give the trainer another default_root_dir")
-        self._run = weights = fingerprint(self._module.network.state_dict())
-        if snapshots:  # resumed: drop what is about to be trained again
-            first = self._folder / snapshot_file(snapshots[0])
-            self._run = read_tensors(first, "tape snapshot", FORMAT, [])[1]["run"]
-            for piece in (piece for piece in pieces if piece.last == self._first):
-                if read_tensors(self._folder / piece.file, "tape piece", FORMAT, [])[1]["weights"] != weights:
-                    raise InputError(f"the tape in {self._folder} does not lead to these weights")
-            stale = [snapshot_file(i) for i in snapshots if i > self._first]
-            for name in stale + [piece.file for piece in pieces if piece.last > self._first]:
-                (self._folder / name).unlink()
+        self._run = self._join_tape()
         self._iterations: list[dict[str, np.ndarray]] = []
         self._plan: list[PlannedStep] = []
         self._batch = self._taken = 0
@@ -78,6 +66,26 @@ class Tape(Callback):
         self._clock = time.monotonic()
         self._thread = background("tape", pl_module.device)
         self._snapshot(trainer)  # also on a resume, which may be on other hardware
+
+    def _join_tape(self) -> str:
+        """The name of the run. On a resume, what is about to be trained again is dropped."""
+        snapshots, pieces = listing(self._folder)
+        weights = fingerprint(self._module.network.state_dict())
+        if not snapshots:
+            return weights
+        if self._first == 0:
+            raise InputError(f"{self._folder} already holds a tape: give the trainer another default_root_dir")
+        ends = [self._header(piece.file)["weights"] for piece in pieces if piece.last == self._first]
+        if ends and ends[0] != weights:
+            raise InputError(f"the tape in {self._folder} does not lead to these weights")
+        run = self._header(snapshot_file(snapshots[0]))["run"]
+        stale = [snapshot_file(i) for i in snapshots if i > self._first]
+        for name in stale + [piece.file for piece in pieces if piece.last > self._first]:
+            (self._folder / name).unlink()
+        return run
+
+    def _header(self, name: str) -> dict[str, Any]:
+        return read_tensors(self._folder / name, "file of the tape", FORMAT, [])[1]
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._batch = batch_idx
@@ -140,10 +148,13 @@ class Tape(Callback):
         if not iterations:
             return
         piece = Piece(self._first, self._first + len(iterations))
-        self._first, self._iterations, self._plan = piece.last, [], []
+        self._first = piece.last
+        self._iterations = []
+        self._plan = []
         weights = fingerprint(self._module.network.state_dict())
         header = {"format": FORMAT, "run": self._run, "step": trainer.global_step, "weights": weights}
-        header["seconds"], self._clock = time.monotonic() - self._clock, time.monotonic()
+        header["seconds"] = time.monotonic() - self._clock
+        self._clock = time.monotonic()
 
         def write() -> None:
             tensors = {name: torch.from_numpy(np.stack([each[name] for each in iterations])) for name in iterations[0]}
