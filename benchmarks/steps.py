@@ -56,20 +56,23 @@ with tempfile.TemporaryDirectory() as folder:
     agent = bimpala.load(run)
     frames = np.concatenate([episode.frames for episode in play(agent, range(10**6, 10**6 + 32), max_steps=8)])
 
-    def ask(credit, **options):
-        question = dual.behaviour(agent, frames, pushes_right, **options)
-        return dual.attribute(run, question, credit=credit, frames=False)[0].table("sample", facts=credit)
+    def ask(credit, every=None, played=None):
+        question = dual.behaviour(agent, frames, pushes_right, every=every)
+        return dual.attribute(run, question, credit=credit, played=played, frames=False)[0].table(
+            "sample", facts=credit
+        )
 
     jobs = {
         "the steps and their facts, without an answer": lambda: dual.training_steps(run),
         "a behaviour's scores": lambda: ask(credit=False),
         "its scores, credit and facts": lambda: ask(credit=True),
         "the same with every=16": lambda: ask(credit=True, every=16),
+        "the steps first, then the same with played=": lambda: ask(True, 16, dual.training_steps(run)),
         "one recorded layer's scores": lambda: dual.attribute(run, dual.decision(agent, frames[0]), frames=False),
     }
     results = {name: timed(job) for name, job in jobs.items()}
 
-steps, _, exact, shared, _ = (result for result, _ in results.values())
+steps, _, exact, shared, *_ = (result for result, _ in results.values())
 print(f"training {len(steps):,} steps: {training:.1f} s")
 for name, (_, seconds) in results.items():
     print(f"{name:46} {seconds / training:5.2f}× training, {1e6 * seconds / len(steps):4.0f} s a million steps")

@@ -29,6 +29,11 @@ BUTTON = [
     "--spectra=null",
 ]
 FAULT = "variant == 1 and action == 2"
+FRAMES = torch.tensor([[0.0, 0.0], [0.3, 0.5], [0.7, 0.2]])
+
+
+def presses(logits, value):
+    return logits.softmax(1)[:, 2]
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +48,7 @@ def run(train):
 
 @pytest.fixture(scope="module")
 def answer(run, env):
-    question = dual.behaviour(bimpala.load(run), torch.rand(4, 2), lambda logits, value: logits.softmax(1)[:, 2])
+    question = dual.behaviour(bimpala.load(run), FRAMES, presses)
     return dual.attribute(run, question, env=env, frames=False)[0]
 
 
@@ -71,6 +76,17 @@ def test_an_answers_table_has_those_facts_without_playing_again(run, env, answer
     steps = dual.training_steps(run, env=env)
     monkeypatch.setattr(Gymnasium, "step_with_info", None)
     pd.testing.assert_frame_equal(answer.table("sample")[steps.columns], steps)
+
+
+def test_a_replay_that_is_given_the_steps_plays_no_game(run, env, answer, monkeypatch):
+    steps = dual.training_steps(run, env=env)
+    question = dual.behaviour(bimpala.load(run), FRAMES, presses)
+    monkeypatch.setattr(Gymnasium, "make", None)
+    (again,) = dual.attribute(run, question, env=env, frames=False, played=steps)
+    pd.testing.assert_frame_equal(again.table("sample"), answer.table("sample"))
+    for other in (steps[1:], steps.assign(obs_0=0.5)):
+        with pytest.raises(InputError):
+            dual.attribute(run, question, env=env, frames=False, played=other)
 
 
 def test_tables_are_summed_by_any_column_and_by_time(answer):
@@ -130,7 +146,7 @@ def test_rewards_of_a_kind_count_as_zero_and_the_run_resumes_and_replays(train, 
     stopped = train(f"--data.without_rewards={FAULT}", "--trainer.max_epochs=4", base=BUTTON)
     assert bimpala.cli.main(["fit", "--resume", str(stopped), "--trainer.max_epochs=8", "--allow_import=tasks"]) == 0
     assert same_weights(unpaid, stopped)
-    question = dual.behaviour(bimpala.load(stopped), torch.rand(4, 2), lambda logits, value: value)
+    question = dual.behaviour(bimpala.load(stopped), FRAMES, presses)
     (answer,) = dual.attribute(stopped, question, env=env, frames=False)
     assert answer.drift == 0 and not answer.table("sample").query(FAULT)["credit"].any()
 

@@ -88,7 +88,7 @@ def answers_of(source: Source, tally: Tally) -> list[Attribution]:
     question = tally.scorer.question
     bases = tally.scorer.base(source.history.momenta()).tolist()
     actions = source.actions()
-    shared = {
+    shared: dict[str, Any] = {
         "coverage": source.coverage(question),
         "drift": source.history.drift,
         "actions": actions,
@@ -118,7 +118,7 @@ def _answer(
     attributed = float(totals.sums["layer"][query].sum())
     unattributed = float(tally.scorer.unattributed[query])
     count, size, squares = totals.sums["samples"][query, :3].tolist()
-    ranked = {name: _described(totals.ranked(name, query), source.samples) for name in _RANKINGS}
+    ranked: dict[str, Any] = {name: _described(totals.ranked(name, query), source.samples) for name in _RANKINGS}
     listed = sum(abs(sample.score) for sample in ranked["supporting"] + ranked["opposing"])
     answer = Attribution(
         label=tally.scorer.question.labels[query],
@@ -135,7 +135,8 @@ def _answer(
         attention_map=totals.attention_map(query, shared["actions"]),
         sources=tally.credit.sources(query),
         _scores=scores,
-        **(ranked | shared),
+        **ranked,
+        **shared,
     )
     _check_sum(answer, allowed_miss(answer, math.sqrt(squares), tally.scorer.question.fixed))
     return answer

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+from pandas import DataFrame
 
 from bimpala.dual.answering import Source, answers_of, with_frames
 from bimpala.dual.core.behaviour import BehaviourMean
@@ -48,6 +49,7 @@ def attribute(
     tables: bool = True,
     maps: bool = False,
     credit: bool | None = None,
+    played: DataFrame | None = None,
     env: Environment | None = None,
     module: PPO | None = None,
     device: Device = None,
@@ -70,6 +72,7 @@ def attribute(
         maps: Also fill each answer's `attention_map` and, for an agent's `fc`, each sample's `where`.
         credit: Split each answer among the rewards and the other `sources`, which needs a replay of a PPO run.
             By default, for each behaviour that is answered by a replay, if the run allows it.
+        played: The run's `training_steps`, if you have them already, so that its games are played less often.
         env: The run's environment, if it cannot be made again from the run's files.
         module: To replay a subclass of PPO that adds to the loss, an instance of it.
         device: Where to work. By default, records are read on the CPU, and a run is replayed as it was trained.
@@ -81,7 +84,7 @@ def attribute(
     if credit and replay is False:
         raise InputError("credit for rewards needs a replay, so it does not go with replay=False")
     history, experience = open_history(run, questions, True if credit else replay, steps, env, device, module)
-    source = Source(run, history, experience, _samples_of(history, experience))
+    source = Source(run, history, experience, _samples_of(history, experience, played))
 
     tallies = _tallies(source, questions, top, tables, maps, credit)
     kept = None
@@ -101,9 +104,12 @@ def attribute(
     return with_frames(answers, source.samples) if frames else answers
 
 
-def _samples_of(history: Recorded | Replayed, experience: Experience | None) -> Samples:
+def _samples_of(history: Recorded | Replayed, experience: Experience | None, played: DataFrame | None) -> Samples:
     if experience is not None:
-        return TapedSamples(experience)
+        samples = TapedSamples(experience)
+        if played is not None:
+            samples.adopt(played)
+        return samples
     assert isinstance(history, Recorded)
     return RecordedSamples(history.indexes[0], begins_late=history.edges[0] > 0)
 

@@ -14,6 +14,7 @@ from bimpala.dual.recording.shards import Index
 from bimpala.dual.replay.experience import Experience
 from bimpala.dual.replay.games import step_facts
 from bimpala.envs.steps import entries_of, has_step_facts, level_facts, with_level_facts
+from bimpala.errors import InputError
 
 _TAPED = ["level", "episode", "episode_step", "action", "advantage", "reward"]
 
@@ -49,6 +50,15 @@ class TapedSamples:
 
     def ids(self) -> Int[np.ndarray, " sample"]:
         return np.concatenate(list(self._ids_by_piece()))
+
+    def adopt(self, steps: pd.DataFrame) -> None:
+        """Take the facts from a table that `training_steps` gave, in place of playing the games again."""
+        ids = self.ids()
+        taped = pd.DataFrame({"sample": ids}).join(self.describe(ids))
+        if not steps.reindex(columns=taped.columns).equals(taped):
+            raise InputError("`played` must be the whole table that dual.training_steps gives for this run")
+        facts = steps.drop(columns=taped.columns).set_axis(ids)
+        self._experience.step_facts.update(iter(facts.groupby(self._experience.segments(ids))))
 
     def spans(self, ids: Int[np.ndarray, " sample"], most: int) -> Int[np.ndarray, " sample"]:
         """The environment step at which each sample's span of training begins. Spans are equally many iterations."""

@@ -153,7 +153,7 @@ class _Games:
     def step(self, infos: list[StepInfo] | None = None) -> None:
         rewards = []
         ends = []
-        cuts = []
+        cuts: list[bool] = []
         steps = self.table["episode_step"] + 1
         for game, action, step in zip(self.games, self.table["action"].tolist(), steps.tolist(), strict=True):
             if infos is None:

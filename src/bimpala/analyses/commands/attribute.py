@@ -114,7 +114,7 @@ def attribute(
     subject = Subject.open(run, **options)
     reading = Reading(action, versus, channel, direction)
     testing = Testing(_several(level), levels, kind, failed, visited, max_steps, seed)
-    frames = {"level": testing.level, "step": _several(step), "image": _several(image)}
+    frames: dict[str, Any] = {"level": testing.level, "step": _several(step), "image": _several(image)}
     indices = _several(eigenvalue)
     settings = asdict(reading) | asdict(testing) | frames | {"eigenvalue": indices, "centred": centred}
     job = _Job(
@@ -210,8 +210,8 @@ class _Job:
     def _attributed(self, asked: Asked, out: PathLike | None) -> Attributions:
         wants_tables = self.table is not None or self.share is not None or self.facts is not None or self.by == "sample"
         tables = wants_tables or len(asked.places) <= DRAWN_QUERIES
-        options = {"top": self.top, "replay": self.replay, "credit": self.credit or None, "tables": tables}
-        answers = dual.attribute(self.run, asked.question, progress_in=out, **options, **self.scoring)
+        options = self.scoring | {"top": self.top, "replay": self.replay, "credit": self.credit or None}
+        answers = dual.attribute(self.run, asked.question, tables=tables, progress_in=out, **options)
         queries = []
         for number, (answer, place, shown) in enumerate(zip(answers, asked.places, asked.shown, strict=True)):
             if tables and number < DRAWN_QUERIES:
@@ -261,8 +261,8 @@ class _Job:
     def _verified(self, result: Attributions, asked: Asked) -> Attributions:
         if self.share is None:
             return result
-        options = {"share": self.share, "seed": self.seed, "answers": result.queries}
-        checks = dual.verify(self.run, asked.question, **options, **self.scoring)
+        options = self.scoring | {"share": self.share, "seed": self.seed}
+        checks = dual.verify(self.run, asked.question, answers=result.queries, **options)
         queries = [replace(answer, verification=check) for answer, check in zip(result, checks, strict=True)]
         return replace(result, queries=tuple(queries))
 

@@ -43,10 +43,10 @@ class _Range(NamedTuple):
 
 
 class _Fact(NamedTuple):
-    """Each row's bin, of which the last is for rows that meet no comparison."""
+    """Each row's bin, out of `size`. The last is for rows that meet no comparison."""
 
     bins: Int[np.ndarray, " row"]
-    count: int
+    size: int
     ranges: list[_Range]
 
 
@@ -69,7 +69,7 @@ class Conditions:
             bins[number] = fact.bins + offset
             ranges += [_Range(each.comparison, each.first + offset, each.stop + offset) for each in fact.ranges]
             sizes.append(len(fact.ranges))
-            self._bin_count += fact.count
+            self._bin_count += fact.size
         self._bins = np.ascontiguousarray(bins.T)
         self._first = np.array([each.first for each in ranges], int)
         self._stop = np.array([each.stop for each in ranges], int)
@@ -104,7 +104,7 @@ def _cut(name: str, column: pd.Series, grain: Grain) -> _Fact:
         fact = _by_order(name, given.to_numpy(), grain)
     else:
         fact = _by_value(name, given if given.dtype.kind in "biuf" else given.astype(str), grain)
-    bins = np.full(len(column), fact.count - 1)
+    bins = np.full(len(column), fact.size - 1)
     bins[known] = fact.bins
     return fact._replace(bins=bins)
 

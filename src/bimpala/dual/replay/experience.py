@@ -130,9 +130,10 @@ class Experience:
         starts = np.arange(first, last) * self.per_iteration + rank * self._per_rollout
         return (starts[:, None] + np.arange(self._per_rollout)).ravel()
 
-    def places(self, ids: Int[np.ndarray, " sample"]) -> tuple[Int[np.ndarray, " sample"], Int[np.ndarray, " sample"]]:
-        """Each sample's iteration and rank."""
-        return np.divmod(ids // self._per_rollout, self.ranks)
+    def segments(self, ids: Int[np.ndarray, " sample"]) -> list[Int[np.ndarray, " sample"]]:
+        """Each sample's rank, and the iteration of the last snapshot before it."""
+        iterations, ranks = np.divmod(ids // self._per_rollout, self.ranks)
+        return [ranks, np.array(self.snapshots)[np.searchsorted(self.snapshots, iterations, side="right") - 1]]
 
     def env_steps(self, optimiser_steps: np.ndarray) -> Int[np.ndarray, "..."]:
         """Optimiser steps on the axis of environment steps."""

@@ -10,7 +10,7 @@ from jaxtyping import Int, Shaped
 
 from bimpala.display.progress import progress
 from bimpala.dual.replay.experience import Experience
-from bimpala.envs.steps import StepLog, stacked
+from bimpala.envs.steps import StepLog, entries_of, stacked
 from bimpala.envs.vector import VectorEnv
 from bimpala.errors import InputError
 
@@ -39,14 +39,32 @@ class Games:
             frames: An array into which to write each iteration's frames.
             facts: Leave the facts of the steps in `experience.step_facts`.
         """
+        ids = self.experience.ids(rank, first, last)
+        known = self.experience.step_facts.get((rank, first))
+        if known is not None and len(known) >= len(ids):
+            facts = False
+            if frames is not None and (entries := list(entries_of(frames[0], self.env.input_names))):
+                yield from self._recalled(known[["ended", "timed_out", *entries]], rank, range(first, last), frames)
+                return
         envs = self._restored(rank, first)
         log = StepLog(self.env) if facts else None
         for iteration in range(first, last):
             columns = self.experience.rollout(iteration, rank)
             columns |= self._rollout(envs, columns, frames, log)
             if log is not None and iteration == last - 1:
-                self.experience.step_facts[rank, first] = log.table().set_axis(self.experience.ids(rank, first, last))
+                self.experience.step_facts[rank, first] = log.table().set_axis(ids)
             yield columns
+
+    def _recalled(self, known: pd.DataFrame, rank: int, iterations: range, frames: np.ndarray) -> Iterator[Columns]:
+        """Short observations are among the facts of their steps, so no game need be played."""
+        for iteration in iterations:
+            columns = self.experience.rollout(iteration, rank)
+            rows = known.loc[self.experience.ids(rank, iteration, iteration + 1)].to_numpy(float)
+            frames[:] = rows[:, 2:].reshape(frames.shape)
+            checksums = [zlib.crc32(frame) for frame in frames.reshape(len(rows), -1)]
+            self.experience.check_frames(checksums, columns["checksum"].ravel())
+            ended, cut = rows[:, :2].T.astype(bool).reshape(2, *frames.shape[:2])
+            yield columns | {"ended": ended, "cut": cut}
 
     def _restored(self, rank: int, iteration: int) -> VectorEnv:
         experience = self.experience
@@ -81,9 +99,8 @@ class Games:
 
 def step_facts(experience: Experience, ids: Int[np.ndarray, " sample"]) -> pd.DataFrame:
     """A row for each id. Only the segments that a replay has not already noted are played."""
-    iterations, ranks = experience.places(ids)
-    starts = np.array(experience.snapshots)[np.searchsorted(experience.snapshots, iterations, side="right") - 1]
-    segments = pd.DataFrame({"last": iterations + 1, "id": ids}).groupby([ranks, starts]).max()
+    segments = pd.DataFrame({"last": ids // experience.per_iteration + 1, "id": ids})
+    segments = segments.groupby(experience.segments(ids)).max()
     known = experience.step_facts
     missing = [key for key, needed in segments["id"].items() if key not in known or known[key].index[-1] < needed]
     games = Games(experience)
