@@ -94,6 +94,8 @@ def test_explain_plays_as_long_as_the_runs_own_tests(small_run):
     (run / "config.yaml").write_text(yaml.safe_dump(config))
     found = analyses.explain(run, cell=(7, 7), pairs=20, site="fc", levels=2, remove=1)
     assert found.result.max_steps == 2
+    pairs = Concept(cell=(7, 7)).contrasts(bimpala.Run(run).env, pairs=4)
+    assert bimpala.probes.explain(bimpala.load(run), found.result.fitted, pairs, k=1).max_steps == 2
     assert analyses.load(found.folder).result == found.result
 
 

@@ -57,12 +57,12 @@ def removal(
         k: How many eigenfilters to remove.
         by: Their ranking: contribution or importance.
         label: For a probe of classes, the class whose output is measured.
-        max_steps: Steps allowed in each maze. By default, the game's timeout.
+        max_steps: Steps allowed in each maze. By default as in the run's own tests, or the game's timeout.
         seed: For the actions and the random controls.
     """
     _check(agent, probe, pairs)
     removed = _Removal(agent, decomposition, top_terms(decomposition, k, by))
-    max_steps = scenes.step_limit(pairs[0][0], max_steps)
+    max_steps = scenes.step_limit(agent, pairs[0][0], max_steps)
     random = np.random.default_rng(seed)
     gaps = []
     distances = []
@@ -181,14 +181,14 @@ def steering(
         pairs: Other such mazes, in which they are tested.
         label: For a probe of classes, the class whose weights to use.
         strength: A factor on the vectors.
-        max_steps: Steps allowed in each maze. By default, the game's timeout.
+        max_steps: Steps allowed in each maze. By default as in the run's own tests, or the game's timeout.
         seed: For the actions and the random control.
     """
     _check(agent, probe, pairs)
     check_range("strength", strength, -MAX_STRENGTH, MAX_STRENGTH)
     if not reference or not can_steer([*reference, *pairs]):
         raise InputError("steering needs pairs of mazes with a cheese and without")
-    limit = scenes.step_limit(pairs[0][0], max_steps)
+    limit = scenes.step_limit(agent, pairs[0][0], max_steps)
     site = probe.site
     weight = probe.linear_map(label)[0]
     random = np.random.default_rng(seed)

@@ -188,14 +188,14 @@ def explain(
         label: For a probe of classes, the class to explain.
         patch_sites: Sites to patch whole; by default the gate before the probe.
         strength: A factor on the steering vectors, by default 1. Only pairs that differ in having a cheese are steered.
-        max_steps: Steps allowed in each maze. By default, the game's timeout.
+        max_steps: Steps allowed in each maze. By default as in the run's own tests, or the game's timeout.
         seed: For the actions and the random controls.
     """
     if len(pairs) < 2 * causal.MIN_PAIRS:
         raise InputError(f"ranking and testing need {2 * causal.MIN_PAIRS} pairs of mazes or more, not {len(pairs)}")
     steered = causal.can_steer(pairs)
     check_settings(agent, steered=steered, k=k, by=by, patch_sites=patch_sites, strength=strength)
-    max_steps = scenes.step_limit(pairs[0][0], max_steps)
+    max_steps = scenes.step_limit(agent, pairs[0][0], max_steps)
     reference, tested = pairs[: len(pairs) // 2], pairs[len(pairs) // 2 :]
     present, absent = (render(mazes) for mazes in zip(*reference, strict=True))
     found = decompose_probe(agent, probe, present, absent, label=label)
@@ -208,34 +208,46 @@ def explain(
         strength = 1.0 if strength is None else strength
         effects += causal.steering(agent, probe, reference, tested, strength=strength, **playing)
 
-    top = found.top(_LISTED, by=by)
-    cell = probe.source.get("cell")
     return Explanation(
-        concept=probe.source.get("concept"),
-        cell=cell and tuple(cell),
         label=label,
-        site=probe.site,
-        probe=probe.scores | {"ridge": probe.ridge, "seed": probe.source.get("seed")},
-        gate=found.gate,
-        singular_values=found.singular_values.tolist(),
-        explained_variance=found.explained_variance.tolist(),
-        components_for_90=found.components_for_90,
-        gap=found.gap,
-        skip_share=found.skip_share,
-        residual=found.residual,
-        spectra=found.spectra.values.tolist(),
-        eigenfilters=_listing(found, "contribution"),
-        eigenfilters_by_importance=_listing(found, "importance"),
-        overlap=eigen.overlap(top, top).tolist(),
         rank_by=by,
         levels=len(tested),
         max_steps=max_steps,
         interventions=effects,
-        fitted=probe,
-        decomposition=found,
         channel_values=eigen.decompose(agent, found.gate, torch.eye(found.channels.shape[1])).values,
         illustration=_illustration(agent, found, tested[0], k, by),
+        **_of_probe(probe),
+        **_of_decomposition(found, by),
     )
+
+
+def _of_probe(probe: Probe) -> dict[str, Any]:
+    cell = probe.source.get("cell")
+    return {
+        "fitted": probe,
+        "concept": probe.source.get("concept"),
+        "cell": cell and tuple(cell),
+        "site": probe.site,
+        "probe": probe.scores | {"ridge": probe.ridge, "seed": probe.source.get("seed")},
+    }
+
+
+def _of_decomposition(found: Decomposition, by: str) -> dict[str, Any]:
+    top = found.top(_LISTED, by=by)
+    return {
+        "decomposition": found,
+        "gate": found.gate,
+        "singular_values": found.singular_values.tolist(),
+        "explained_variance": found.explained_variance.tolist(),
+        "components_for_90": found.components_for_90,
+        "gap": found.gap,
+        "skip_share": found.skip_share,
+        "residual": found.residual,
+        "spectra": found.spectra.values.tolist(),
+        "eigenfilters": _listing(found, "contribution"),
+        "eigenfilters_by_importance": _listing(found, "importance"),
+        "overlap": eigen.overlap(top, top).tolist(),
+    }
 
 
 def check_settings(

@@ -11,6 +11,7 @@ from bimpala.envs.actions import FOUR_MOVES
 from bimpala.envs.maze import Maze
 from bimpala.envs.play import Policy, outputs, play_games
 from bimpala.envs.policy_map import ask
+from bimpala.nn.sites import Network
 
 Scene = Any
 Pair = tuple[Scene, Scene]
@@ -21,9 +22,12 @@ def render(scenes: Sequence[Scene]) -> UInt8[np.ndarray, "scene 64 64 3"]:
     return maze.render(scenes) if isinstance(scenes[0], Maze) else heist.render(scenes)
 
 
-def step_limit(scene: Scene, given: int | None) -> int:
-    """The steps that play from a scene is allowed: those given, or else its game's timeout."""
-    return testing.step_limit(ProcGen("maze" if isinstance(scene, Maze) else "heist"), given)
+def step_limit(agent: Network, scene: Scene, given: int | None) -> int:
+    """The steps that play from a scene is allowed: those given, or as in the agent's own run, or the game's timeout."""
+    game = "maze" if isinstance(scene, Maze) else "heist"
+    if given is None and agent.origin.game == game and agent.origin.max_steps:
+        given = agent.origin.max_steps()
+    return testing.step_limit(ProcGen(game), given)
 
 
 def views(pair: Pair, random: np.random.Generator) -> list[np.ndarray]:
@@ -45,7 +49,7 @@ def arrivals(agent: Policy, scenes: Sequence[Scene], twins: Sequence[Scene], max
     four_moves = outputs(agent, np.zeros((1, 64, 64, 3), np.uint8))[0].shape[1] == len(FOUR_MOVES)
     games = (scene.game(four_moves=four_moves) for scene in scenes)
     episodes = play_games(agent, games, len(scenes), max_steps=max_steps, seed=seed, keep_frames=False)
-    return [
-        twin.cheese in scene.walk(played.actions, four_moves=four_moves) if isinstance(scene, Maze) else played.solved
-        for scene, twin, played in zip(scenes, twins, episodes, strict=True)
-    ]
+    if not isinstance(scenes[0], Maze):
+        return [bool(played.solved) for played in episodes]
+    walks = (scene.walk(played.actions, four_moves=four_moves) for scene, played in zip(scenes, episodes, strict=True))
+    return [twin.cheese in walk for twin, walk in zip(twins, walks, strict=True)]
