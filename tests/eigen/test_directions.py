@@ -61,7 +61,8 @@ def test_a_bare_number_is_taken_only_where_it_can_mean_one_thing(maze, number):
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("u.txt", "1 -2.5 0.0005"),
+        ("u.txt", " 1  -2.5 0.0005 "),
+        ("u.txt", "[1, -2.5, 0.0005]\n"),
         ("u.txt", "\ufeff1\r\n-2.5\r\n5E-4\r\n\r\n"),
         ("u.tsv", "# a probe\n1\t-2.5\t.0005"),
         ("u.CSV", "1, -2.5, +5e-4\n"),
@@ -81,6 +82,7 @@ def test_a_text_file_is_read_as_people_save_it(name, text, tmp_path):
     ("content", "message"),
     [
         (b"1,5;2,5;3", "decimal points"),
+        (b"1,5 2,5", "decimal points"),
         (b"1,5\n2,5\n3,5", "one row or one column"),
         (b"unit,w\n0,1\n1,-2\n2,3", "row labels"),
         (b"1,,2,3", "''"),

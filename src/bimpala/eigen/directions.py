@@ -133,8 +133,8 @@ def check_length(what: str, direction: Tensor | np.ndarray) -> None:
 def read_direction(path: PathLike) -> Float[np.ndarray, "..."]:
     """The numbers in a `.npy` file, in a `.pt` file of one tensor, or in one row or one column of text.
 
-    Semicolons, spaces or tabs separate the numbers, and commas do in a `.csv` file. A first line that begins with a
-    letter is a header. So is one whose first cell is empty, and then the first column holds labels.
+    Semicolons, tabs, commas or spaces separate the numbers. A first line that begins with a letter is a header. So is
+    one whose first cell is empty, and then the first column holds labels.
     """
     path = as_path(path)
     if not path.is_file():
@@ -166,16 +166,17 @@ def _read_tensor(path: Path) -> Float[np.ndarray, "..."]:
 
 
 def _read_text(path: Path) -> Float[np.ndarray, " out"]:
-    lines = [line for line in path.read_text("utf-8-sig").splitlines() if line.strip(" \t,;") and line[0] != "#"]
-    separator = ";" if ";" in "".join(lines) else "," if path.suffix.lower() == ".csv" else "\t"
-    rows = list(csv.reader(lines, delimiter=separator, skipinitialspace=True))
+    text = path.read_text("utf-8-sig").rstrip().strip("[]")
+    lines = [line for line in text.splitlines() if line.strip(" \t,;") and not line.startswith("#")]
+    separator = next((mark for mark in ";\t," if mark in "".join(lines)), " ")
+    rows = list(csv.reader((line.strip(" ") for line in lines), delimiter=separator, skipinitialspace=True))
     if rows and not rows[0][0]:  # as pandas and R write a header above labelled rows
         rows = [row[1:] for row in rows[1:]]
     elif len(rows) > 1 and rows[0][0][0].isalpha():
         rows = rows[1:]
     if not rows:
         raise ValueError("it holds no numbers")
-    cells = [[_number(word) for cell in row for word in cell.split() or [""]] for row in rows]
+    cells = [[_number(word) for word in row] for row in rows]
     if len(cells) > 1 and max(map(len, cells)) > 1:
         raise ValueError(f"it has {len(cells)} rows of up to {max(map(len, cells))} numbers: {_ADVICE}")
     return np.concatenate(cells)
