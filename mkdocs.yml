@@ -54,6 +54,7 @@ nav:
       - extending.md
       - forking.md
   - Explanation:
+      - attribution_method.md
       - claims.md
       - benchmarks.md
       - architecture.md

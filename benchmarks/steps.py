@@ -58,9 +58,8 @@ with tempfile.TemporaryDirectory() as folder:
 
     def ask(credit, every=None, played=None):
         question = dual.behaviour(agent, frames, pushes_right, every=every)
-        return dual.attribute(run, question, credit=credit, played=played, frames=False)[0].table(
-            "sample", facts=credit
-        )
+        (answer,) = dual.attribute(run, question, credit=credit, played=played, frames=False)
+        return answer.table("sample", facts=credit)
 
     jobs = {
         "the steps and their facts, without an answer": lambda: dual.training_steps(run),

@@ -300,7 +300,7 @@ class Attribution(Result):
             by_level: List levels in place of samples, if the samples have any.
         """
         yield f"Training moved {self.title} from {self.base:+.4g} to {self.output:+.4g}."
-        yield from (found.sentence() for found in (kinds, self.step_kinds) if found)
+        yield from (found.sentence() for found in (self.step_kinds, kinds) if found)
         if self.sources:
             yield f"The change is due to: {_named(self.sources)}."
         if self.terms:

@@ -1,5 +1,6 @@
 """The kinds of level or of step behind an answer."""
 
+import re
 import textwrap
 
 from matplotlib.figure import Figure
@@ -28,10 +29,15 @@ def plot_kinds(kinds: Kinds, label: str = "the answer") -> Figure:
     others = [kind.others / kind.count for kind, _ in rows]
     axis.plot(others, range(len(rows)), "o", color=NEUTRAL, markerfacecolor="white", label=f"the other {kinds.noun}s")
     axis.axvline(0, color=NEUTRAL, lw=0.6)
-    names = [f"{textwrap.fill(k.kind, 44)}\n{k.count:,} {kinds.noun}s, {k.score:+.3g} in all" for k, _ in rows]
+    names = [f"{_wrapped(k.kind)}\n{k.count:,} {kinds.noun}s, {k.score:+.3g} in all" for k, _ in rows]
     axis.set_yticks(range(len(rows)), names, fontsize=9, parse_math=False)
     axis.set_ylim(len(rows) - 0.5, -0.5)
     axis.locator_params(axis="x", nbins=5)
     axis.set_xlabel(f"mean {kinds.signal} of a {kinds.noun}: above 0 raised it, below 0 lowered it", fontsize=9)
     figure.legend(loc="outside lower left", frameon=False, fontsize=9, ncols=2)
     return figure
+
+
+def _wrapped(kind: str) -> str:
+    """On several lines, none of which ends inside a comparison."""
+    return textwrap.fill(re.sub(r" ([<>=!]=?) ", "\N{NO-BREAK SPACE}\\1\N{NO-BREAK SPACE}", kind), 44)

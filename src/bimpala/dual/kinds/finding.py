@@ -18,6 +18,7 @@ from bimpala.errors import InputError, choice, integer
 Facts: TypeAlias = pd.DataFrame | Callable[[list[int]], Mapping[str, Sequence[Any]]]
 _SIGNS = {"opposing": -1, "supporting": 1}
 _LISTED = {"level": 4, "sample": 2}
+_LEAST_SHARE = 0.1  # of the first kind of step's total, that a further one must add
 
 
 def find_kinds(
@@ -81,6 +82,8 @@ def _level_search(table: pd.DataFrame, scores: np.ndarray, columns: Sequence[str
 
 
 class _Steps:
+    """Lists kinds of step, as `LevelSearch` does kinds of level."""
+
     def __init__(self, search: StepSearch, signal: Float[np.ndarray, " row"]) -> None:
         self.facts = search.facts
         self._search = search
@@ -89,7 +92,9 @@ class _Steps:
     def kinds(self, sign: int) -> Iterator[ScoredKind]:
         """The best, then the best once its signal is taken away, and so on. Each has the total of all its steps."""
         left = sign * self._signal
-        while found := self._search.best(left):
+        least = 0.0
+        while (found := self._search.best(left)) and found.total > least:
+            least = least or _LEAST_SHARE * found.total
             left[found.rows] = 0
             count = len(found.rows)
             score = float(self._signal[found.rows].sum())

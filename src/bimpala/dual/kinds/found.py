@@ -61,13 +61,13 @@ class Kinds(Shown):
         return table.rename(columns={"count": f"{self.by}s"})
 
     def sentence(self) -> str:
-        """Of the first kind at each end. The one whose rows score further from zero leads."""
+        """Of the first kind at each end. The one with the larger total leads."""
         ends = {verb: found[0] for verb, found in self._ends().items()}
         whose = "the rewards of the" if self.signal == "credit" else "the"
         clauses = [
             f"{verb} by {whose} {kind.count:,} {self.noun}s where {kind.kind} "
             f"({kind.score:+.3g}, against {kind.others:+.3g} for as many others)"
-            for verb, kind in sorted(ends.items(), key=lambda end: -abs(end[1].score) / end[1].count)
+            for verb, kind in sorted(ends.items(), key=lambda end: -abs(end[1].score))
         ]
         if not clauses:
             searched = f"{self.count:,} {self.noun}s and {len(self.facts)} facts about them"
