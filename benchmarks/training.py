@@ -5,8 +5,9 @@
     python benchmarks/training.py --busy                                 # beside one busy process, against one thread
     python benchmarks/training.py --config bimpala_maze --iterations 40  # a GPU
 
-Stable-Baselines3 runs as it comes: one process, float32, and frames as [B, 3, 64, 64]. It steps ProcGen's own games,
-and then, where they apply, our mazes from tiles.
+Stable-Baselines3 runs as it comes: one process, float32, and frames with their channels first. It steps ProcGen's own
+games, and then, where they apply, our mazes from tiles. On a CPU, the network's bare forward and backward passes show
+the most that any trainer could do.
 """
 
 import argparse
@@ -18,68 +19,26 @@ import time
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-import numpy as np
 import torch
-import yaml
 from measure import Job, fit, race, scalars
 
 from bimpala import Run
+from bimpala.envs import ProcGen
+from bimpala.hardware.allocator import keep_freed_memory
+from bimpala.ppo.weights import channels_last
 
 UNWATCHED = ["--held_out=null", "--attention_maps=null"]  # a fixed cost a run, not a cost a step
 BASELINE_STEPS = 40_000  # enough to time it, where it is ten times slower
 
 
+class ProcGensOwn(ProcGen):
+    def fastest(self):
+        return self
+
+
 def stable_baselines3(run, iterations, tiles):
-    from gymnasium import spaces
-    from stable_baselines3 import PPO
+    from sb3_ppo import like
     from stable_baselines3.common.callbacks import BaseCallback
-    from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
-    from stable_baselines3.common.vec_env import VecEnv, VecNormalize
-
-    from bimpala import load
-    from bimpala.envs import ProcGen
-    from bimpala.envs.vector import VectorEnv
-
-    class ProcGensOwn(ProcGen):
-        def fastest(self):
-            return self
-
-    config = yaml.safe_load((run / "config.yaml").read_bytes())
-    model, data = config["model"]["init_args"], config["data"]["init_args"]
-    agent = load(run, step=0)
-    env = (ProcGen if tiles else ProcGensOwn)(**data["env"]["init_args"])
-    count = data["num_envs"]
-
-    class Games(VecEnv):
-        def __init__(self):
-            self.games = VectorEnv(env, range(count), data["max_episode_steps"])
-            super().__init__(count, spaces.Box(0, 255, (64, 64, 3), np.uint8), spaces.Discrete(env.actions))
-
-        def reset(self):
-            return self.games.frames.copy()
-
-        def step_async(self, actions):
-            self.games.step(actions)
-
-        def step_wait(self):
-            table = self.games.table
-            return self.reset(), table["reward"].copy(), table["ended"].copy(), [{} for _ in range(count)]
-
-        def get_attr(self, name, indices=None):
-            return [None] * count
-
-        close = set_attr = env_method = env_is_wrapped = lambda *_: None
-
-    class Trunk(BaseFeaturesExtractor):
-        def __init__(self, space):
-            super().__init__(space, agent.options["hidden"])
-            self.agent = agent
-
-        def forward(self, pixels):
-            seen, whitening = slice(agent.geometry.margin, 64 - agent.geometry.margin), agent.whitening
-            x = pixels[..., seen, seen] - (0.5 if whitening is None else whitening.mean[:, None, None])
-            x = x if whitening is None else torch.nn.functional.conv2d(x, whitening.mix[..., None, None])
-            return agent.fc(agent.readout(agent.stage2(agent.stage1(agent.stage0(agent.stem(x))))))
 
     starts = []
 
@@ -90,25 +49,27 @@ def stable_baselines3(run, iterations, tiles):
         def _on_step(self):
             return True
 
-    size = count * data["rollout_steps"]
+    size = run.settings["data.num_envs"] * run.settings["data.rollout_steps"]
     iterations = min(iterations, 2 + math.ceil(BASELINE_STEPS / size))
-    PPO(
-        "CnnPolicy",
-        VecNormalize(Games(), norm_obs=False, gamma=data["gamma"]),
-        learning_rate=config["optimizer"]["init_args"]["lr"],
-        n_steps=data["rollout_steps"],
-        batch_size=data["minibatch_size"],
-        n_epochs=data["passes"],
-        gamma=data["gamma"],
-        gae_lambda=data["gae_lambda"],
-        clip_range=model["clip"],
-        clip_range_vf=model["clip"],
-        ent_coef=model["entropy_weight"],
-        vf_coef=model["value_weight"] / 2,  # its value loss has no factor ½
-        max_grad_norm=config["trainer"]["gradient_clip_val"],
-        policy_kwargs={"features_extractor_class": Trunk, "net_arch": [], "ortho_init": False},
-    ).learn(iterations * size, callback=Clock())
+    model, _ = like(run, run.env if tiles else ProcGensOwn(**run.env.options))
+    model.learn(iterations * size, callback=Clock())
     print((iterations - 2) * size / (time.perf_counter() - starts[2]))
+
+
+def bare_passes(run, repeats):
+    """Frames a second through the run's network, forward and backward, with nothing else to do."""
+    keep_freed_memory()
+    torch.set_num_threads(run.settings["threads"] or torch.get_num_threads())
+    agent = run.agent().train()
+    channels_last(agent)
+    frames = torch.from_numpy(run.env.random_frames(run.settings["data.minibatch_size"]))
+    times = []
+    for _ in range(repeats + 2):
+        agent.zero_grad()
+        logits, value = agent(frames)
+        (logits.sum() + value.sum()).backward()
+        times.append(time.perf_counter())
+    return repeats * len(frames) / (times[-1] - times[1]) / run.settings["data.passes"]
 
 
 def steps_per_second(run):
@@ -136,7 +97,7 @@ def main():
     parser.add_argument("--like", type=Path, help=argparse.SUPPRESS)
     args, overrides = parser.parse_known_args()
     if args.like:
-        return stable_baselines3(args.like, args.iterations, args.tiles)
+        return stable_baselines3(Run(args.like), args.iterations, args.tiles)
     if args.tiny:
         args.iterations = 4
         overrides += ["--data.num_envs=4", "--data.minibatch_size=32", "--spectra=null"]
@@ -152,6 +113,7 @@ def main():
         for name, options in variants.items():
             (job,) = race(fit(Path(scratch, name), *common, *options))
             rows[name] = steps_per_second(Path(scratch, name)), job.peak_gb
+        bare = None if torch.cuda.is_available() else bare_passes(Run(Path(scratch, "bimpala")), args.iterations)
         baselines = (
             {"Stable-Baselines3, tiles": ["--tiles"]} if Run(Path(scratch, "bimpala")).task.game == "maze" else {}
         )
@@ -161,6 +123,8 @@ def main():
     baseline = list(rows.values())[-1][0]
     for name, (speed, peak) in rows.items():
         print(f"{name:25} {speed:8,.0f} steps/s  {speed / baseline:5.2f}×  {peak:5.2f} GB in the main process")
+    if bare:
+        print(f"{'The bare passes':25} {bare:8,.0f} steps/s, of which bimpala has {rows['bimpala'][0] / bare:.2f}")
 
 
 if __name__ == "__main__":

@@ -1,16 +1,16 @@
-# The quickstart's kind of agent on easy mazes of every size, up to 15×15: under an hour on one core.
+# An agent for easy mazes of every size, up to 15×15, on a CPU. Its weights fit any crop, so it can learn small mazes
+# first, which cost far less. scripts/grow_maze.py does that, and made the bundled agent `maze_small`.
 base: quickstart
-total_steps: 2e6
+total_steps: 1.5e6
 model:
-  network: {hidden: 64, crop: 60}
+  network: {blocks: [2, 6], readout: mean, grid: 15, crop: 64, symmetric: true}
+  value_weight: 0.25
 data:
   env: {max_size: null}
-  num_envs: 64
-  minibatch_size: 128
-  gamma: 0.9
-  max_episode_steps: 32
+  gamma: 0.93
+  max_episode_steps: 40
 optimizer:
-  lr: 1.5e-3
-held_out: {levels: 200, times: 10, max_steps: 200}
+  lr: 3e-3
+held_out: {levels: 200, times: 1, max_steps: 200}
 recorder:
   layers: [logits, value]
