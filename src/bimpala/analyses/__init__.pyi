@@ -5,6 +5,7 @@ from .commands.attribute import attribute as attribute
 from .commands.circuit import circuit as circuit
 from .commands.compare import compare as compare
 from .commands.decompose import decompose as decompose
+from .commands.diagnose import diagnose as diagnose
 from .commands.evaluate import evaluate as evaluate
 from .commands.explain import explain as explain
 from .commands.probe import probe as probe

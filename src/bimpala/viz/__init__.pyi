@@ -8,6 +8,7 @@ from .circuits import plot_circuit_filters as plot_circuit_filters
 from .comparison import plot_curves as plot_curves
 from .comparison import plot_matches as plot_matches
 from .comparison import plot_scores as plot_scores
+from .diagnosis import plot_diagnosis as plot_diagnosis
 from .eigenfilters import plot_activations as plot_activations
 from .eigenfilters import plot_filters as plot_filters
 from .eigenfilters import plot_spectra as plot_spectra

@@ -1,0 +1,220 @@
+"""A diagnosis in sentences, each under a label. The verdict is first."""
+
+import shlex
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from bimpala.diagnosis.accounts import Account
+from bimpala.diagnosis.causes import Cause
+from bimpala.diagnosis.failures import NOTABLE, Failure
+from bimpala.diagnosis.lacks import Lack
+from bimpala.diagnosis.named import Symptom
+from bimpala.diagnosis.timing import Timing
+from bimpala.diagnosis.trial import Trial
+from bimpala.display.parts import estimate
+from bimpala.display.words import counted, span
+
+if TYPE_CHECKING:
+    from bimpala.diagnosis.result import Diagnosis
+
+Lines = Iterator[str]
+_MOSTLY = 0.8
+_LABEL = 10  # characters
+_MOST_SETTINGS = 2  # that are worth printing
+
+
+def lines(found: "Diagnosis") -> Lines:
+    for label, sentences in sections(found).items():
+        for number, sentence in enumerate(sentences):
+            yield f"{'' if number else f'{label}:':{_LABEL}}{sentence}"
+
+
+def sections(found: "Diagnosis") -> dict[str, list[str]]:
+    """The sentences under each label that has any."""
+    parts = {
+        "Verdict": [_verdict(found)],
+        "What": _what(found),
+        "When": _when(found),
+        "Evidence": _evidence(found),
+        "Try": _advice(found),
+        "Trial": _trial(found.trial, found.symptom) if found.trial else (),
+    }
+    return {label: listed for label, sentences in parts.items() if (listed := list(sentences))}
+
+
+def _verdict(found: "Diagnosis") -> str:
+    if found.verdict == "no_failure":
+        return "no failure."
+    if found.refuted:
+        return f"no cause found. It seemed {_claim(found, found.refuted)}, but the trial does not support that."
+    if found.verdict == "no_cause_found":
+        return "no cause found in the experience."
+    return f"{_claim(found, found.verdict)}.{' The trial supports that.' if found.trial else ''}"
+
+
+def _claim(found: "Diagnosis", verdict: str) -> str:
+    if verdict == "taught":
+        return "taught by the rewards for steps " + ", and for steps ".join(f"where {c.kind}" for c in found.causes)
+    levels = f"levels where {found.lack.kind}" if found.lack else "these levels"
+    if verdict == "seldom_met":
+        return f"seldom met: training had too few {levels}"
+    return f"forgotten: it once solved {levels}"
+
+
+def _what(found: "Diagnosis") -> Lines:
+    if found.symptom:
+        yield from _symptom(found.symptom, found.tested)
+        return
+    yield f"It fails {found.failed:.1%} of {found.tested}. Random actions fail {found.failed_at_random:.0%}."
+    if found.solved_means:
+        yield f"The task does not say what solves it, so an episode counts as solved if {found.solved_means}."
+    for number, failure in enumerate(found.failures):
+        yield _failure(failure, is_first=not number)
+
+
+def _symptom(symptom: Symptom, tested: str) -> Lines:
+    if not symptom.is_action:
+        yield f"The behaviour {symptom.name} is {symptom.value:+.3g}."
+        return
+    yield f"It takes action {symptom.name} in {symptom.value:.1%} of its steps, on {tested}."
+    if symptom.where:
+        yield f"That is {symptom.there:.0%} of the steps where {symptom.where}, and {symptom.elsewhere:.0%} of the rest."
+
+
+def _failure(failure: Failure, is_first: bool) -> str:
+    share = f"{failure.failed / failure.levels:.0%}"
+    if failure.where:
+        place = f"It fails {share} of the {failure.levels:,} {'' if is_first else 'other '}levels where {failure.where}"
+    else:
+        place = "No kind of level stands out" if is_first else f"It fails {share} of the rest"
+    if failure.timed_out >= _MOSTLY:
+        ending = "Time runs out"
+    elif failure.timed_out <= 1 - _MOSTLY:
+        ending = "The episode ends early"
+    else:
+        ending = f"Time runs out in {failure.timed_out:.0%} of those failures"
+    if failure.action is None:
+        return f"{place}. {ending}."
+    habit = f"it takes action {failure.action} in {failure.action_share:.0%} of the steps"
+    return f"{place}. {ending}, and {habit} ({failure.usual_share:.0%} when it succeeds)."
+
+
+def _when(found: "Diagnosis") -> Lines:
+    accounts = [cause.account for cause in found.causes] if found.account is None else [found.account]
+    for number, account in enumerate(accounts, 1):
+        habit = f"Habit {number}" if len(accounts) > 1 else "The habit" if found.causes else "It"
+        first, most = (_rounded(account.reached(share)) for share in (0.1, 0.9))
+        yield f"{habit} formed between steps {first} and {most}, of {_rounded(account.steps[-1])}."
+    if found.timing and found.failures:
+        yield from _course(found.timing, has_habit=bool(accounts))
+
+
+def _course(timing: Timing, has_habit: bool) -> Lines:
+    if timing.agents and timing.was_lost:
+        step, best = timing.best
+        yield (
+            f"At step {_rounded(step)} it solved {best:.0%} of such levels. It had lost half of that lead by step "
+            f"{_rounded(timing.lost_by)}, and now solves {timing.agents.solved[-1]:.0%}."
+        )
+    elif timing.agents:
+        yield f"It never did much better on such levels: its saved agents solve at most {timing.best[1]:.0%}."
+    if not has_habit and not timing.was_lost:
+        third, fourth = timing.last_quarters
+        state = "was still improving" if timing.was_improving else "had levelled off"
+        yield f"Training {state}: it solved {third:.0%} of its episodes in its third quarter, and {fourth:.0%} in its last."
+
+
+def _rounded(step: int) -> str:
+    return f"{int(float(f'{step:.2g}')):,}"
+
+
+def _evidence(found: "Diagnosis") -> Lines:
+    if found.verdict == "no_failure":
+        yield f"Less than {NOTABLE:.0%} is not diagnosed. To look elsewhere, use --kind, --test_on or --action."
+    elif found.causes:
+        for number, cause in enumerate(found.causes, 1):
+            yield from _cause(cause, f"{number}. " if len(found.causes) > 1 else "")
+    else:
+        if found.lack:
+            yield _lack(found.lack)
+        if found.account:
+            yield _account(found.account, has_suspect=False)
+        yield _acquittal(found)
+
+
+def _cause(cause: Cause, number: str) -> Lines:
+    late = f", {counted(cause.delay, 'step')} later," if cause.delay else ""
+    ends = " and ended the episode unsolved" if cause.ends >= _MOSTLY else ""
+    others = "" if cause.elsewhere == cause.paid else f" Other steps paid {_amount(cause.elsewhere)}."
+    prize = "" if cause.prize is None else f" Solving paid {_amount(cause.prize)}."
+    yield f"{number}The {cause.steps:,} training steps where {cause.kind} paid{late} {_amount(cause.paid)}{ends}.{others}{prize}"
+    if cause.gained is not None and cause.usual is not None:
+        if cause.paid > 0:
+            yield f"So failing pays: a failed episode collects {_amount(cause.gained)} from them, and a solved one {_amount(cause.usual)}."
+        else:
+            yield f"So solving costs: they took {-cause.usual:.2g} from a solved episode, and take {abs(cause.gained):.2g} from a failed one."
+    yield _account(cause.account, has_suspect=True)
+
+
+def _amount(reward: float) -> str:
+    return f"{float(f'{reward:.2g}'):+g}" if reward else "0"
+
+
+def _account(account: Account, has_suspect: bool) -> str:
+    moved = f"{account.habit[0].upper()}{account.habit[1:]} went from {account.first:.2f} to {account.last:.2f}."
+    if not has_suspect:
+        source = "The rewards for solving" if account.of_rewards else "The steps that solved an episode"
+        return f"{moved} {source} account for {account.solving:+.2f}, and the others for {account.other:+.2f}."
+    source = "Those rewards" if account.of_rewards else "Those steps"
+    return f"{moved} {source} account for {account.suspected:+.2f}, and all else for {account.change - account.suspected:+.2f}."
+
+
+def _lack(lack: Lack) -> str:
+    met = f"Such levels were {lack.met:,} of training's {lack.episodes:,} episodes ({lack.met / lack.episodes:.1%})."
+    if lack.score is not None:
+        return f"{met} Few as they were, they moved it the right way, by {lack.score:+.2g}."
+    if lack.failures is None:
+        return met
+    return (
+        f"{met} It fails {lack.failed:.0%} of them, which is {lack.failures:.0%} of its failures. "
+        f"By the end, training failed {lack.elsewhere:.0%} of its other episodes."
+    )
+
+
+def _acquittal(found: "Diagnosis") -> str:
+    rare = "" if found.lack or found.verdict == "forgotten" else ", and no rare kind of level explains it"
+    if not found.rules:
+        return f"No kind of step was found to pay anything, apart from solving{rare}."
+    did = "accounts for the habit" if found.symptom else "both makes failing pay and raised its moves there"
+    return f"None of the {counted(found.rules, 'rule')} found in the rewards {did}{rare}."
+
+
+def _advice(found: "Diagnosis") -> Lines:
+    if (remedy := found.remedy) is None:
+        return
+    advice = f"Train {'again' if remedy.from_start else 'on'} {remedy.words}"
+    if found.causes and not found.refuted:
+        advice = f"Find what pays those steps in the environment, and fix it. Or {advice.lower()}"
+    if 0 < len(remedy.settings) <= _MOST_SETTINGS:
+        advice += ": " + shlex.join(word for key, x in remedy.settings.items() for word in (f"--{key}", str(x)))
+    yield advice if ":" in advice else f"{advice}."
+    if not remedy.settings:
+        yield "This is untested. bimpala did not train this run, so a trial is yours to run: train with and without it."
+    elif found.trial is None:
+        yield "This is untested. Add --trial to train with it beside a control."
+
+
+def _trial(trial: Trial, symptom: Symptom | None) -> Lines:
+    is_share = symptom is None or symptom.is_action
+    spec = ".1%" if is_share else "+.3g"
+
+    def shown(values: tuple[float, ...]) -> str:
+        return f"{np.mean(values):{spec}}" + (f" ({span(values, spec)})" if len(values) > 1 else "")
+
+    what = "it fails" if symptom is None else f"{'action' if is_share else 'the behaviour'} {symptom.name} is"
+    yield f"With the remedy {what} {shown(trial.remedy)}, and without it {shown(trial.control)}."
+    difference = estimate(trial.difference, "+.1%" if is_share else spec)
+    outcome = "supports the advice" if trial.supported else "does not support the advice"
+    yield f"The difference is {difference} over {counted(len(trial.seeds), 'seed')}, which {outcome}."
