@@ -57,8 +57,8 @@ def compare_runs(
     source, reason = _choose_source(trials, score, steps)
     notes += reason
 
-    groups = []
-    agents = {}
+    groups: list[Group] = []
+    agents: dict[tuple[str, str], str] = {}
     for game, found in by_game(trials, source).items():
         ends = _ends(found, steps)
         scores = _scores(found, ends, source, seed, where)
@@ -136,7 +136,7 @@ def _points(groups: Sequence[Seeds], ends: Sequence[int], source: Source) -> dic
     def steps_of(runs: Sequence[Trial]) -> list[np.ndarray]:
         return [np.array(run.saved_steps) if source == "played" else run.curves["held_out"][0] for run in runs]
 
-    points = {}
+    points: dict[Trial, np.ndarray] = {}
     for seeds, end in zip(groups, ends, strict=True):
         peers = [run for other, its_end in zip(groups, ends, strict=True) if its_end == end for run in other.runs]
         last = scoring.shared_steps(steps_of(peers), end).max(initial=0)
@@ -226,7 +226,7 @@ def _over_games(comparison: Comparison, agents: dict[tuple[str, str], str], seed
     centres = [float(bootstrap.interquartile_mean(each)) for each in normalised]
     draws = [bootstrap.resampled_interquartile_means(each, random) for each in normalised]
     seeds = min(len(own) for each in normalised for own in each)
-    iqm = {label: bootstrap.estimate(*own, seeds) for label, *own in zip(labels, centres, draws, strict=True)}
+    iqm = {label: bootstrap.estimate(centres[i], draws[i], seeds) for i, label in enumerate(labels)}
     difference = bootstrap.estimate(centres[0] - centres[1], draws[0] - draws[1], seeds) if len(labels) == 2 else None
     notes = list(comparison.notes)
     if left_out := [game for game in dict.fromkeys(group.game for group in comparison.groups) if game not in games]:

@@ -91,8 +91,8 @@ def _cause(payment: Payment, training: Episodes, account: Account, lure: Lure | 
         elsewhere=float(np.median(others)) if len(others) else payment.paid,
         ends=float(ends[paying].mean()),
         prize=float(np.median(rewards[training.solving])) if training.solving.any() else None,
-        gained=lure and lure.gained,
-        usual=lure and lure.usual,
+        gained=lure.gained if lure else None,
+        usual=lure.usual if lure else None,
         paying=str(_paying_kind(payment, training, unsolving)),
         account=account,
     )

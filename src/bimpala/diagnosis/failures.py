@@ -1,4 +1,4 @@
-"""What goes wrong and where, from evaluation alone: the kinds of level that are failed, and what the agent does there."""
+"""What goes wrong, from evaluation alone: the kinds of level that are failed, and what the agent does there."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -44,7 +44,7 @@ class Failure:
 
 def find_failures(test: Episodes, action_names: Sequence[str]) -> tuple[Failure, ...]:
     """The kinds of level that are failed most clearly, and then the other failures if there are many."""
-    failures = []
+    failures: list[Failure] = []
     left = np.ones(len(test), bool)
     search = StepSearch(test.starts, test.level_facts) if test.level_facts else None
     while search and len(failures) < _MOST_KINDS and (kind := _failed_kind(search, ~test.solved, left)):

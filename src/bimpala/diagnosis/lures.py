@@ -1,9 +1,9 @@
 """Which rewards make failing pay. A task's harmless oddities do not, however odd they are.
 
-Failed episodes are set beside the first ones that training solved on such levels. A rule of the rewards tempts a failed
-episode if it gives that episode half a prize more than it gave those: by a bonus that the failure collects, or by a toll
-that it avoids. A rule's strength is how much of the prize it makes up in that way, over the number of failures. So 1
-means that failing pays as well as solving.
+Failed episodes are set beside the first ones that training solved on such levels. A rule of the rewards tempts a
+failed episode if it gives that episode half a prize more than it gave those: by a bonus that the failure collects, or
+by a toll that it avoids. A rule's strength is how much of the prize it makes up in that way, over the number of
+failures. So 1 means that failing pays as well as solving.
 """
 
 from collections.abc import Callable, Sequence
@@ -142,9 +142,10 @@ class _Weighing:
         named = [lure.payment for lure in first]
         waiting = list(range(len(self.payments)))
         left = np.ones(len(self.earned.returns), bool)
-        lures = []
+        lures: list[Lure] = []
         while True:
-            weighed = [lure for rule, group in product(waiting, groups) if (lure := self._lure(rule, *group, left))]
+            tried = [self._lure(rule, failure, failed, left) for rule, (failure, failed) in product(waiting, groups)]
+            weighed = [lure for lure in tried if lure]
             strong = [lure for lure in weighed if lure.strength >= _ENOUGH]
             if not strong:
                 return lures

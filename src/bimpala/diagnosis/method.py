@@ -132,7 +132,7 @@ def _lost_in_training(case: Case, found: Diagnosis) -> Diagnosis:
     known = worst.kind is not None and case.training.knows(worst.kind)
     lack = lack_of(worst.kind, case.training) if worst.kind and known else None
     remedy = remedies.gentler(case.settings) if case.exam.env is case.env else remedies.in_task(case.exam)
-    return replace(found, verdict="forgotten", kind=lack and lack.kind, lack=lack, remedy=remedy)
+    return replace(found, verdict="forgotten", kind=lack.kind if lack else None, lack=lack, remedy=remedy)
 
 
 def _more_of(case: Case, lack: Lack) -> Remedy:

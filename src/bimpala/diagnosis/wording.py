@@ -80,7 +80,8 @@ def _symptom(symptom: Symptom, tested: str) -> Lines:
         return
     yield f"It takes action {symptom.name} in {symptom.value:.1%} of its steps, on {tested}."
     if symptom.where:
-        yield f"That is {symptom.there:.0%} of the steps where {symptom.where}, and {symptom.elsewhere:.0%} of the rest."
+        there = f"{symptom.there:.0%} of the steps where {symptom.where}"
+        yield f"That is {there}, and {symptom.elsewhere:.0%} of the rest."
 
 
 def _failure(failure: Failure, is_first: bool) -> str:
@@ -123,7 +124,8 @@ def _course(timing: Timing, has_habit: bool) -> Lines:
     if not has_habit and not timing.was_lost:
         third, fourth = timing.last_quarters
         state = "was still improving" if timing.was_improving else "had levelled off"
-        yield f"Training {state}: it solved {third:.0%} of its episodes in its third quarter, and {fourth:.0%} in its last."
+        solved = f"{third:.0%} of its episodes in its third quarter, and {fourth:.0%} in its last"
+        yield f"Training {state}: it solved {solved}."
 
 
 def _rounded(step: int) -> str:
@@ -149,13 +151,19 @@ def _cause(cause: Cause, number: str) -> Lines:
     ends = " and ended the episode unsolved" if cause.ends >= _MOSTLY else ""
     others = "" if cause.elsewhere == cause.paid else f" Other steps paid {_amount(cause.elsewhere)}."
     prize = "" if cause.prize is None else f" Solving paid {_amount(cause.prize)}."
-    yield f"{number}The {cause.steps:,} training steps where {cause.kind} paid{late} {_amount(cause.paid)}{ends}.{others}{prize}"
+    steps = f"{cause.steps:,} training steps where {cause.kind}"
+    yield f"{number}The {steps} paid{late} {_amount(cause.paid)}{ends}.{others}{prize}"
     if cause.gained is not None and cause.usual is not None:
-        if cause.paid > 0:
-            yield f"So failing pays: a failed episode collects {_amount(cause.gained)} from them, and a solved one {_amount(cause.usual)}."
-        else:
-            yield f"So solving costs: they took {-cause.usual:.2g} from a solved episode, and take {abs(cause.gained):.2g} from a failed one."
+        yield _temptation(cause.paid, cause.gained, cause.usual)
     yield _account(cause.account, has_suspect=True)
+
+
+def _temptation(paid: float, failed: float, solved: float) -> str:
+    if paid > 0:
+        return (
+            f"So failing pays: a failed episode gets {_amount(failed)} from them, and a solved one {_amount(solved)}."
+        )
+    return f"So solving costs: they take {-solved:.2g} from a solved episode, and {abs(failed):.2g} from a failed one."
 
 
 def _amount(reward: float) -> str:
@@ -168,7 +176,8 @@ def _account(account: Account, has_suspect: bool) -> str:
         source = "The rewards for solving" if account.of_rewards else "The steps that solved an episode"
         return f"{moved} {source} account for {account.solving:+.2f}, and the others for {account.other:+.2f}."
     source = "Those rewards" if account.of_rewards else "Those steps"
-    return f"{moved} {source} account for {account.suspected:+.2f}, and all else for {account.change - account.suspected:+.2f}."
+    rest = account.change - account.suspected
+    return f"{moved} {source} account for {account.suspected:+.2f}, and all else for {rest:+.2f}."
 
 
 def _lack(lack: Lack) -> str:

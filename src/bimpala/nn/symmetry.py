@@ -52,7 +52,7 @@ def _images(outputs: int, inputs: int, kernel: int) -> Int[Tensor, "8 entry"]:
 def _sorted_images(outputs: int, inputs: int, kernel: int) -> Int[np.ndarray, "8 entry"]:
     """Of each entry of [outputs, inputs, kernel²]. They are sorted, so that tied entries round their sums alike."""
     reach = range(-(kernel // 2), kernel // 2 + 1)
-    axes = [_MOVES if count == 4 else ((0, 0),) for count in (outputs, inputs)]
+    axes: list[tuple[tuple[int, int], ...]] = [_MOVES if count == 4 else ((0, 0),) for count in (outputs, inputs)]
     axes.append(tuple(itertools.product(reach, reach)))
     entries = np.arange(outputs * inputs * kernel**2).reshape(outputs, inputs, kernel**2)
     images = []

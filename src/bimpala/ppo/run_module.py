@@ -139,7 +139,7 @@ class RunModule(LightningModule):
 
     def configure_callbacks(self) -> list[Callback]:
         """Lightning adds these to the trainer's own. `fit` gives both itself, with its settings."""
-        trainer = self.trainer
+        trainer: Any = self.trainer
         needed: list[Callback] = []
         if not callbacks_of(trainer, Iterations):
             needed.append(Iterations())
@@ -202,7 +202,7 @@ class RunModule(LightningModule):
         }
 
     @classmethod
-    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **given: Any) -> Self:  # type: ignore[override]
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **given: Any) -> Self:
         """The module of a checkpoint, with the settings that it trained under.
 
         Args:

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from functools import partial
@@ -68,7 +68,7 @@ class Job:
         return DelayedSubmission(self)
 
 
-Outcomes = Iterator[tuple[Job, str | None]]  # each job as it ends, with the reason if it failed
+Outcomes = Generator[tuple[Job, str | None], None, None]  # each job as it ends, with the reason if it failed
 
 
 @contextlib.contextmanager
@@ -141,7 +141,7 @@ def cluster(options: Mapping[str, Any], folder: Path, at_once: int | None) -> An
         import submitit
     except ImportError as error:
         raise InputError("`slurm` needs submitit: pip install 'bimpala[slurm]'") from error
-    parameters = dict(options) | ({"slurm_array_parallelism": at_once} if at_once else {})
+    parameters: dict[str, Any] = dict(options) | ({"slurm_array_parallelism": at_once} if at_once else {})
     try:
         executor = submitit.AutoExecutor(folder, cluster=parameters.pop("cluster", "slurm"))
         executor.update_parameters(**parameters)

@@ -210,8 +210,16 @@ class _Job:
     def _attributed(self, asked: Asked, out: PathLike | None) -> Attributions:
         wants_tables = self.table is not None or self.share is not None or self.facts is not None or self.by == "sample"
         tables = wants_tables or len(asked.places) <= DRAWN_QUERIES
-        options = self.scoring | {"top": self.top, "replay": self.replay, "credit": self.credit or None}
-        answers = dual.attribute(self.run, asked.question, tables=tables, progress_in=out, **options)
+        answers = dual.attribute(
+            self.run,
+            asked.question,
+            top=self.top,
+            replay=self.replay,
+            credit=self.credit or None,
+            tables=tables,
+            progress_in=out,
+            **self.scoring,
+        )
         queries = []
         for number, (answer, place, shown) in enumerate(zip(answers, asked.places, asked.shown, strict=True)):
             if tables and number < DRAWN_QUERIES:
@@ -261,8 +269,9 @@ class _Job:
     def _verified(self, result: Attributions, asked: Asked) -> Attributions:
         if self.share is None:
             return result
-        options = self.scoring | {"share": self.share, "seed": self.seed}
-        checks = dual.verify(self.run, asked.question, answers=result.queries, **options)
+        checks = dual.verify(
+            self.run, asked.question, answers=result.queries, share=self.share, seed=self.seed, **self.scoring
+        )
         queries = [replace(answer, verification=check) for answer, check in zip(result, checks, strict=True)]
         return replace(result, queries=tuple(queries))
 

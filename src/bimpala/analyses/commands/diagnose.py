@@ -76,9 +76,16 @@ def diagnose(
     named = _named(action, behaviour, tested, exam)
 
     seeds = tuple(seeds or _SEEDS) if trial else None
-    settings = {"test_on": test_on and tested.task, "test_kind": kind, "habit": named and named.name}
-    settings |= {"levels": levels, "max_steps": exam.max_steps, "seed": seed}
-    settings |= {"trial_seeds": seeds, "trial_steps": trial_steps}
+    settings = {
+        "test_on": None if test_on is None else tested.task,
+        "test_kind": kind,
+        "habit": named and named.name,
+        "levels": levels,
+        "max_steps": exam.max_steps,
+        "seed": seed,
+        "trial_seeds": seeds,
+        "trial_steps": trial_steps,
+    }
     destination = subject.destination(["diagnose", named and named.name, trial and "trial"], settings, out)
     allowed = [*allow_import, *stored.imports({"given": [*subject.flags, *tested.flags]})]
     if trial:
@@ -105,7 +112,8 @@ def _with_a_history(folder: PathLike, trial: bool) -> Run:
 
 
 def _tested_on(task: Environment | str, subject: Subject, options: dict[str, Any]) -> Subject:
-    tested = Subject.open(subject.name, **options | {"env": task})
+    options = options | {"env": task}
+    tested = Subject.open(subject.name, **options)
     own, other = subject.env, tested.env
     if (own.shape, own.actions) != (other.shape, other.actions):
         raise InputError(
