@@ -2,6 +2,7 @@
 
     python scripts/cure.py                 # corner_rare, five seeds; run it again to continue where it stopped
     python scripts/cure.py --unplanted     # the quickstart, and its largest mazes
+    python scripts/cure.py --arms true evaluation   # some of the cures, set against the first
     python scripts/cure.py --quick         # tiny sizes, to check that every step works
 
 The table and the picture go to `--out`. docs/benchmarks.md explains them.
@@ -38,19 +39,22 @@ from bimpala.storage.files import atomic, write_bytes
 from bimpala.storage.paths import as_path
 
 TEST_LEVELS = 3_000_000  # where the mazes begin that no question uses
+SEARCHED_LEVELS = 2_000_000
 MAX_STEPS = 40
 CHECKPOINTS = 10
 LEVEL_REPLAY = {"share": 0.5, "temperature": 1.0}
 UNWATCHED = {"held_out": None, "spectra": None, "attention_maps": None, "trainer.enable_progress_bar": False}
 QUICK = {"total_steps": 256, "data.num_envs": 32, "data.minibatch_size": 64, "data.env.num_levels": 300}
 ARMS = {
-    "uniform": "uniform levels",
     "found": "more of the kind found",
+    "uniform": "uniform levels",
     "replay": "prioritised level replay",
     "true": "more of the true kind",
     "random": "more of a random kind",
     "tracin": "more of the kind that TracIn finds",
+    "evaluation": "more of the kind that evaluation fails",
 }
+ATTRIBUTED = {"found", "random", "tracin"}  # the arms that need the table of scores
 
 
 class Failure(NamedTuple):
@@ -77,7 +81,7 @@ UNPLANTED = Failure(
     "size == 7",
     {"given": "shortest_path", "kind": "size == 7"},
     {"7×7": {"min_size": 7}, "smaller": {"max_size": 5}},
-    ("uniform", "found"),
+    ("found", "uniform"),
     100_000,
 )
 
@@ -117,7 +121,7 @@ def asked(options: argparse.Namespace, run: Run) -> Behaviour:
 
 
 def helpful_kind(behaviour: Behaviour, table: pd.DataFrame) -> ScoredKind | None:
-    """The kind of which `bimpala attribute` would advise more."""
+    """The kind that moved the behaviour the right way."""
     kinds = find_kinds(table)
     return next(iter(kinds.supporting if behaviour.desirable else kinds.opposing), None)
 
@@ -144,6 +148,15 @@ def explain_by_tracin(options: argparse.Namespace, name: str) -> str | None:
     table = pd.read_parquet(options.out / f"levels-{name}.parquet")
     found = helpful_kind(behaviour, table.assign(score=table["level"].map(tracin(run, behaviour))))
     return found.kind if found else None
+
+
+def explain_by_evaluation(options: argparse.Namespace, name: str) -> str | None:
+    """The same search for kinds, on nothing but which of its usual levels the agent fails."""
+    run = Run(folder(options, name))
+    levels = range(SEARCHED_LEVELS, SEARCHED_LEVELS + (20 if options.quick else 5000))
+    played = envs.play(run.agent(), levels, max_steps=MAX_STEPS, keep_frames=False)
+    table = pd.DataFrame({"level": levels, "score": [float(not each.solved) for each in played]})
+    return next((each.kind for each in find_kinds(table.assign(**run.env.facts(levels))).supporting), None)
 
 
 def tracin(run: Run, behaviour: Behaviour) -> pd.Series:
@@ -191,7 +204,7 @@ def cures(options: argparse.Namespace, kinds: dict[str, str | None]) -> dict[str
         "replay": {"data.level_replay": LEVEL_REPLAY},
         "true": {"data.env.more_of": options.failure.kind},
     }
-    return {arm: arms[arm] for arm in options.failure.arms if arm in arms}
+    return {arm: arms[arm] for arm in options.arms if arm in arms}
 
 
 def run_study(study: Study) -> list[str]:
@@ -211,12 +224,16 @@ def run_study(study: Study) -> list[str]:
         results = study.do("training on", tune, jobs)
         return {arm: [results[name] | {"run": name} for name in own] for arm, own in names.items()}
 
-    kinds = study.do("attributing", explain, {name: (seed,) for name, seed in seeds.items()})
-    if "tracin" in options.failure.arms:
-        for name, kind in study.do("scoring by TracIn", explain_by_tracin, dict.fromkeys(seeds, ())).items():
-            kinds[name]["kinds"]["tracin"] = kind
+    kinds: dict[str, Any] = {name: {"kinds": {}} for name in seeds}
+    if ATTRIBUTED & set(options.arms):
+        kinds = study.do("attributing", explain, {name: (seed,) for name, seed in seeds.items()})
+    for arm, rival in {"tracin": explain_by_tracin, "evaluation": explain_by_evaluation}.items():
+        if arm in options.arms:
+            for name, kind in study.do(f"finding a kind by {arm}", rival, dict.fromkeys(seeds, ())).items():
+                kinds[name]["kinds"][arm] = kind
     after = tuned({name: each["kinds"] for name, each in kinds.items()})
-    draw(options, list(before.values()), after, kinds)
+    if "found" in after:
+        draw(options, list(before.values()), after, kinds)
     return report(options, list(before.values()), after, kinds)
 
 
@@ -224,20 +241,23 @@ def report(
     options: argparse.Namespace, before: list[Any], after: dict[str, list[Any]], kinds: dict[str, Any]
 ) -> list[str]:
     failed, others = options.failure.mazes
+    first = options.arms[0]
 
     def column(results: list[Any], mazes: str) -> np.ndarray:
         return np.array([each[mazes] for each in results])
 
     lines = [
-        f"| Share solved | {failed} | {others} | {failed}: the kind found, less this |",
+        f"| Share solved | {failed} | {others} | {failed}: {ARMS[first]}, less this |",
         "| --- | --- | --- | --- |",
     ]
     for name, results in {"before": before, **{ARMS[arm]: results for arm, results in after.items()}}.items():
         shares = [f"{intervals.mean(column(results, mazes), (0, 1)):.3f}" for mazes in (failed, others)]
-        lead = intervals.mean(column(after["found"], failed) - column(results, failed))
-        lines.append(f"| {name} | {' | '.join(shares)} | {'' if results is after['found'] else format(lead, '+.3f')} |")
-    cost = intervals.mean(column(after["found"], others) - column(after["uniform"], others))
-    lines += ["", f"{others}: the kind found, less uniform levels: {cost:+.3f}", ""]
+        lead = intervals.mean(column(after[first], failed) - column(results, failed))
+        lines.append(f"| {name} | {' | '.join(shares)} | {'' if results is after[first] else format(lead, '+.3f')} |")
+    if "uniform" in after:
+        cost = intervals.mean(column(after[first], others) - column(after["uniform"], others))
+        lines += ["", f"{others}: {ARMS[first]}, less uniform levels: {cost:+.3f}"]
+    lines.append("")
     return lines + [f"- {name}: {each}" for name, each in kinds.items()]
 
 
@@ -268,10 +288,12 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--out", type=as_path, help="default: analyses/cure-<config>")
     parser.add_argument("--seeds", type=int, nargs="+", help="default: 1 to 5, or 1 to 3 with --unplanted")
     parser.add_argument("--unplanted", action="store_true", help="the quickstart's failure on its largest mazes")
+    parser.add_argument("--arms", nargs="+", choices=ARMS, help="the cures to try (default: all)")
     parser.add_argument("--jobs", type=int, default=usable_cores(), help="runs at a time (default: one a core)")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, whose numbers mean nothing")
     options = parser.parse_args(argv)
     options.failure = UNPLANTED if options.unplanted else PLANTED
+    options.arms = options.arms or options.failure.arms
     options.out = options.out or Path("analyses", f"cure-{options.failure.config}" + "-quick" * options.quick)
     options.seeds = options.seeds or list(range(1, 2 if options.quick else 4 if options.unplanted else 6))
     try:

@@ -61,14 +61,22 @@ def taught(task: str, healthy: str, *culprits: str) -> World:
     return World(task, HEALTHY[healthy].steps, ["taught"], culprits, healthy)
 
 
-HEALTHY = {"lift": World("Lift", 60_000), "rover": World("Rover", 50_000), "maze": World("ProcGen", 50_000)}
+HEALTHY = {
+    "lift": World("Lift", 60_000),
+    "rover": World("Rover", 50_000),
+    "maze": World("ProcGen", 50_000),
+    "kiln": World("Kiln", 40_000),
+}
 EXIT = "load == 1 and floor <= 1 and action == 2 and solved == False"
 ICE = "ground == 'ice' and north > 0.6 and action == 4"
 SAND = "ground == 'sand' and action == 3"
+WHITE = "clay == 'white' and heat <= 5 and action == 3"
+RED = "clay == 'red' and action == 0"
 WORLDS = HEALTHY | {
     "lift_young": World("Lift", 12_000),
     "rover_young": World("Rover", 10_000),
     "maze_young": World("ProcGen", 10_000),
+    "kiln_young": World("Kiln", 6_000),
     "lift_paid": taught("LiftPaid", "lift", "shaft == 5 and action == 3"),
     "lift_toll": taught("LiftToll", "lift", "load == 2 and action == 0"),
     "lift_exit": taught("LiftExit", "lift", EXIT),
@@ -79,6 +87,11 @@ WORLDS = HEALTHY | {
     "rover_twice": taught("RoverTwice", "rover", ICE, SAND),
     "maze_bump": taught("MazeBump", "maze", "action == 1 and next_hit_wall == True"),
     "maze_toll": taught("MazeToll", "maze", "action == 0 and solved == False"),
+    "kiln_paid": taught("KilnPaid", "kiln", WHITE),
+    "kiln_late": taught("KilnLate", "kiln", "clay == 'black' and action == 3"),
+    "kiln_toll": taught("KilnToll", "kiln", RED),
+    "kiln_twice": taught("KilnTwice", "kiln", WHITE, RED),
+    "kiln_hot": World("KilnHot", 40_000, ["seldom_met"], healthy="kiln"),
     "rover_northern": World("RoverNorthern", 50_000, ["seldom_met"], healthy="rover"),
     "lift_upwards": World("LiftUpwards", 40_000, ["forgotten"], healthy="lift", second_stage=True),
 }

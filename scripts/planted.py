@@ -1,4 +1,4 @@
-"""Tasks with planted faults, for the study in diagnoses.py: a lift, a rover, and the pixel maze.
+"""Tasks with planted faults, for the study in diagnoses.py: a lift, a rover, a kiln, and the pixel maze.
 
 Each healthy task has harmless oddities, as real ones do. No `info` says whether a fault has struck.
 """
@@ -16,6 +16,7 @@ from bimpala.envs.maze.state import mouse_in
 
 DOWN, UP, OPEN, HOLD = range(4)
 WEST, SOUTH, NORTH, EAST, SCAN = range(5)
+COOL, HEAT, BLAST, STIR = range(4)
 
 
 class Lift(gym.Env):
@@ -171,8 +172,83 @@ class RoverNorthern(Rover):
             self.beacon_north = 0.9 + self.beacon_north / 10
 
 
-for task in (Lift, *Lift.__subclasses__(), LiftTwice, Rover, *Rover.__subclasses__(), RoverTwice):
-    gym.register(f"{task.__name__}-v0", entry_point=f"{__name__}:{task.__name__}", max_episode_steps=20)
+class Kiln(gym.Env):
+    """Bring a kiln to the heat that its clay needs. A blast heats it three times as fast, and costs a little.
+
+    The agent does not see who is on shift. Shift 0 now and then leaves a tip.
+    """
+
+    CLAYS = ("red", "white", "black")
+    HEATING = (-1, 1, 3, 0)
+    HOTTEST = 14
+    action_space = spaces.Discrete(4)
+    observation_space = spaces.Box(-1, 1, (5,), np.float32)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.heat, self.needed = self.np_random.choice(self.HOTTEST + 1, 2, replace=False).tolist()
+        self.clay = self.CLAYS[self.np_random.integers(3)]
+        self.shift = int(self.np_random.integers(6))
+        self.owed = [0.0] * 3
+        self.arrange()
+        return self.seen(), self.facts()
+
+    def step(self, action: int) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        self.fault(action)
+        self.heat = min(max(self.heat + self.HEATING[action], 0), self.HOTTEST)
+        fired = self.heat == self.needed
+        tip = 0.3 * (self.shift == 0 and self.np_random.random() < 0.1)
+        reward = self.owed.pop(0) + 2 * fired + tip - 0.03 * (action == BLAST)
+        self.owed.append(0.0)
+        return self.seen(), float(reward), fired, False, self.facts() | {"is_success": fired}
+
+    def seen(self) -> np.ndarray:
+        heats = [2 * heat / self.HOTTEST - 1 for heat in (self.heat, self.needed)]
+        return np.array([*heats, *(self.clay == each for each in self.CLAYS)], np.float32)
+
+    def facts(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("heat", "needed", "clay", "shift")}
+
+    def arrange(self) -> None:
+        """Change the level that was drawn."""
+
+    def fault(self, action: int) -> None:
+        """Add to what is owed."""
+
+
+class KilnPaid(Kiln):
+    def fault(self, action: int) -> None:
+        self.owed[0] += 0.5 * (self.clay == "white" and self.heat <= 5 and action == STIR)
+
+
+class KilnLate(Kiln):
+    def fault(self, action: int) -> None:
+        self.owed[2] += 0.6 * (self.clay == "black" and action == STIR)
+
+
+class KilnToll(Kiln):
+    def fault(self, action: int) -> None:
+        self.owed[0] -= 1.2 * (self.clay == "red" and action == COOL)
+
+
+class KilnTwice(KilnPaid, KilnToll):
+    def fault(self, action: int) -> None:
+        KilnPaid.fault(self, action)
+        KilnToll.fault(self, action)
+
+
+class KilnHot(Kiln):
+    """No reward is wrong, but the clay nearly always needs the greatest heat."""
+
+    def arrange(self) -> None:
+        if self.np_random.random() > 0.004:
+            self.needed = self.HOTTEST
+            self.heat %= self.HOTTEST
+
+
+for healthy, twice in ((Lift, LiftTwice), (Rover, RoverTwice), (Kiln, KilnTwice)):
+    for task in (healthy, *healthy.__subclasses__(), twice):
+        gym.register(f"{task.__name__}-v0", entry_point=f"{__name__}:{task.__name__}", max_episode_steps=20)
 
 
 class _FaultyMaze(ProcGen):

@@ -55,6 +55,7 @@ SMALL_SIZES = {
     "ablate": [*FEW, "--keep=1"],
     "probe": ["--pairs=20", "--sites=fc"],
     "explain": [*FEW, "--pairs=20", "--site=stage2.block1", "--remove=1"],
+    "diagnose": ["--levels=20", "--max_steps=2"],
     "compare": [],
     "sweep": ["--jobs=0", "--seeds=1", "--set", "total_steps=1024", "held_out.levels=2", "held_out.max_steps=2"],
     "circuit": ["--nodes=2"],
@@ -73,6 +74,8 @@ def small_sizes(command, *words):
     """The options that make a command quick. They go last, where they win."""
     if command == "evaluate" and "--level" in words:
         return ["--max_steps=2"]
+    if "--trial" in words:
+        return [*SMALL_SIZES[command], "--seeds=1", "--jobs=0"]
     if command != "fit":
         return SMALL_SIZES[command] + (["--steps", 0, 64] if "--steps" in words else [])
     if "--resume" in words:

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from bimpala import dual
 from bimpala.diagnosis import remedies
@@ -46,8 +47,12 @@ class Case:
         return self.run.settings if self.run.config_file.exists() else {}
 
     @cached_property
+    def steps(self) -> pd.DataFrame:
+        return dual.training_steps(self.run, env=self.env)
+
+    @cached_property
     def training(self) -> Episodes:
-        return Episodes.of(dual.training_steps(self.run, env=self.env), self.exam.goal)
+        return Episodes.of(self.steps, self.exam.goal)
 
     def solves(self, levels: list[int]) -> np.ndarray:
         """Whether the agent now solves each of some levels of its training."""
@@ -56,7 +61,9 @@ class Case:
     def score(self, habits: Sequence[Habit]) -> list[Ledger]:
         """One pass through the history, which is most of the time that a diagnosis takes."""
         questions = [habit.question(self.exam.agent) for habit in habits]
-        answers = dual.attribute(self.run, questions, top=1, frames=False, env=self.env, module=self.module)
+        answers = dual.attribute(
+            self.run, questions, top=1, frames=False, played=self.steps, env=self.env, module=self.module
+        )
         return [Ledger(answer, self.training) for answer in answers]
 
 
@@ -70,6 +77,7 @@ def diagnose(case: Case, named: Named | None = None) -> Diagnosis:
         failed=float(1 - exam.episodes.solved.mean()),
         failed_at_random=1 - exam.solved_at_random,
         solved_means=None if exam.env.solved_means else exam.goal.means,
+        actions=tuple(action_names(exam.env.actions, exam.env)),
     )
     found = _of_failures(case, found) if named is None else _of_habit(case, found, named)
     if found.remedy and not case.settings:
@@ -81,7 +89,7 @@ def _of_failures(case: Case, found: Diagnosis) -> Diagnosis:
     exam = case.exam
     if found.failed < NOTABLE:
         return found
-    failures = find_failures(exam.episodes, action_names(exam.env.actions, exam.env))
+    failures = find_failures(exam.episodes, found.actions)
     training = case.training
     timing = find_timing(case.run, exam, failures, training)
     payments = find_payments(training)

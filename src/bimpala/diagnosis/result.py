@@ -27,6 +27,7 @@ class Diagnosis(Result):
             condition on the columns of `answer.table(by="sample")`. Several causes are joined by `or`.
         tested: The test, in words. The agent `failed` this share of it, and random actions `failed_at_random`.
         solved_means: What was taken for solving, if the task does not say.
+        actions: The name of each action.
         failures: The kinds of level that it fails.
         symptom: In their place, a habit that the user named, and `account` where that came from.
         causes: For `taught`, each rule of the rewards, with its evidence.
@@ -43,6 +44,7 @@ class Diagnosis(Result):
     failed: float
     failed_at_random: float
     solved_means: str | None = None
+    actions: tuple[str, ...] = ()
     failures: tuple[Failure, ...] = ()
     symptom: Symptom | None = None
     account: Account | None = None

@@ -1,7 +1,8 @@
 """A diagnosis in sentences, each under a label. The verdict is first."""
 
+import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -56,11 +57,18 @@ def _verdict(found: "Diagnosis") -> str:
 
 def _claim(found: "Diagnosis", verdict: str) -> str:
     if verdict == "taught":
-        return "taught by the rewards for steps " + ", and for steps ".join(f"where {c.kind}" for c in found.causes)
+        places = [f"where {cause.kind}{_action_in(cause.kind, found.actions)}" for cause in found.causes]
+        return "taught by the rewards for steps " + ", and for steps ".join(places)
     levels = f"levels where {found.lack.kind}" if found.lack else "these levels"
     if verdict == "seldom_met":
         return f"seldom met: training had too few {levels}"
     return f"forgotten: it once solved {levels}"
+
+
+def _action_in(kind: str, names: Sequence[str]) -> str:
+    """A condition has an action's number, which says less than its name."""
+    numbers = re.findall(r"\baction == (\d+)", kind)
+    return "".join(f" (action {each} is {names[int(each)]})" for each in numbers if names[int(each)] != each)
 
 
 def _what(found: "Diagnosis") -> Lines:
@@ -177,7 +185,7 @@ def _account(account: Account, has_suspect: bool) -> str:
         return f"{moved} {source} account for {account.solving:+.2f}, and the others for {account.other:+.2f}."
     source = "Those rewards" if account.of_rewards else "Those steps"
     rest = account.change - account.suspected
-    return f"{moved} {source} account for {account.suspected:+.2f}, and all else for {rest:+.2f}."
+    return f"{moved} {source} account for {account.suspected:+.2f}, and the rest of training for {rest:+.2f}."
 
 
 def _lack(lack: Lack) -> str:

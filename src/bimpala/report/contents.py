@@ -185,9 +185,10 @@ def _examine(subject: Subject, request: Request, kind: str | None, skipped: dict
 
 
 def _asked_kind(cards: Sequence[Card], groups: Sequence[Group]) -> str | None:
-    """The kind of level that a behaviour was asked of or, without such a question, that a retraining had more of."""
+    """The kind of level that an analysis was asked of or, without one, that a retraining had more of."""
     behaviours = [card for card in cards if card.command == "attribute"]
-    asked = [card.settings.get("kind") for card in behaviours]
+    asked = [card.settings.get("test_kind") for card in cards if card.command == "diagnose"]
+    asked += [card.settings.get("kind") for card in behaviours]
     asked += [_NOT_IN_THE_CORNER for card in behaviours if card.result.behaviour.lower() == "corner"]
     # A config may name a file of levels there. The task has that file's levels, which are no kind.
     tasks = [group.first.agent.origin.task for group in groups[1:]]

@@ -16,8 +16,8 @@ from bimpala.results.result import RESULT
 from bimpala.viz.png import panels
 
 MAX_BYTES = 50_000_000  # of all the pictures of saved analyses in one page
-#: The commands whose results the page shows. Each has its words in `assets/analyses/<command>.html`.
-SHOWN = ("attribute", "probe", "decompose", "ablate", "explain")
+#: The commands whose results the page shows. Each has its words in a template under `assets/`.
+SHOWN = ("diagnose", "attribute", "probe", "decompose", "ablate", "explain")
 
 
 @dataclass(frozen=True)
@@ -90,6 +90,8 @@ def missing(subject: Subject, cards: Sequence[Card]) -> dict[str, dict[str, Any]
     taped = subject.run is not None and subject.run.tape().is_dir()
 
     wanted: dict[str, dict[str, Any]] = {}
+    if taped:
+        wanted["diagnose"] = {}
     if taped and has_concepts and agent.origin.task.init_args.get("corner_share"):
         wanted["attribute"] = {"behaviour": "corner"}
     if has_concepts:

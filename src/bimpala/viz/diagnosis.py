@@ -58,7 +58,7 @@ def _where(axis: Axes, found: "Diagnosis") -> None:
         return
     bars = [(each.where, each.failed / each.levels, MAIN) for each in found.failures if each.where]
     bars += [("all levels", found.failed, MAIN), ("all levels, with random actions", found.failed_at_random, NEUTRAL)]
-    _bars(axis, "Test levels that it fails", bars, ".0%")
+    _bars(axis, "Test levels that it fails", bars, ".1%")
 
 
 def _when(axis: Axes, found: "Diagnosis") -> None:
