@@ -36,8 +36,9 @@ class Button(gymnasium.Env):
     action_space = gymnasium.spaces.Discrete(3)
     observation_space = gymnasium.spaces.Box(-1, 1, (2,), np.float32)
 
-    def __init__(self, length=6, pay=0.5):
+    def __init__(self, length=6, pay=0.5, toll=0):
         self.pay = pay
+        self.toll = toll  # of a step forwards
         self.length = length
         self.place = np.zeros(1, int)
 
@@ -58,6 +59,8 @@ class Button(gymnasium.Env):
         won = bool(self.place[0] == 3)
         terms = {"prize": 1.0} if won else {}
         terms["button"] = self.pay * (action == 2 and self.variant == 1)
+        if self.toll and action == 1:
+            terms["toll"] = -self.toll
         observation, info = self.see()
         info |= {"reward_terms": terms, "is_success": won}
         return observation, sum(terms.values()), won, self.time == self.length, info

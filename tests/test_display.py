@@ -95,5 +95,5 @@ def test_an_ablation_that_overflowed_says_so(maze):
 
 def test_an_answer_lists_its_account_and_its_first_samples(small_run, frames):
     (answer,) = dual.attribute(small_run, dual.decision(load(small_run), frames[0]), top=50)
-    assert f"{answer.output:+.6g}" in str(answer) and f"{answer.opposing[0].score:+.4g}" in str(answer)
+    assert f"{answer.output:+.4g}" in str(answer) and f"{answer.opposing[0].score:+.4g}" in str(answer)
     assert len(str(answer).splitlines()) < 35

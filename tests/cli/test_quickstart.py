@@ -37,7 +37,7 @@ def test_it_ends_with_the_held_out_result_beside_randoms_and_a_command_that_work
     assert events("my run").Scalars("charts/held_out_random_solved")[-1].value == pytest.approx(solved.mean)
     program, *words = shlex.split(text.splitlines()[-1])
     assert shutil.which(program)
-    assert "Raised it most" in cli.text(*words[words.index("attribute") :], "--top=1")
+    assert cli.text(*words[words.index("diagnose") :], "--levels=20").startswith("Verdict")
 
 
 def test_an_agent_remembers_its_environment_and_is_evaluated_there(cli, run):

@@ -1,7 +1,7 @@
 """The command, on a corridor whose useless button pays by mistake."""
 
 import runpy
-import shlex
+import subprocess
 from dataclasses import replace
 from pathlib import Path
 
@@ -65,10 +65,13 @@ def test_a_trial_that_fails_takes_the_verdict_back(tried):
     assert "the trial does not support that" in found.sections()["Verdict"][0]
 
 
-def test_advice_is_untested_until_a_trial_and_gives_the_option_to_type(tried):
-    advice, caution = replace(tried.result, trial=None).sections()["Try"]
+@pytest.mark.parametrize("kind", ["action == 2", "door != 'open'", "door == '$(true) `true` \\ \"'"])
+def test_advice_is_untested_until_a_trial_and_gives_the_option_to_type(tried, kind):
+    remedy = replace(tried.result.remedy, settings={"data.without_rewards": kind})
+    advice, caution = replace(tried.result, remedy=remedy, trial=None).sections()["Try"]
     assert "untested" in caution and not any("untested" in line for line in tried.result.sections()["Try"])
-    assert shlex.split(advice.partition(": ")[2]) == ["--data.without_rewards", tried["kind"]]
+    typed = subprocess.check_output(f"printf '%s\\n' {advice.partition(': ')[2]}", shell=True, text=True)
+    assert typed.splitlines() == ["--data.without_rewards", kind]
 
 
 def test_a_saved_diagnosis_reads_the_same_and_draws_again(tried, blank_figures):
@@ -92,6 +95,13 @@ def test_a_healthy_agent_has_no_failure_and_an_untrained_one_is_not_taught(tmp_p
     young = analyses.diagnose(train(tmp_path / "young", 0.01, total_steps=512), levels=100)
     assert (young["verdict"], young["kind"]) == ("no_cause_found", None)
     assert young.result.remedy.settings == {"total_steps": 1024}
+
+
+def test_a_toll_is_named_though_the_agent_no_longer_pays_it(tmp_path):
+    found = analyses.diagnose(train(tmp_path, 0, **{"data.env.kwargs": {"pay": 0, "toll": 2}}), levels=100).result
+    (cause,) = found.causes
+    assert cause.paid == -2 and "action == 1" in cause.kind
+    assert cause.account.last < cause.account.first / 2 and cause.account.suspected < 0
 
 
 def test_stable_baselines3_is_diagnosed_from_its_records_and_its_trial_is_the_users(cli):

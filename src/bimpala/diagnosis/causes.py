@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from jaxtyping import Bool
 
 from bimpala.diagnosis.accounts import Account, Ledger
 from bimpala.diagnosis.episodes import Episodes
@@ -50,19 +51,27 @@ class Cause:
 def causes_of_failures(
     lures: Sequence[Lure], failures: Sequence[Failure], exam: Exam, training: Episodes, score: Scoring
 ) -> tuple[Cause, ...]:
-    """Those of the lures that raised what the agent does in the episodes that they tempt."""
+    """Those of the lures that did teach the habit which they reward."""
     test = exam.episodes
     groups = members(failures, test)
-    habits = []
-    for lure in lures:
-        failed = lure.tempted if lure.in_test else groups[lure.failure] & ~test.solved
-        habits.append(Habit.of_steps("the probability of its moves in those failures", exam, failed[test.of_step]))
+    failed = [lure.tempted if lure.in_test else groups[lure.failure] & ~test.solved for lure in lures]
+    habits = [_habit(lure.payment, exam, episodes) for lure, episodes in zip(lures, failed, strict=True)]
     causes = []
-    for lure, ledger in zip(lures, score(habits) if habits else (), strict=True):
+    for lure, habit, ledger in zip(lures, habits, score(habits) if habits else (), strict=True):
         account = ledger.account(lure.payment)
-        if account.suspected > _BEARS_OUT * abs(account.change):
+        if habit.sign * account.suspected > _BEARS_OUT * habit.sign * account.change > 0:
             causes.append(_cause(lure.payment, training, account, lure))
     return tuple(causes)
+
+
+def _habit(payment: Payment, exam: Exam, failed: Bool[np.ndarray, " episode"]) -> Habit:
+    """A bonus teaches what the agent does in its failures. A toll teaches it to leave out steps that solving needs."""
+    lucky = exam.solved_by_luck(failed) if payment.is_toll else None
+    if lucky and payment.kind and lucky.knows(payment.kind) and (tolled := payment.earning(lucky)).any():
+        name = "the probability of taking such a step, on the way to solving those levels,"
+        return Habit.of_steps(name, exam.env, lucky, tolled, sign=-1)
+    test = exam.episodes
+    return Habit.of_steps("the probability of its moves in those failures", exam.env, test, failed[test.of_step])
 
 
 def causes_of_habit(payments: Sequence[Payment], habit: Habit, ledger: Ledger, training: Episodes) -> tuple[Cause, ...]:

@@ -63,6 +63,11 @@ class Episodes:
         """The columns that are known as an episode begins."""
         return [name for name in step_facts(self.steps) if name not in ("action", "level") and name[:5] != "next_"]
 
+    def take(self, places: Int[np.ndarray, " chosen"]) -> "Episodes":
+        """Only the episodes at these places."""
+        kept = np.isin(self.of_step, places)
+        return Episodes(self.steps[kept].reset_index(drop=True), self.solving[kept])
+
     def total(self, values: Any, discount: float = 1.0) -> Float[np.ndarray, " episode"]:
         """The sum over each episode of a number for each step."""
         weights = discount ** self.steps["episode_step"].to_numpy(float)

@@ -1,12 +1,14 @@
 """The test on which an agent is diagnosed: a task, its levels, and the steps that each is allowed."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool
 
 from bimpala.diagnosis.episodes import Episodes
 from bimpala.diagnosis.goals import Goal
@@ -19,6 +21,9 @@ from bimpala.policies.contract import copy_network
 from bimpala.run import Run
 
 _RANDOM_LEVELS = 100
+_TRIES = 4
+_FEWEST_LUCKY = 5
+_MOST_LUCKY = 20
 
 
 @dataclass(frozen=True)
@@ -58,15 +63,28 @@ class Exam:
 
     def solved_by(self, agent: Any, levels: Sequence[int], env: Environment | None = None) -> np.ndarray:
         """Whether any agent solves each of some levels, by default of this test's task."""
-        env = env or self.env
-        played = self.play(agent, levels, env)
-        if env.solved_means:
-            return np.array([episode.solved for episode in played], bool)
-        return Episodes.of(played_steps(env, played), self.goal).solved
+        return self._solved(self.play(agent, levels, env), env or self.env)
+
+    def solved_by_luck(self, chosen: Bool[np.ndarray, " episode"]) -> Episodes | None:
+        """Episodes in which random actions solve the levels of some of the test's, if a few tries give enough."""
+        levels = self.episodes.starts["level"][chosen].tolist()[:_RANDOM_LEVELS]
+        lucky: list[Episode] = []
+        for seed in range(_TRIES):
+            if levels and len(lucky) < _MOST_LUCKY:
+                played = replace(self, seed=seed).play(random_policy(self.env), levels)
+                lucky += compress(played, self._solved(played, self.env))
+        if len(lucky) < _FEWEST_LUCKY:
+            return None
+        return Episodes.of(played_steps(self.env, lucky[:_MOST_LUCKY]), self.goal)
 
     def like_agent(self, run: Run, step: int | None = None) -> Any:
         """An agent of a run that has the same network, which may be of the user's own class."""
         return wrap(run.agent(step, into=copy_network(self.agent)))
+
+    def _solved(self, played: list[Episode], env: Environment) -> np.ndarray:
+        if env.solved_means:
+            return np.array([episode.solved for episode in played], bool)
+        return Episodes.of(played_steps(env, played), self.goal).solved
 
     @cached_property
     def _steps(self) -> pd.DataFrame:

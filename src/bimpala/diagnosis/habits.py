@@ -9,8 +9,8 @@ import torch
 from jaxtyping import Bool, Shaped
 
 from bimpala import dual
-from bimpala.diagnosis.exam import Exam
-from bimpala.envs import play
+from bimpala.diagnosis.episodes import Episodes
+from bimpala.envs import Environment
 from bimpala.envs.behaviours import Measure
 
 _EPISODES = 64
@@ -31,18 +31,22 @@ class Habit:
     sign: int = 1
 
     @classmethod
-    def of_steps(cls, name: str, exam: Exam, chosen: Bool[np.ndarray, " step"]) -> "Habit":
-        """The probability of doing again what the agent did at some steps of its test."""
-        test = exam.episodes
-        places = np.unique(test.of_step[chosen])[:_EPISODES]
-        levels = test.starts["level"].to_numpy()[places].tolist()
-        played = play(exam.agent, levels, max_steps=exam.max_steps, seed=exam.seed, env=exam.env)
-        episodes = dict(zip(places.tolist(), played, strict=True))
-        rows = np.flatnonzero(chosen & np.isin(test.of_step, places))
+    def of_steps(
+        cls, name: str, env: Environment, played: Episodes, chosen: Bool[np.ndarray, " step"], sign: int = 1
+    ) -> "Habit":
+        """The probability of doing again what was done at some steps of test episodes."""
+        places = np.unique(played.of_step[chosen])[:_EPISODES]
+        rows = np.flatnonzero(chosen & np.isin(played.of_step, places))
         rows = np.sort(np.random.default_rng(0).permutation(rows)[:_FRAMES])
-        times = test.steps["episode_step"].to_numpy()
-        frames = np.stack([episodes[test.of_step[row]].frames[times[row]] for row in rows])  # type: ignore[index]
-        return cls(name, frames, _probability_of(test.steps["action"].to_numpy()[rows].tolist()))
+        actions = played.steps["action"].to_numpy()
+        frames = []
+        for place in np.unique(played.of_step[rows]):
+            game = env.make_level(int(played.starts["level"][place]))
+            for row in np.flatnonzero(played.of_step == place):
+                if row in rows:
+                    frames.append(game.frame.copy())
+                game.step(int(actions[row]))
+        return cls(name, np.stack(frames), _probability_of(actions[rows].tolist()), sign)
 
     def question(self, agent: Any) -> dual.Question:
         return dual.behaviour(agent, self.frames, self.measure, label=self.name)

@@ -1,9 +1,9 @@
 """Which rewards make failing pay. A task's harmless oddities do not, however odd they are.
 
-Failed episodes are set beside the first ones that training solved on such levels. A rule of the rewards tempts a
-failed episode if it gives that episode half a prize more than it gave those: by a bonus that the failure collects, or
-by a toll that it avoids. A rule's strength is how much of the prize it makes up in that way, over the number of
-failures. So 1 means that failing pays as well as solving.
+Failed episodes are set beside some that solved such levels. A rule of the rewards tempts a failed episode if it gives
+that episode half a prize more than it gave those: by a bonus that the failure collects, or by a toll that it avoids. A
+rule's strength is how much of the prize it makes up in that way, over the number of failures. So 1 means that failing
+pays as well as solving.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import product
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float
 
 from bimpala.diagnosis.episodes import Episodes
 from bimpala.diagnosis.exam import Exam
@@ -89,34 +89,36 @@ def find_lures(
         return []
     test = exam.episodes
     of_kind = training.within([exam.kind])
-    trained = _Earnings(training, payments, discount)
-    prizes = training.total((training.rewards - usual_reward(training)) * training.solving, discount)
-    successes = [
-        _success(_first_solved(training, like & of_kind, solves), trained, prizes)
-        for like in members(failures, training)
-    ]
+    usual = usual_reward(training)
+    in_training = [_first_solved(training, like & of_kind, solves) for like in members(failures, training)]
+    # Training may have solved only the levels on which no toll was in the way.
+    has_toll = any(payment.is_toll for payment in payments)
+    by_luck = [exam.solved_by_luck(like & ~test.solved) if has_toll else None for like in members(failures, test)]
+    in_test = [lucky or first for lucky, first in zip(by_luck, in_training, strict=True)]
+
+    def weighing(episodes: Episodes, solved: Sequence[Episodes]) -> _Weighing:
+        successes = [_success(each, payments, discount, usual) for each in solved]
+        return _Weighing(payments, successes, _Earnings(episodes, payments, discount), in_test=episodes is test)
+
     late = of_kind & (np.arange(len(training)) >= _LATE * len(training))
-    in_test = _Weighing(payments, successes, _Earnings(test, payments, discount), in_test=True)
-    in_training = _Weighing(payments, successes, trained, in_test=False)
-    lures = in_test.strongest(_alike(failures, test, ~test.solved))
-    others = in_training.strongest(_alike(failures, training, late & ~training.solved), first=lures)
+    lures = weighing(test, in_test).strongest(_alike(failures, test, ~test.solved))
+    others = weighing(training, in_training).strongest(_alike(failures, training, late & ~training.solved), lures)
     return [*lures, *others][:_MOST_RULES]
 
 
-def _first_solved(
-    training: Episodes, like: Chosen, solves: Callable[[list[int]], Chosen]
-) -> Int[np.ndarray, " episode"]:
+def _first_solved(training: Episodes, like: Chosen, solves: Callable[[list[int]], Chosen]) -> Episodes:
     """On the very levels that are failed now, if there are enough; or else on those of the kind, or on any."""
     choices = [np.flatnonzero(training.solved & like)[:_PLAYED], np.flatnonzero(training.solved)]
     if "level" in training.starts and len(choices[0]):
         choices.insert(0, choices[0][~solves(training.starts["level"][choices[0]].tolist())])
-    return next(choice for choice in choices if len(choice) >= _FEWEST)[:_COMPARED]
+    return training.take(next(choice for choice in choices if len(choice) >= _FEWEST)[:_COMPARED])
 
 
-def _success(solved: Int[np.ndarray, " episode"], earned: _Earnings, prizes: Float[np.ndarray, " episode"]) -> _Success:
-    returned = float(np.median(earned.returns[solved]))
-    prize = float(np.median(prizes[solved]))
-    discounted, plain = (np.median(np.array(each)[:, solved], axis=1) for each in (earned.discounted, earned.plain))
+def _success(solved: Episodes, payments: Sequence[Payment], discount: float, usual: float) -> _Success:
+    earned = _Earnings(solved, payments, discount)
+    returned = float(np.median(earned.returns))
+    prize = float(np.median(solved.total((solved.rewards - usual) * solved.solving, discount)))
+    discounted, plain = (np.median(each, axis=1) for each in (earned.discounted, earned.plain))
     # Where solving pays no more than an ordinary step, it is the whole return that is at stake.
     return _Success(prize if prize > 0 else abs(returned), returned, discounted, plain)
 

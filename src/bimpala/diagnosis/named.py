@@ -61,7 +61,8 @@ class NamedAction:
         taken = self._taken(exam)
         if taken.mean() < NOTABLE:
             return None
-        return Habit.of_steps(f"the probability of action {self.name} where it takes that", exam, taken)
+        name = f"the probability of action {self.name} where it takes that"
+        return Habit.of_steps(name, exam.env, exam.episodes, taken)
 
     def of(self, exam: Exam) -> float:
         return float(np.isin(np.concatenate([episode.actions for episode in exam.played]), self.actions).mean())

@@ -39,6 +39,11 @@ class Payment:
     delay: int
     paid: float
 
+    @property
+    def is_toll(self) -> bool:
+        """Whether it is a cost that an agent can avoid."""
+        return self.kind is not None and self.paid < 0
+
     def earning(self, episodes: Episodes) -> Bool[np.ndarray, " step"]:
         return np.ones(len(episodes.steps), bool) if self.kind is None else self.kind.holds(episodes.steps)
 

@@ -171,7 +171,7 @@ def _temptation(paid: float, failed: float, solved: float) -> str:
         return (
             f"So failing pays: a failed episode gets {_amount(failed)} from them, and a solved one {_amount(solved)}."
         )
-    return f"So solving costs: they take {-solved:.2g} from a solved episode, and {abs(failed):.2g} from a failed one."
+    return f"So solving costs: a solved episode gets {_amount(solved)} from them, and a failed one {_amount(failed)}."
 
 
 def _amount(reward: float) -> str:
@@ -205,7 +205,7 @@ def _acquittal(found: "Diagnosis") -> str:
     if not found.rules:
         return f"No kind of step was found to pay anything, apart from solving{rare}."
     did = "accounts for the habit" if found.symptom else "both makes failing pay and raised its moves there"
-    return f"None of the {counted(found.rules, 'rule')} found in the rewards {did}{rare}."
+    return f"Of {counted(found.rules, 'rule')} found in the rewards, none {did}{rare}."
 
 
 def _advice(found: "Diagnosis") -> Lines:
@@ -215,12 +215,19 @@ def _advice(found: "Diagnosis") -> Lines:
     if found.causes and not found.refuted:
         advice = f"Find what pays those steps in the environment, and fix it. Or {advice.lower()}"
     if 0 < len(remedy.settings) <= _MOST_SETTINGS:
-        advice += ": " + shlex.join(word for key, x in remedy.settings.items() for word in (f"--{key}", str(x)))
+        advice += ": " + " ".join(f"--{key} {_quoted(str(value))}" for key, value in remedy.settings.items())
     yield advice if ":" in advice else f"{advice}."
     if not remedy.settings:
         yield "This is untested. bimpala did not train this run, so a trial is yours to run: train with and without it."
     elif found.trial is None:
         yield "This is untested. Add --trial to train with it beside a control."
+
+
+def _quoted(text: str) -> str:
+    """For a shell. Double quotes read better around a text that has single ones, if nothing is special inside them."""
+    if "'" in text and not re.search(r'["$`\\]|!(?!=)', text):
+        return f'"{text}"'
+    return shlex.quote(text)
 
 
 def _trial(trial: Trial, symptom: Symptom | None) -> Lines:

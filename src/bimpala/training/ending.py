@@ -9,15 +9,11 @@ from pathlib import Path
 from lightning import Trainer
 
 from bimpala.callbacks.held_out import HeldOut
-from bimpala.dual import Recorder
-from bimpala.envs.levels import HELD_OUT
 from bimpala.envs.origins import can_make
 from bimpala.nn.file import kind_of
 from bimpala.ppo import PPO
 from bimpala.run import Run
 from bimpala.run.writer import callbacks_of
-
-_LEVEL = HELD_OUT + 9  # among the quickstart's mazes, one of the largest
 
 
 def ending(trainer: Trainer, run: Run) -> str:
@@ -32,9 +28,8 @@ def ending(trainer: Trainer, run: Run) -> str:
     lines = [f"{how}{recent}. The run is in {run}"]
     lines += [line for callback in callbacks_of(trainer, HeldOut) for line in _held_out(callback, module.env_steps)]
     if kind_of(module.network) and can_make(module.rollouts.env.as_task()):
-        if any("logits" in recorder.layers for recorder in callbacks_of(trainer, Recorder)):
-            lines += ["Next, trace a decision to the training behind it:"]
-            lines += [f"  {command('attribute', run, '--level', _LEVEL)}"]
+        if run.history.is_dir():
+            lines += ["Next, find out where it fails, and why:", f"  {command('diagnose', run)}"]
         else:
             lines += ["Next, write a page that explains the agent:", f"  {command('report', run)}"]
     return "\n".join(lines)
