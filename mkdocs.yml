@@ -33,12 +33,15 @@ plugins:
             filters: ["!^_", "!^on_"]
 nav:
   - Home: index.md
+  - concepts.md
   - Tutorials:
       - installing.md
+      - reward_bug.md
       - misgeneralisation.md
       - circles.md
   - Guides:
       - training.md
+      - diagnosing.md
       - comparing.md
       - agents.md
       - gymnasium.md
@@ -54,14 +57,22 @@ nav:
       - extending.md
       - forking.md
   - Explanation:
-      - attribution_method.md
+      - methods/diagnosis.md
+      - methods/attribution.md
+      - methods/eigenfilters.md
+      - methods/circuits.md
+      - methods/probes.md
+      - methods/comparing.md
+      - methods/tasks.md
       - claims.md
       - benchmarks.md
       - architecture.md
   - Reference:
       - commands.md
+      - formats.md
       - api/bimpala.md
       - api/analyses.md
+      - api/diagnosis.md
       - api/dual.md
       - api/eigen.md
       - api/probes.md

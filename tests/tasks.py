@@ -38,7 +38,7 @@ class Button(gymnasium.Env):
 
     def __init__(self, length=6, pay=0.5, toll=0):
         self.pay = pay
-        self.toll = toll  # of a step forwards
+        self.toll = toll  # of a step forwards that does not win
         self.length = length
         self.place = np.zeros(1, int)
 
@@ -59,7 +59,7 @@ class Button(gymnasium.Env):
         won = bool(self.place[0] == 3)
         terms = {"prize": 1.0} if won else {}
         terms["button"] = self.pay * (action == 2 and self.variant == 1)
-        if self.toll and action == 1:
+        if self.toll and action == 1 and not won:
             terms["toll"] = -self.toll
         observation, info = self.see()
         info |= {"reward_terms": terms, "is_success": won}

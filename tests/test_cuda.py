@@ -82,9 +82,11 @@ def test_a_bfloat16_run_is_attributed_from_records_and_by_replay(train, frames, 
     heads, fc, network = (dual.decision(bimpala.load(run), frames[:4], site=s) for s in ("logits", "fc", "network"))
     recorded, replayed = (dual.attribute(run, [heads, fc], replay=replay, top=1) for replay in (False, True))
     assert replayed[0].drift == 0
-    assert [a.supporting[0].score for a in replayed] == pytest.approx([a.supporting[0].score for a in recorded], 1e-4)
+    from_records, from_replay = ([a.supporting[0].score for a in answers] for answers in (recorded, replayed))
+    assert from_replay[:4] == pytest.approx(from_records[:4], 1e-4)
     assert imbalance(*recorded[:4], *replayed[:4]) < ROUNDING
     # Below the heads, the weight gradient is itself rounded to bfloat16.
+    assert from_replay[4:] == pytest.approx(from_records[4:], 2**-8)
     below = recorded[4:] + dual.attribute(run, network, replay=True, top=1)
     assert imbalance(*below) < 2**-8
 
@@ -116,6 +118,8 @@ def test_a_run_replays_on_its_own_device_and_on_a_cpu(train, frames, eager, devi
         ("probe --pairs 30 --sites fc", "split"),
         ("explain --pairs 30 --levels 2 --max_steps 5", "gap"),
         ("attribute --top 1 --site fc --channel 1", "attributed"),
+        ("diagnose --levels 20 --max_steps 4 --action left", "failed"),
+        ("compare --top 0", "score"),
         ("report --level 3 --max_steps 4", "training_frames"),
     ],
     ids=lambda value: value.split()[0],

@@ -12,7 +12,7 @@ from training import ROOT, TINY, events
 
 import bimpala
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(?:# (\w+\.(?:py|yaml))\n)?(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
@@ -99,10 +99,11 @@ def commands(page):
 @pytest.mark.slow
 @pytest.mark.usefixtures("blank_figures", "few_corner_frames")
 @pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
-def test_a_pages_commands_run_at_small_sizes(page, cli, quickstart_run):
+def test_a_pages_commands_run_at_small_sizes(page, cli, quickstart_run, monkeypatch):
+    monkeypatch.syspath_prepend(cli.folder)
     shutil.copytree(quickstart_run, "logs/quickstart/version_0")
     for language, file, code in BLOCK.findall(page.read_text()):
-        if file and language == "yaml":
+        if file and (language == "yaml" or page.name == "reward_bug.md"):
             Path(file).write_text(code)
     np.save("probe.npy", np.ones(32))
     for program, *words in commands(page):
@@ -122,7 +123,7 @@ def test_no_block_of_code_is_passed_over_for_its_language():
     assert {"python", "sh"} <= languages and not languages & {"py", "python3", "pycon", "shell", "console"}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_a_pages_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text())):
         target = page.parent / path if path else page

@@ -1,6 +1,7 @@
 """The public names are documented, and stored configs name no others."""
 
 import inspect
+import re
 from dataclasses import dataclass
 from importlib import import_module
 from typing import NamedTuple
@@ -9,7 +10,7 @@ import pytest
 import yaml
 
 PACKAGES = ["", ".nn", ".envs", ".ppo", ".eigen", ".probes", ".dual", ".compare", ".viz", ".examples"]
-PACKAGES += [".analyses", ".callbacks", ".report"]
+PACKAGES += [".analyses", ".callbacks", ".report", ".diagnosis"]
 
 
 def is_documented(thing):
@@ -23,6 +24,15 @@ def is_documented(thing):
 def test_every_public_name_is_documented(package):
     module = import_module(f"bimpala{package}")
     assert [name for name in module.__all__ if not is_documented(getattr(module, name))] == []
+
+
+@pytest.mark.parametrize("package", PACKAGES)
+def test_every_public_function_describes_each_of_its_arguments(package):
+    module = import_module(f"bimpala{package}")
+    for function in filter(inspect.isfunction, (getattr(module, name) for name in module.__all__)):
+        lines = re.findall(r"^\s+([\w, *]+):", function.__doc__.partition("Args:")[2], re.MULTILINE)
+        described = {name.strip(" *") for line in lines for name in line.split(",")}
+        assert inspect.signature(function).parameters.keys() <= described, function.__name__
 
 
 def test_a_docstring_that_python_made_up_does_not_count():

@@ -4,6 +4,7 @@ Each is a quickstart run with a tiny network, stopped at step 64 of 96. format1 
 store no gains. format2 has agent files and a tape of format 2: a small agent, in small mazes with random starts.
 format3 has agent files and a tape of format 3, shards of format 2 and curves.jsonl, from the config `corner`.
 format4 has agent files and a tape of format 4 and a checkpoint of format 2, with `more_of` and level replay.
+format5 has agent files of format 5, shards of format 3, a config of format 2 and the levels that it met.
 viz_callbacks.yaml is a config from when the callbacks were in `bimpala.viz`.
 """
 
@@ -86,5 +87,18 @@ def test_a_stored_run_that_chooses_its_levels_keeps_its_task_and_its_answer_and_
         assert answer.output == pytest.approx(-0.00517282, abs=1e-6)
         assert [(sample.id, sample.level) for sample in answer.supporting] == [(10, 126), (8, 312)]
         assert [sample.score for sample in answer.supporting] == pytest.approx([0.00384662, 0.00235822], rel=1e-3)
+    cli.text("fit", "--resume", run, "--trainer.max_epochs=3")
+    assert list(run.curves["losses/entropy"][0]) == [32, 64, 96]
+
+
+def test_a_stored_run_of_a_symmetric_agent_keeps_the_levels_that_it_met_and_its_answer_and_resumes(cli):
+    run = bimpala.Run(shutil.copytree(Path(__file__).parent / "stored" / "format5", Path("run")))
+    assert run.met().levels.tolist() == [50, 61, 209, 244, 245, 254, 257, 270, 341, 386, 389]
+    for replay in (False, True):
+        question = dual.decision(run.agent(), run.env.make_level(4).frame, action="left")
+        (answer,) = dual.attribute(run, question, replay=replay, top=2)
+        assert answer.output == pytest.approx(-0.00504353, abs=1e-6)
+        assert [(sample.id, sample.level) for sample in answer.supporting] == [(3, 209), (13, 257)]
+        assert [sample.score for sample in answer.supporting] == pytest.approx([8.90195e-05, 5.97946e-05], rel=1e-2)
     cli.text("fit", "--resume", run, "--trainer.max_epochs=3")
     assert list(run.curves["losses/entropy"][0]) == [32, 64, 96]

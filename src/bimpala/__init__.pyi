@@ -1,6 +1,7 @@
 from . import analyses as analyses
 from . import callbacks as callbacks
 from . import compare as compare
+from . import diagnosis as diagnosis
 from . import dual as dual
 from . import eigen as eigen
 from . import envs as envs

@@ -112,7 +112,11 @@ class Destination:
 
 
 def load(folder: PathLike) -> Analysis:
-    """Read what a command of any release saved in a folder."""
+    """Read what a command of any release saved.
+
+    Args:
+        folder: The one that holds its result.json.
+    """
     file = as_path(folder) / RESULT
     data = _read(file)
     check_format(file, "result", data.get("format"), FORMAT)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Bool
 
 from bimpala.diagnosis.accounts import Account, Ledger
@@ -68,8 +69,10 @@ def _habit(payment: Payment, exam: Exam, failed: Bool[np.ndarray, " episode"]) -
     """A bonus teaches what the agent does in its failures. A toll teaches it to leave out steps that solving needs."""
     lucky = exam.solved_by_luck(failed) if payment.is_toll else None
     if lucky and payment.kind and lucky.knows(payment.kind) and (tolled := payment.earning(lucky)).any():
-        name = "the probability of taking such a step, on the way to solving those levels,"
-        return Habit.of_steps(name, exam.env, lucky, tolled, sign=-1)
+        # An agent that has paid most of the toll may well pay the rest, so it is the first step that it avoids.
+        first = tolled & (pd.Series(tolled).groupby(lucky.of_step).cumsum() == 1).to_numpy()
+        name = "the probability of the first such step on a route that solves those levels"
+        return Habit.of_steps(name, exam.env, lucky, first, sign=-1)
     test = exam.episodes
     return Habit.of_steps("the probability of its moves in those failures", exam.env, test, failed[test.of_step])
 

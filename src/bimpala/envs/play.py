@@ -67,7 +67,11 @@ def frames_of(games: Sequence[Game]) -> Shaped[np.ndarray, "game ..."]:
 
 
 def random_policy(env: Environment) -> Policy:
-    """The baseline: it takes each of an environment's actions equally often."""
+    """The baseline: it takes each of an environment's actions equally often.
+
+    Args:
+        env: The environment in which it will play.
+    """
     import torch
 
     actions = as_environment(env).actions

@@ -62,7 +62,7 @@ def report(agent: Source, *, level: Sequence[int] | None = None, **options: Any)
     """Write one HTML page that explains an agent: how it plays and why, how it learnt, and its saved analyses.
 
     Args:
-        agent: A bundled name (maze, maze_relu), a run folder, a checkpoint, an agent file or a state dict.
+        agent: A bundled name such as maze, a run folder, a checkpoint, an agent file or a state dict.
         level: The levels that the viewer shows, at most 32. By default four telling ones, with failures among them.
         options: The other arguments of `write_report`.
     """

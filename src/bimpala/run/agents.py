@@ -34,7 +34,7 @@ def load(source: str | Path | Run, *, step: int | None = None, into: nn.Module |
     """
     file = locate(source, step)
     agent: Any = read_agent(file, into)
-    if file.parent == BUNDLED:  # these trained on all the easy mazes
+    if file.parent == BUNDLED and agent.origin.task.levels is None:  # another program trained it, on all easy mazes
         agent.origin = Origin(ProcGen("maze").as_task(), agent.origin.steps)
     run = Run.holding(file)
     return agent if run is None else run.stamp(agent)

@@ -11,7 +11,12 @@ from bimpala.viz.style import CONTROL, MAIN, grid
 
 
 def plot_evaluation(players: Mapping[str, Mapping[str, Estimate]], title: str = "") -> Figure:
-    """A panel for each measure, with each player's mean and 95% interval. The first is set against the others."""
+    """A panel for each measure, with each player's mean and 95% interval.
+
+    Args:
+        players: By each player's name, its estimate of each measure. The first is set against the others.
+        title: The figure's.
+    """
     measures = list(next(iter(players.values())))
     figure, (axes,) = grid(1, len(measures), (3.0, 1.2 + 0.6 * len(players)), sharey=True)
     for axis, measure in zip(axes, measures, strict=True):

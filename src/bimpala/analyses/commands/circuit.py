@@ -48,7 +48,7 @@ def circuit(
     """Show what in a frame made the agent decide as it did, and through which filters; and test that.
 
     Args:
-        agent: A bundled name (maze, maze_relu), a run folder, a checkpoint, an agent file or a state dict.
+        agent: A bundled name such as maze, a run folder, a checkpoint, an agent file or a state dict.
         level: The level to look at. By default, the first held-out one.
         step: The step of that level. By default, 0.
         image: A saved frame, in place of --level and --step.

@@ -36,7 +36,7 @@ def evaluate(
     """Play held-out levels, and give the return, the share solved and the steps, beside those of random actions.
 
     Args:
-        agent: A bundled name (maze, maze_relu), a run folder, a checkpoint, an agent file or a state dict.
+        agent: A bundled name such as maze, a run folder, a checkpoint, an agent file or a state dict.
         levels: How many levels to play. By default, 200.
         start_level: Play the levels from this one on, whether or not they are held out.
         level: Play just these levels.

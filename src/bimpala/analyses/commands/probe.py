@@ -29,7 +29,7 @@ def probe(
     """Fit a linear probe for a concept at every site, and score it on other levels beside three controls.
 
     Args:
-        agent: A bundled name (maze, maze_relu), a run folder, a checkpoint, an agent file or a state dict.
+        agent: A bundled name such as maze, a run folder, a checkpoint, an agent file or a state dict.
         concept: In the maze, cheese_at (the default), mouse_at, next_move or distance. In heist, keys_held (the
             default), next_target or gem_quadrant.
         cell: For cheese_at and mouse_at: the column from the left and the row from the bottom, counted from 0. By
