@@ -27,7 +27,7 @@ from bimpala.results import intervals
 GOAL = 0.85
 FIRST_LEVEL = 5_000_000
 TESTS = 20  # in a run, evenly spaced
-PATIENCE = 5  # Stable-Baselines3 is stopped at so many times our time
+PATIENCE = 4  # Stable-Baselines3 is stopped at so many times our time
 #: Settings for Stable-Baselines3 with its own CNN, in place of those of `maze_7x7`.
 OWN_CNN = {"optimizer.lr": 1e-3, "total_steps": 500_000}
 LARGEST = ProcGen("maze", backgrounds=False, min_size=7, max_size=7, random_start=True, four_moves=True)

@@ -63,6 +63,7 @@ def run(train, tmp_path_factory):
         "attribute --top 1 --replay",
         "decompose --action left --levels 2 --top 1",
         "circuit",
+        "diagnose --levels 20 --max_steps 4",
         "probe --pairs 30 --sites fc",
         pytest.param("explain --pairs 30 --levels 2 --max_steps 4", marks=pytest.mark.slow),
         pytest.param("report --level 3 --max_steps 4", marks=pytest.mark.slow),
@@ -71,6 +72,13 @@ def run(train, tmp_path_factory):
 def test_the_quickstart_is_trained_with_a_worker_and_analysed(cli, run, command):
     name, *options = command.split()
     assert cli.json(name, run, *options)
+
+
+@pytest.mark.usefixtures("elsewhere")
+def test_the_bundled_small_agent_solves_mazes_of_every_size():
+    agent = bimpala.load("maze_small")
+    assert bimpala.envs.evaluate(agent, levels=40, max_steps=60).solved.mean > 0.75
+    assert agent.origin.task.init_args["max_size"] == 15
 
 
 @pytest.mark.usefixtures("elsewhere")

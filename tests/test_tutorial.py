@@ -1,4 +1,4 @@
-"""The notebook and the study of the cure, at tiny sizes."""
+"""The notebook and the studies, at tiny sizes."""
 
 import json
 import runpy
@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 from training import ROOT, same_weights
+
+from bimpala import Run, load
 
 CELLS = [cell for cell in json.loads((ROOT / "docs/cure.ipynb").read_bytes())["cells"] if cell["cell_type"] == "code"]
 
@@ -41,3 +43,11 @@ def test_the_study_compares_every_cure(monkeypatch):
     script = runpy.run_path(str(ROOT / "scripts" / "cure.py"))
     assert script["main"](["--quick", "--out=o"]) == 0
     assert all(f"| {arm} | 0." in Path("o/results.md").read_text() for arm in script["ARMS"].values())
+
+
+@pytest.mark.slow
+def test_each_stage_of_the_growing_mazes_begins_with_the_weights_of_the_one_before(cli):
+    assert runpy.run_path(str(ROOT / "scripts" / "grow_maze.py"))["main"](["--tiny", "--out=o"]) == 0
+    small, middle, large = (Run(f"o/up_to_{size}/up_to_{size}-{seed}") for size, seed in ((7, 3), (11, 4), (15, 5)))
+    assert same_weights(middle.saved_agents()[0], small) and same_weights(large.saved_agents()[0], middle)
+    assert large.agent().options == load("maze_small").options
