@@ -41,9 +41,10 @@ def tuned(device, eager):
 
 def test_the_actor_acts_like_the_eager_network_and_follows_new_weights(device, frames):
     device = find_device(device)
-    actor = Actor(bimpala.Agent().to(device), 4, bimpala.envs.ProcGen(), nullcontext, compiled=False)
+    trained = bimpala.load("maze")
+    actor = Actor(trained.untrained().to(device), 4, bimpala.envs.ProcGen(), nullcontext, compiled=False)
     noise = torch.from_numpy(np.random.default_rng(0).gumbel(size=(4, 15))).float()
-    for agent, pixels in ((bimpala.load("maze"), frames[:4]), (bimpala.Agent(), frames[4:])):
+    for agent, pixels in ((trained, frames[:4]), (trained.untrained(), frames[4:])):
         actor.load(agent.to(device))
         with actor.on_stream():
             acted = actor(pixels.numpy(), noise.to(device))
@@ -134,6 +135,7 @@ def test_an_analysis_gives_the_result_that_it_gives_on_a_cpu(cli, quickstart_run
     assert here == (pytest.approx(there, rel=1e-3, abs=1e-5) if isinstance(there, float) else there)
 
 
+@pytest.mark.pinned
 def test_the_main_config_trains_at_its_real_shapes_and_a_decision_is_attributed(train, frames, device):
     """The network, the game and the recording are the config's own. The iteration has 64 steps, not 16,384."""
     batch = ["--data.num_envs=8", "--data.rollout_steps=8", "--data.minibatch_size=32", "--total_steps=64"]

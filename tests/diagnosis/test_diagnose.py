@@ -62,7 +62,7 @@ def test_the_trial_trains_without_those_rewards_beside_a_control(tried):
 def test_a_trial_that_fails_takes_the_verdict_back(tried):
     found = tried.result.after(replace(tried.result.trial, supported=False))
     assert (found.verdict, found.kind, found.refuted) == ("no_cause_found", None, "taught")
-    assert "the trial does not support that" in found.sections()["Verdict"][0]
+    assert "The trial does not support this" in found.sections()["Verdict"][0]
 
 
 @pytest.mark.parametrize("kind", ["action == 2", "door != 'open'", "door == '$(true) `true` \\ \"'"])

@@ -130,6 +130,7 @@ def change_by_autograd(steps, rollouts, final):
     [{}, {"max_episode_steps": 3, "overlap": True, "without_rewards": "variant == 1 and place_0 == 0"}],
     ids=["plain", "limited and without some rewards"],
 )
+@pytest.mark.pinned
 def test_credit_is_the_derivative_through_the_advantages(monkeypatch, options):
     scaled, rollouts = [], []
     real_scale, real_advantages = collect.RewardScale.__call__, collect.advantages

@@ -82,6 +82,7 @@ def test_ppo_learns_a_trivial_task(train):
         bimpala.load(run)
 
 
+@pytest.mark.pinned
 def test_advantages_and_logged_values_equal_a_hand_calculation_on_a_task_of_several_steps():
     class Constant(MeanColour):
         def forward(self, frames):

@@ -220,6 +220,7 @@ def test_a_users_own_network_and_task_are_scored_and_a_stored_run_needs_leave_to
     ("name", "pair"),
     [("gates", ("bilinear", "relu")), ("figure4", ("maze-bilinear", "maze-relu-matched"))],
 )
+@pytest.mark.pinned
 def test_a_bundled_sweep_has_a_relu_arm_of_the_bilinear_ones_size(name, pair):
     assert name in bundled()
     arms = {arm.name: arm for arm in read_plan(name, (), None, ()).arms}

@@ -93,7 +93,7 @@ class Scene:
                 del held[likeliest][max(held[likeliest])]
 
         name = counts.most_common(1)[0][0] if action is None else str(action).strip()
-        where = f"of {counted(len(levels), 'level')} from {levels.levels[0]:,}"
+        where = f"of {counted(len(levels), 'level')} from number {levels.levels[0]:,}"
         if name.lower() == VALUE:
             tickets = {ticket: frame for own in held.values() for ticket, frame in own.items()}
         else:

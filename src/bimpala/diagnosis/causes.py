@@ -74,7 +74,8 @@ def _habit(payment: Payment, exam: Exam, failed: Bool[np.ndarray, " episode"]) -
         name = "the probability of the first such step on a route that solves those levels"
         return Habit.of_steps(name, exam.env, lucky, first, sign=-1)
     test = exam.episodes
-    return Habit.of_steps("the probability of its moves in those failures", exam.env, test, failed[test.of_step])
+    name = "the mean probability of the moves that the agent makes in those failures"
+    return Habit.of_steps(name, exam.env, test, failed[test.of_step])
 
 
 def causes_of_habit(payments: Sequence[Payment], habit: Habit, ledger: Ledger, training: Episodes) -> tuple[Cause, ...]:

@@ -61,7 +61,7 @@ class NamedAction:
         taken = self._taken(exam)
         if taken.mean() < NOTABLE:
             return None
-        name = f"the probability of action {self.name} where it takes that"
+        name = f"the probability of action {self.name} in the steps where the agent now takes it"
         return Habit.of_steps(name, exam.env, exam.episodes, taken)
 
     def of(self, exam: Exam) -> float:

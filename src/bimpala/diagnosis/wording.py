@@ -15,7 +15,7 @@ from bimpala.diagnosis.named import Symptom
 from bimpala.diagnosis.timing import Timing
 from bimpala.diagnosis.trial import Trial
 from bimpala.display.parts import estimate
-from bimpala.display.words import counted, span
+from bimpala.display.words import counted
 
 if TYPE_CHECKING:
     from bimpala.diagnosis.result import Diagnosis
@@ -49,7 +49,7 @@ def _verdict(found: "Diagnosis") -> str:
     if found.verdict == "no_failure":
         return "no failure."
     if found.refuted:
-        return f"no cause found. It seemed {_claim(found, found.refuted)}, but the trial does not support that."
+        return f"no cause found. The trial does not support this first verdict: {_claim(found, found.refuted)}."
     if found.verdict == "no_cause_found":
         return "no cause found in the experience."
     return f"{_claim(found, found.verdict)}.{' The trial supports that.' if found.trial else ''}"
@@ -58,11 +58,12 @@ def _verdict(found: "Diagnosis") -> str:
 def _claim(found: "Diagnosis", verdict: str) -> str:
     if verdict == "taught":
         places = [f"where {cause.kind}{_action_in(cause.kind, found.actions)}" for cause in found.causes]
-        return "taught by the rewards for steps " + ", and for steps ".join(places)
-    levels = f"levels where {found.lack.kind}" if found.lack else "these levels"
+        what = "the habit was" if found.symptom else "the failures were"
+        return f"{what} taught by the rewards for steps " + ", and for steps ".join(places)
+    levels = f"levels where {found.lack.kind}" if found.lack else "some levels"
     if verdict == "seldom_met":
-        return f"seldom met: training had too few {levels}"
-    return f"forgotten: it once solved {levels}"
+        return f"training seldom met {levels}"
+    return f"the agent has forgotten how to solve {levels}"
 
 
 def _action_in(kind: str, names: Sequence[str]) -> str:
@@ -75,7 +76,7 @@ def _what(found: "Diagnosis") -> Lines:
     if found.symptom:
         yield from _symptom(found.symptom, found.tested)
         return
-    yield f"It fails {found.failed:.1%} of {found.tested}. Random actions fail {found.failed_at_random:.0%}."
+    yield f"The agent fails {found.failed:.1%} of {found.tested}. Random actions fail {found.failed_at_random:.0%}."
     if found.solved_means:
         yield f"The task does not say what solves it, so an episode counts as solved if {found.solved_means}."
     for number, failure in enumerate(found.failures):
@@ -95,27 +96,31 @@ def _symptom(symptom: Symptom, tested: str) -> Lines:
 def _failure(failure: Failure, is_first: bool) -> str:
     share = f"{failure.failed / failure.levels:.0%}"
     if failure.where:
-        place = f"It fails {share} of the {failure.levels:,} {'' if is_first else 'other '}levels where {failure.where}"
+        levels = f"{failure.levels:,} {'' if is_first else 'other '}levels"
+        place = f"It fails {share} of the {levels} that begin with {failure.where}"
     else:
-        place = "No kind of level stands out" if is_first else f"It fails {share} of the rest"
+        place = "The failed levels have nothing clear in common" if is_first else f"It fails {share} of the rest"
     if failure.timed_out >= _MOSTLY:
-        ending = "Time runs out"
+        ending = "In those failures, time runs out"
     elif failure.timed_out <= 1 - _MOSTLY:
-        ending = "The episode ends early"
+        ending = "Those failures end before time runs out"
     else:
         ending = f"Time runs out in {failure.timed_out:.0%} of those failures"
     if failure.action is None:
         return f"{place}. {ending}."
-    habit = f"it takes action {failure.action} in {failure.action_share:.0%} of the steps"
-    return f"{place}. {ending}, and {habit} ({failure.usual_share:.0%} when it succeeds)."
+    shares = f"{failure.action_share:.0%} of their steps, against {failure.usual_share:.0%} in solved episodes"
+    return f"{place}. {ending}. Action {failure.action} makes up {shares}."
 
 
 def _when(found: "Diagnosis") -> Lines:
     accounts = [cause.account for cause in found.causes] if found.account is None else [found.account]
     for number, account in enumerate(accounts, 1):
-        habit = f"Habit {number}" if len(accounts) > 1 else "The habit" if found.causes else "It"
-        first, most = (_rounded(account.reached(share)) for share in (0.1, 0.9))
-        yield f"{habit} formed between steps {first} and {most}, of {_rounded(account.steps[-1])}."
+        habit = f"Habit {number}" if len(accounts) > 1 else "The habit"
+        first, most, end = map(_rounded, (account.reached(0.1), account.reached(0.9), account.steps[-1]))
+        yield (
+            f"{habit} is measured as {account.habit}. That went from {account.first:.2f} to {account.last:.2f}, "
+            f"mostly between training steps {first} and {most}, of {end}."
+        )
     if found.timing and found.failures:
         yield from _course(found.timing, has_habit=bool(accounts))
 
@@ -128,7 +133,8 @@ def _course(timing: Timing, has_habit: bool) -> Lines:
             f"{_rounded(timing.lost_by)}, and now solves {timing.agents.solved[-1]:.0%}."
         )
     elif timing.agents:
-        yield f"It never did much better on such levels: its saved agents solve at most {timing.best[1]:.0%}."
+        step, best = timing.best
+        yield f"Its best checkpoint on those levels is that of step {_rounded(step)}, which solves {best:.0%}."
     if not has_habit and not timing.was_lost:
         third, fourth = timing.last_quarters
         state = "was still improving" if timing.was_improving else "had levelled off"
@@ -157,7 +163,7 @@ def _evidence(found: "Diagnosis") -> Lines:
 def _cause(cause: Cause, number: str) -> Lines:
     late = f", {counted(cause.delay, 'step')} later," if cause.delay else ""
     ends = " and ended the episode unsolved" if cause.ends >= _MOSTLY else ""
-    others = "" if cause.elsewhere == cause.paid else f" Other steps paid {_amount(cause.elsewhere)}."
+    others = "" if cause.elsewhere == cause.paid else f" A typical other step paid {_amount(cause.elsewhere)}."
     prize = "" if cause.prize is None else f" Solving paid {_amount(cause.prize)}."
     steps = f"{cause.steps:,} training steps where {cause.kind}"
     yield f"{number}The {steps} paid{late} {_amount(cause.paid)}{ends}.{others}{prize}"
@@ -167,11 +173,8 @@ def _cause(cause: Cause, number: str) -> Lines:
 
 
 def _temptation(paid: float, failed: float, solved: float) -> str:
-    if paid > 0:
-        return (
-            f"So failing pays: a failed episode gets {_amount(failed)} from them, and a solved one {_amount(solved)}."
-        )
-    return f"So solving costs: a solved episode gets {_amount(solved)} from them, and a failed one {_amount(failed)}."
+    adds = f"such steps add {_amount(failed)} to a failed episode's return, and {_amount(solved)} to a solved one's"
+    return f"So {'failing pays' if paid > 0 else 'solving costs'}: {adds}."
 
 
 def _amount(reward: float) -> str:
@@ -179,13 +182,11 @@ def _amount(reward: float) -> str:
 
 
 def _account(account: Account, has_suspect: bool) -> str:
-    moved = f"{account.habit[0].upper()}{account.habit[1:]} went from {account.first:.2f} to {account.last:.2f}."
-    if not has_suspect:
-        source = "The rewards for solving" if account.of_rewards else "The steps that solved an episode"
-        return f"{moved} {source} account for {account.solving:+.2f}, and the others for {account.other:+.2f}."
-    source = "Those rewards" if account.of_rewards else "Those steps"
-    rest = account.change - account.suspected
-    return f"{moved} {source} account for {account.suspected:+.2f}, and the rest of training for {rest:+.2f}."
+    source = "rewards" if account.of_rewards else "steps"
+    part = account.suspected if has_suspect else account.solving
+    whose = f"These {source}" if has_suspect else f"The {source} that solved an episode"
+    pushes = f"{part:+.2f}, and the rest of training by {account.change - part:+.2f}"
+    return f"{whose} pushed the habit by {pushes}. The two add up to its change."
 
 
 def _lack(lack: Lack) -> str:
@@ -215,12 +216,14 @@ def _advice(found: "Diagnosis") -> Lines:
     if found.causes and not found.refuted:
         advice = f"Find what pays those steps in the environment, and fix it. Or {advice.lower()}"
     if 0 < len(remedy.settings) <= _MOST_SETTINGS:
-        advice += ": " + " ".join(f"--{key} {_quoted(str(value))}" for key, value in remedy.settings.items())
+        advice += ", by giving `fit`: " + " ".join(
+            f"--{key} {_quoted(str(value))}" for key, value in remedy.settings.items()
+        )
     yield advice if ":" in advice else f"{advice}."
     if not remedy.settings:
-        yield "This is untested. bimpala did not train this run, so a trial is yours to run: train with and without it."
+        yield "This advice is untested. bimpala did not train this run, so a trial is yours to run."
     elif found.trial is None:
-        yield "This is untested. Add --trial to train with it beside a control."
+        yield "This advice is untested. Add --trial to train new agents with it and without it."
 
 
 def _quoted(text: str) -> str:
@@ -234,11 +237,13 @@ def _trial(trial: Trial, symptom: Symptom | None) -> Lines:
     is_share = symptom is None or symptom.is_action
     spec = ".1%" if is_share else "+.3g"
 
-    def shown(values: tuple[float, ...]) -> str:
-        return f"{np.mean(values):{spec}}" + (f" ({span(values, spec)})" if len(values) > 1 else "")
-
-    what = "it fails" if symptom is None else f"{'action' if is_share else 'the behaviour'} {symptom.name} is"
-    yield f"With the remedy {what} {shown(trial.remedy)}, and without it {shown(trial.control)}."
+    treated, control = (format(np.mean(values), spec) for values in (trial.remedy, trial.control))
+    if symptom is None:
+        yield f"Agents trained with the remedy fail {treated} of the levels, and those trained without it {control}."
+    else:
+        what = f"the share of action {symptom.name}" if is_share else f"the behaviour {symptom.name}"
+        yield f"In agents trained with the remedy {what} is {treated}, and in those trained without it {control}."
     difference = estimate(trial.difference, "+.1%" if is_share else spec)
     outcome = "supports the advice" if trial.supported else "does not support the advice"
-    yield f"The difference is {difference} over {counted(len(trial.seeds), 'seed')}, which {outcome}."
+    interval = " Brackets hold the 95% interval." if len(trial.seeds) > 1 else ""
+    yield f"Over {counted(len(trial.seeds), 'seed')} the difference is {difference}, which {outcome}.{interval}"

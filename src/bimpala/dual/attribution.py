@@ -66,13 +66,14 @@ def attribute(
             if the records do not reach back to the run's start, or for a behaviour of the whole network.
             An interrupted replay continues where it stopped when it is asked again.
         steps: Under replay, only these environment steps, widened to the nearest snapshots.
-        top: How many samples, episodes and levels to keep at each end.
+        top: How many samples, episodes and levels to keep of those with the highest scores, and of the lowest.
         frames: Regenerate the frames of the samples kept, or read the observations that were recorded with them.
         tables: Keep all the scores in a temporary file, for each answer's `table`.
-        maps: Also fill each answer's `attention_map` and, for an agent's `fc`, each sample's `where`.
-        credit: Split each answer among the rewards and the other `sources`, which needs a replay of a PPO run.
-            By default, for each behaviour that is answered by a replay, if the run allows it.
-        played: The run's `training_steps`, if you have them already, so that its games are played less often.
+        maps: Also sum the scores by action and time, as `attention_map`. For an agent's `fc`, also split each kept
+            sample's score among the places of its frame, as `where`.
+        credit: Split each answer among the rewards, the critic and the other terms of the loss, as `sources`. That
+            needs a replay of PPO with its usual policy loss. By default, it is done for each replayed behaviour.
+        played: The table from `training_steps`, if you have it already. It saves the time of making it again.
         env: The run's environment, if it cannot be made again from the run's files.
         module: To replay a subclass of PPO that adds to the loss, an instance of it.
         device: Where to work. By default, records are read on the CPU, and a run is replayed as it was trained.

@@ -68,11 +68,12 @@ def truncate(
     Args:
         model: An agent, or any module that holds a bilinear layer.
         k: How many terms to keep for each direction.
-        basis: channels, or actions: each row of the policy head, at fc. That leaves the value as it was.
+        basis: The directions to decompose: each of a layer's channels, or at fc each action's logit (actions). The
+            second changes only the policy, and not the value.
         sites: The layers to edit: their names, "all" convolutions, or the "last" one. By default, all convolutions
             for channels, and fc for actions.
         rank_by: size (|λ|), signed (λ, the most positive first) or random (a control).
-        centred: For actions, decompose each row less the mean row.
+        centred: For actions, decompose each logit less their mean, so that no term is spent on what all actions share.
         seed: For the random ranking.
     """
     rank_by = choice("ranking", rank_by, RANKINGS)

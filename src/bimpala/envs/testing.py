@@ -64,12 +64,13 @@ class TestLevels:
     def __str__(self) -> str:
         """
         >>> print(TestLevels((1_000_100, 1_000_101), trained_on=0, kind="size == 7"))
-        2 held-out levels from 1,000,100 where size == 7
+        2 held-out levels from number 1,000,100 where size == 7
         """
         if self.listed:
             words = f"{'level' if len(self) == 1 else 'levels'} {named(self.levels)}"
         else:
-            words = f"{counted(len(self), 'held-out level' if self.held_out else 'level')} from {self.levels[0]:,}"
+            noun = "held-out level" if self.held_out else "level"
+            words = f"{counted(len(self), noun)} from number {self.levels[0]:,}"
         if self.kind:
             words += f" where {self.kind}"
         if self.trained_on:

@@ -93,7 +93,10 @@ def sweep(
         jobs: How many runs train at once, each in a worker process. With 0, they train in turn in this process.
             By default one for each core, or one on a GPU.
         seeds: In place of the config's.
-        allow_import: Your own modules, which the settings of a stored run may import.
+        allow_import: If the sweep begins from a run that names a class or a task of your own, its module.
+
+    Returns:
+        The finished runs of each arm.
     """
     jobs = None if jobs is None else integer("jobs", jobs, 0, MAX_JOBS)
     plan = read_plan(config, overrides, seeds, [allow_import] if isinstance(allow_import, str) else allow_import)

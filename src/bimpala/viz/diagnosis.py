@@ -64,20 +64,21 @@ def _where(axis: Axes, found: "Diagnosis") -> None:
 def _when(axis: Axes, found: "Diagnosis") -> None:
     assert found.timing is not None
     training, agents = found.timing.training, found.timing.agents
-    axis.plot(training.steps, training.solved, color=NEUTRAL, label="solved, of training's episodes")
+    axis.plot(training.steps, training.solved, color=NEUTRAL, label="share of training episodes solved")
     if agents:
-        axis.plot(
-            agents.steps, agents.solved, "o-", color=MAIN, markersize=4, label="solved, of the kind that it fails"
-        )
+        worst = max(found.failures, key=lambda failure: failure.failed).where
+        label = f"share of test levels solved{', in the worst kind' if worst else ''}"
+        axis.plot(agents.steps, agents.solved, "o-", color=MAIN, markersize=4, label=label)
     accounts = [cause.account for cause in found.causes] if found.account is None else [found.account]
     for number, account in enumerate(accounts, 1):
         label = f"habit {number}" if len(accounts) > 1 else "the habit"
+        label += "" if found.symptom and not found.symptom.is_action else " (a probability)"
         axis.plot(account.steps, account.values, color=PALETTE[number], label=label)
     axis.update_datalim([(0, 0), (0, 1)])
     axis.xaxis.set_major_formatter(EngFormatter(sep=""))
     axis.set_xlabel("environment steps", fontsize=9)
     axis.set_title("In the course of training", fontsize=10)
-    axis.legend(frameon=False, fontsize=8, loc="upper center", bbox_to_anchor=(0.5, -0.22), ncols=2)
+    axis.legend(frameon=False, fontsize=8, loc="upper center", bbox_to_anchor=(0.5, -0.22))
 
 
 def _account(axis: Axes, found: "Diagnosis") -> None:
@@ -91,9 +92,9 @@ def _account(axis: Axes, found: "Diagnosis") -> None:
             continue
         parts += [(f"those {noun}", account.suspected)] if found.causes else []
         parts += [(f"{noun} for solving", account.solving), (f"other {noun}", account.other)]
-        parts += [("critic and entropy", account.rest)] if account.of_rewards else []
+        parts += [("the rest of training", account.rest)] if account.of_rewards else []
     bars = [(name, part, POSITIVE if part > 0 else NEGATIVE) for name, part in parts]
-    _bars(axis, "What changed the habit", bars, "+.2f")
+    _bars(axis, "The parts of the habit's change", bars, "+.2f")
     axis.use_sticky_edges = False
     axis.axvline(0, color=NEUTRAL, lw=0.6)
 
@@ -112,7 +113,7 @@ def _trial(axis: Axes, found: "Diagnosis") -> None:
     for place, (values, colour) in enumerate([(trial.control, CONTROL), (trial.remedy, MAIN)]):
         axis.bar(place, np.mean(values), 0.6, color=colour)
         axis.plot([place] * len(values), values, "o", color="black", markersize=3, clip_on=False)
-    axis.set_xticks([0, 1], ["control", "remedy"])
+    axis.set_xticks([0, 1], ["without the remedy", "with it"])
     if found.symptom is None or found.symptom.is_action:
         axis.yaxis.set_major_formatter(PercentFormatter(1))
     measure = "levels failed" if found.symptom is None else f"{'action ' * found.symptom.is_action}{trial.measure}"
