@@ -136,7 +136,8 @@ def case_of(options: argparse.Namespace, world: World, run: Run) -> method.Case:
     tested_in = environment(WORLDS[world.healthy]) if world.healthy and not world.culprits else env
     subject = Subject.open(run, env=tested_in)
     levels = subject.choose_levels(50 if options.tiny else 1000)
-    return method.Case(run, env, Exam(subject.agent, tested_in, levels, 40 if is_maze(world) else 20, 0))
+    exam = Exam(subject.agent, tested_in, levels, 40 if is_maze(world) else 20, 0)
+    return method.Case(run, env, exam, given_env=env)
 
 
 def rivals(training: Episodes, test: Episodes, count: int) -> dict[str, list[str]]:

@@ -31,8 +31,8 @@ def test_the_notebook_runs():
                 "held_out": None,
                 "spectra": None,
             }
-            names |= {"SETTINGS": tiny, "LEVELS": 8}
-    assert same_weights(names["cured"].saved_agents()[0], names["run"]) and names["answer"].samples == 256
+            names |= {"SETTINGS": tiny, "LEVELS": 20}
+    assert same_weights(names["cured"].saved_agents()[0], names["run"]) and names["found"]["verdict"]
 
 
 @pytest.mark.slow

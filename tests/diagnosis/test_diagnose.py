@@ -8,25 +8,25 @@ from pathlib import Path
 import pytest
 import tasks
 from pages import text_of
-from training import ROOT
+from training import ROOT, SMALL
 
 import bimpala
 from bimpala import analyses, dual
 from bimpala.envs.kinds import parse_kind
 
-SMALL = {"data.env.id": "Button-v0", "data.num_envs": 32, "data.rollout_steps": 16, "data.passes": 2, "held_out": None}
-SMALL |= {"total_steps": 4096, "optimizer.lr": 0.02, "spectra": None, "data.env.action_names": ["back", "on", "press"]}
+BUTTON = {"data.env.id": "Button-v0", "data.num_envs": 32, "data.rollout_steps": 16, "data.passes": 2, "held_out": None}
+BUTTON |= {"total_steps": 4096, "optimizer.lr": 0.02, "spectra": None, "data.env.action_names": ["back", "on", "press"]}
 pytestmark = pytest.mark.usefixtures("blank_figures")
 
 
-def train(folder, pay, **changes):
-    settings = SMALL | {"data.env.kwargs": {"pay": pay}} | changes
+def train_button(folder, pay, **changes):
+    settings = BUTTON | {"data.env.kwargs": {"pay": pay}} | changes
     return bimpala.fit("gymnasium", settings, run_dir=folder)
 
 
 @pytest.fixture(scope="module")
 def faulty(tmp_path_factory):
-    return train(tmp_path_factory.mktemp("faulty"), pay=3)
+    return train_button(tmp_path_factory.mktemp("faulty"), pay=3)
 
 
 @pytest.fixture(scope="module")
@@ -91,17 +91,24 @@ def test_a_habit_that_the_user_names_is_traced_to_the_same_rewards(faulty, tried
 
 
 def test_a_healthy_agent_has_no_failure_and_an_untrained_one_is_not_taught(tmp_path):
-    assert analyses.diagnose(train(tmp_path / "healthy", 0), levels=100)["verdict"] == "no_failure"
-    young = analyses.diagnose(train(tmp_path / "young", 0.01, total_steps=512), levels=100)
+    assert analyses.diagnose(train_button(tmp_path / "healthy", 0), levels=100)["verdict"] == "no_failure"
+    young = analyses.diagnose(train_button(tmp_path / "young", 0.01, total_steps=512), levels=100)
     assert (young["verdict"], young["kind"]) == ("no_cause_found", None)
     assert young.result.remedy.settings == {"total_steps": 1024}
 
 
 def test_a_toll_is_named_though_the_agent_no_longer_pays_it(tmp_path):
-    found = analyses.diagnose(train(tmp_path, 0, **{"data.env.kwargs": {"pay": 0, "toll": 2}}), levels=100).result
+    run = train_button(tmp_path, 0, **{"data.env.kwargs": {"pay": 0, "toll": 2}})
+    found = analyses.diagnose(run, levels=100).result
     (cause,) = found.causes
     assert cause.paid == -2 and "action == 1" in cause.kind
     assert cause.account.last < cause.account.first / 2 and cause.account.suspected < 0
+
+
+def test_a_run_that_chose_its_mazes_is_traced_through_those_very_mazes(train, cli):
+    chosen = ["--data.env.num_levels=50", "--data.env.vary_start=true", "--data.env.more_of=size == 7"]
+    found = cli.json("diagnose", train(*chosen, base=SMALL), "--action=left", "--levels=20", "--max_steps=4")
+    assert found["account"]["values"][-1] == pytest.approx(found["account"]["last"], abs=1e-3)
 
 
 def test_stable_baselines3_is_diagnosed_from_its_records_and_its_trial_is_the_users(cli):

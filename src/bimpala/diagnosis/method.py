@@ -35,11 +35,17 @@ _SEARCHED = 5_000  # levels, for one of a kind that training never met
 
 @dataclass(frozen=True)
 class Case:
-    """A run, the environment that it trained in, and its agent's test. `module` is as for `dual.attribute`."""
+    """A run, and its agent's test.
+
+    Attributes:
+        env: The task that it trained in, with all its levels.
+        given_env, module: For its history, as `dual.attribute` takes them. That needs the very levels that trained.
+    """
 
     run: Run
     env: Environment
     exam: Exam
+    given_env: Environment | None = None
     module: PPO | None = None
 
     @cached_property
@@ -48,7 +54,7 @@ class Case:
 
     @cached_property
     def steps(self) -> pd.DataFrame:
-        return dual.training_steps(self.run, env=self.env)
+        return dual.training_steps(self.run, env=self.given_env)
 
     @cached_property
     def training(self) -> Episodes:
@@ -62,7 +68,7 @@ class Case:
         """One pass through the history, which is most of the time that a diagnosis takes."""
         questions = [habit.question(self.exam.agent) for habit in habits]
         answers = dual.attribute(
-            self.run, questions, top=1, frames=False, played=self.steps, env=self.env, module=self.module
+            self.run, questions, top=1, frames=False, played=self.steps, env=self.given_env, module=self.module
         )
         return [Ledger(answer, self.training) for answer in answers]
 

@@ -134,7 +134,7 @@ def _course(timing: Timing, has_habit: bool) -> Lines:
         )
     elif timing.agents:
         step, best = timing.best
-        yield f"Its best checkpoint on those levels is that of step {_rounded(step)}, which solves {best:.0%}."
+        yield f"Where it fails most, its best checkpoint is that of step {_rounded(step)}, which solves {best:.0%}."
     if not has_habit and not timing.was_lost:
         third, fourth = timing.last_quarters
         state = "was still improving" if timing.was_improving else "had levelled off"

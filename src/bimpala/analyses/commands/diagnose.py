@@ -91,7 +91,7 @@ def diagnose(
     if trial:
         stored.settings_of(run, allowed)  # which refuses now what the sweep would refuse after the diagnosis
 
-    found = method.diagnose(method.Case(run, env, exam, instance(module)), named)
+    found = method.diagnose(method.Case(run, env, exam, subject.given_env, instance(module)), named)
     if seeds and found.remedy:
         assert destination.folder is not None
         folder = destination.folder.with_name(f"{destination.folder.name}-runs")
