@@ -29,7 +29,7 @@ pytest:
 
 # The speeds and sizes in docs/benchmarks.md. It needs a machine that is doing nothing else.
 benchmarks: install .venv/.benchmarks
-	for name in quickstart training behaviour behaviour_frames replay history recording gymnasium_tasks field \
+	for name in learning training steps behaviour behaviour_frames replay history recording gymnasium_tasks field \
 		eigen_spectra eigen_ablations probes report start_up; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 # Without a GPU, the tests are skipped and say so, and the benchmark does not run.

@@ -32,7 +32,8 @@ def carried(agent, frames):
 def study(agent, env, levels, max_steps):
     """Shares solved intact, with the top term and with a random one, and how well the top one keeps the logits."""
     levels, max_steps = (2, 2) if args.tiny else (levels, max_steps)
-    found = eigen.ablate(agent, basis="actions", keep=[1], levels=levels, max_steps=max_steps, env=env)
+    playing = {"levels": levels, "start_level": 1_000_000, "max_steps": max_steps, "env": env}
+    found = eigen.ablate(agent, basis="actions", keep=[1], **playing)
     episodes = envs.play(agent, range(2_000_000, 2_000_000 + min(levels, 100)), max_steps=min(max_steps, 8), env=env)
     frames = np.concatenate([episode.frames for episode in episodes])
     with torch.no_grad():

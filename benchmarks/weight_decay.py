@@ -21,7 +21,7 @@ AGENTS = [("bilinear", 0), ("bilinear", 0.5), ("bilinear", 2), ("relu", 0)]
 TRAINING = ["--total_steps=150e3", "--data.workers=0", "--recorder=null", "--tape=null"]
 TRAINING += ["--data.num_envs=64", "--data.minibatch_size=128"]
 TRAINING += ["--held_out.times=1", "--spectra=null"]
-PLAY = {"levels": 500, "max_steps": 40}
+PLAY = {"levels": 500, "start_level": 1_000_000, "max_steps": 40}
 
 
 def arm(gate, decay):
