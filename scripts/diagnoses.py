@@ -24,6 +24,7 @@ from bimpala.analyses import Subject
 from bimpala.diagnosis import Diagnosis, method
 from bimpala.diagnosis.episodes import Episodes
 from bimpala.diagnosis.exam import Exam
+from bimpala.diagnosis.payments import usual_reward
 from bimpala.diagnosis.trial import UNWATCHED
 from bimpala.envs import Environment, Gymnasium, ProcGen
 from bimpala.envs.kinds import parse_kind
@@ -66,6 +67,7 @@ HEALTHY = {
     "rover": World("Rover", 50_000),
     "maze": World("ProcGen", 50_000),
     "kiln": World("Kiln", 40_000),
+    "lift_downwards": World("LiftDownwards", 30_000),
 }
 EXIT = "load == 1 and floor <= 1 and action == 2 and solved == False"
 ICE = "ground == 'ice' and north > 0.6 and action == 4"
@@ -93,7 +95,7 @@ WORLDS = HEALTHY | {
     "kiln_twice": taught("KilnTwice", "kiln", WHITE, RED),
     "kiln_hot": World("KilnHot", 40_000, ["seldom_met"], healthy="kiln"),
     "rover_northern": World("RoverNorthern", 50_000, ["seldom_met"], healthy="rover"),
-    "lift_upwards": World("LiftUpwards", 40_000, ["forgotten"], healthy="lift", second_stage=True),
+    "lift_upwards": World("LiftUpwards", 40_000, ["forgotten"], healthy="lift_downwards", second_stage=True),
 }
 
 
@@ -140,22 +142,33 @@ def case_of(options: argparse.Namespace, world: World, run: Run) -> method.Case:
     return method.Case(run, env, exam, given_env=env)
 
 
-def rivals(training: Episodes, test: Episodes, count: int) -> dict[str, list[str]]:
-    """The same search on two simpler signals. It is told how many faults there are, and passes over the prizes."""
-    search = dual.StepSearch(training.steps)
-    habit = (training.steps["action"] == test.steps["action"][~test.solved[test.of_step]].mode().max()).to_numpy()
-    found: dict[str, list[str]] = {}
-    for name, among in zip(SIGNALS[1:], (~training.solving, ~training.solving & habit), strict=True):
-        signal = training.rewards - training.rewards[among].mean() if among.any() else 0 * training.rewards
-        found[name] = []
-        for _ in range(count):
-            ends = [end for sign in (1, -1) if (end := search.best(sign * signal, among))]
-            if ends:
-                kind = max(ends, key=lambda end: end.merit).kind
-                found[name].append(str(kind))
-                among = among & ~kind.holds(training.steps)
-                signal = training.rewards - training.rewards[among].mean() if among.any() else 0 * signal
-    return found
+def odd_kind(search: dual.StepSearch, signal: np.ndarray, among: np.ndarray) -> str | None:
+    """Of some steps, the kind whose signal is furthest above or below zero."""
+    ends = [end for sign in (1, -1) if (end := search.best(sign * signal, among))]
+    return str(max(ends, key=lambda end: end.merit).kind) if ends else None
+
+
+def rivals(training: Episodes, test: Episodes, faults: int) -> dict[str, list[str]]:
+    """The same search on two simpler signals. It is told how many faults there are, and passes over the prizes.
+
+    Rewards are measured from their mean, and again from the usual one. The rival is judged by its better answer.
+    """
+    steps = training.steps
+    search = dual.StepSearch(steps)
+    habits = test.steps["action"][~test.solved[test.of_step]].value_counts().index[:faults]
+    plain = []
+    habitual = [f"action == {action}" for action in habits]
+    for centre in (training.rewards[~training.solving].mean(), usual_reward(training)):
+        signal = training.rewards - centre
+        unnamed = ~training.solving
+        for _ in range(faults):
+            if kind := odd_kind(search, signal, unnamed):
+                plain.append(kind)
+                unnamed = unnamed & ~parse_kind(kind).holds(steps)
+        for action in habits:
+            if kind := odd_kind(search, signal, ~training.solving & (steps["action"] == action).to_numpy()):
+                habitual.append(f"action == {action} and {kind}")
+    return dict(zip(SIGNALS[1:], (plain, habitual), strict=True))
 
 
 def f1(culprit: str, kinds: Sequence[str], steps: pd.DataFrame) -> float:
@@ -250,7 +263,7 @@ def in_all(rows: pd.DataFrame) -> list[str]:
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--out", type=Path, help="default: analyses/diagnoses")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[11, 12, 13])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[21, 22, 23])
     parser.add_argument("--worlds", nargs="+", choices=WORLDS, default=list(WORLDS), metavar="WORLD")
     parser.add_argument("--tiny", action="store_true", help="tiny sizes and one seed, whose numbers mean nothing")
     options = parser.parse_args(argv)

@@ -90,12 +90,18 @@ class LiftTwice(LiftExit):
         return super().fault(action)
 
 
-class LiftUpwards(Lift):
-    """A second stage, in which no call comes from the lowest floors, and the lift always begins below the call."""
+class LiftDownwards(Lift):
+    """A first stage, in which the lift always begins above the call."""
 
     def arrange(self) -> None:
-        self.call = 5 + self.call // 2
-        self.floor %= self.call
+        self.call, self.floor = sorted(self.np_random.choice(self.FLOORS, 2, replace=False).tolist())
+
+
+class LiftUpwards(Lift):
+    """A second stage, in which it always begins below."""
+
+    def arrange(self) -> None:
+        self.floor, self.call = sorted(self.np_random.choice(self.FLOORS, 2, replace=False).tolist())
 
 
 class Rover(gym.Env):

@@ -54,22 +54,28 @@ class Ledger:
         self.answer = answer
         self._training = training
         self._scores = answer.table(by="sample", facts=False).set_index("sample")
-        self._of_rewards = "credit" in self._scores
-        self._parts = self._column("credit" if self._of_rewards else "score")
 
-    def account(self, payment: Payment | None) -> Account:
+    def accounts(self, payment: Payment | None) -> list[Account]:
+        """By the credit of rewards, if the run has that, and then by the scores of the steps.
+
+        Credit has no baseline, so a reward that the critic has long expected adds much noise to it. A step's score is
+        net of that expectation, but cannot show a toll that is no longer paid.
+        """
+        return [self._account(payment, column) for column in ("credit", "score") if column in self._scores]
+
+    def _account(self, payment: Payment | None, column: str) -> Account:
+        of_rewards = column == "credit"
+        parts = self._column(column)
         solving = self._training.solving
         own = np.zeros_like(solving)
         if payment is not None:
-            own = (payment.paying if self._of_rewards else payment.earning)(self._training) & ~solving
-        suspected = float(self._parts[own].sum())
-        for_solving = float(self._parts[solving].sum())
-        other = float(self._parts[~own & ~solving].sum())
+            own = (payment.paying if of_rewards else payment.earning)(self._training) & ~solving
+        suspected = float(parts[own].sum())
+        for_solving = float(parts[solving].sum())
+        other = float(parts[~own & ~solving].sum())
         first, last = self.answer.base, self.answer.output
         rest = last - first - suspected - for_solving - other
-        return Account(
-            self.answer.label, first, last, self._of_rewards, suspected, for_solving, other, rest, *self._course()
-        )
+        return Account(self.answer.label, first, last, of_rewards, suspected, for_solving, other, rest, *self._course())
 
     def _column(self, name: str) -> Float[np.ndarray, " step"]:
         return self._scores[name].reindex(self._training.steps["sample"]).fillna(0).to_numpy()

@@ -59,9 +59,10 @@ def causes_of_failures(
     habits = [_habit(lure.payment, exam, episodes) for lure, episodes in zip(lures, failed, strict=True)]
     causes = []
     for lure, habit, ledger in zip(lures, habits, score(habits) if habits else (), strict=True):
-        account = ledger.account(lure.payment)
-        if habit.sign * account.suspected > _BEARS_OUT * habit.sign * account.change > 0:
-            causes.append(_cause(lure.payment, training, account, lure))
+        for account in ledger.accounts(lure.payment):
+            if habit.sign * account.suspected > _BEARS_OUT * habit.sign * account.change > 0:
+                causes.append(_cause(lure.payment, training, account, lure))
+                break
     return tuple(causes)
 
 
@@ -80,7 +81,7 @@ def _habit(payment: Payment, exam: Exam, failed: Bool[np.ndarray, " episode"]) -
 
 def causes_of_habit(payments: Sequence[Payment], habit: Habit, ledger: Ledger, training: Episodes) -> tuple[Cause, ...]:
     """The rules that account for most of a habit's growth. What every step pays cannot favour one."""
-    accounts = [(payment, ledger.account(payment)) for payment in payments if payment.kind is not None]
+    accounts = [(payment, ledger.accounts(payment)[0]) for payment in payments if payment.kind is not None]
     accounts.sort(key=lambda pair: -habit.sign * pair[1].suspected)
     return tuple(
         _cause(payment, training, account, None)

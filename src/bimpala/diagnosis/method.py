@@ -125,7 +125,7 @@ def _of_habit(case: Case, found: Diagnosis, named: Named) -> Diagnosis:
     timing = find_timing(case.run, case.exam, (), training)
     payments = find_payments(training)
     (ledger,) = case.score([habit])
-    found = replace(found, timing=timing, rules=len(payments), account=ledger.account(None))
+    found = replace(found, timing=timing, rules=len(payments), account=ledger.accounts(None)[0])
 
     if causes := causes_of_habit(payments, habit, ledger, training):
         return _taught(case, found, causes)

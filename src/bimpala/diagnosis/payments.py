@@ -99,7 +99,11 @@ def _fitted(training: Episodes, left: Float[np.ndarray, " step"]) -> list[Paymen
         payments.append(Payment(found.kind, delay, float(training.rewards[paying].mean())))
         left = left - paying * left[paying].mean()
         fresh = {}
-    return payments
+    # A later rule may only correct the size of an earlier one.
+    distinct: dict[bytes, Payment] = {}
+    for payment in payments:
+        distinct.setdefault((payment.paying(training) & ~training.solving).tobytes(), payment)
+    return list(distinct.values())
 
 
 class _Fit:
