@@ -10,7 +10,7 @@ from measure import TINY_FIT, Job, parser, race
 
 args = parser(__doc__).parse_args()
 FIT = ["-m", "bimpala", "fit", "--config=corner", *(TINY_FIT if args.tiny else [])]
-QUERY = ["--behaviour=corner", "--by=level", *(["--site=logits", "--top=1"] if args.tiny else [])]
+QUERY = ["--behaviour=corner", *(["--site=logits", "--top=1"] if args.tiny else [])]
 
 with tempfile.TemporaryDirectory() as folder:
     run, again = Path(folder) / "run", Path(folder) / "again"

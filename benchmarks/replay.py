@@ -30,9 +30,9 @@ QUESTIONS = {
 # The clock starts after the imports, as it does for training, and stops before any figure is drawn.
 ASK = """
 import json, pathlib, sys
-from bimpala.analyses import attribution
+from bimpala.analyses import answers
 from bimpala.cli import main
-attribution.DRAWN_QUERIES = 0
+answers.DRAWN_QUERIES = 0
 pathlib.Path(sys.argv[1]).touch()
 sys.exit(main(["attribute", *sys.argv[2:], "--replay", "--json"]))
 """

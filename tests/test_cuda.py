@@ -72,7 +72,7 @@ def test_a_killed_run_resumes_to_the_same_weights(tmp_path, tuned):
     unbroken = start(whole, *options)
     err = killed.communicate(timeout=300)[1]
     assert killed.returncode == -signal.SIGKILL and 0 < bimpala.load(broken).origin.steps < 512, err
-    for process in (start(broken, "--resume"), unbroken):
+    for process in (start(broken, "--resume", "--allow_import=plugins"), unbroken):
         err = process.communicate(timeout=300)[1]
         assert process.returncode == 0, err
     assert same_weights(broken, whole)

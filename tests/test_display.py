@@ -17,7 +17,7 @@ RESULTS = {
     "eigen.decompose(agent, 'fc', 'left')": "effective rank",
     "eigen.ablate(agent, keep=[1], levels=2, max_steps=2)": "random k",
     "probes.probe_sites(agent, probes.Concept('distance').examples(run.env, pairs=20), sites=['fc'])": "untrained",
-    "dual.attribute(run, dual.decision(agent, run.env.make_level(7).frame))[0]": "Raised it most",
+    "dual.attribute(run, dual.decision(agent, run.env.make_level(7).frame))[0]": "raised and lowered it most",
     "analyses.evaluate(run, levels=3, max_steps=4)": "random actions",
     "analyses.decompose(run, action='up', levels=1, top=1, out='o')": "Saved in o",
 }

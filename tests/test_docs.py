@@ -61,7 +61,7 @@ SMALL_SIZES = {
     "circuit": ["--nodes=2"],
 }
 SMALL_PPO = ["--total_steps=64", "--data.num_envs=8", "--data.rollout_steps=8", "--data.minibatch_size=32"]
-SMALL_PPO += ["--data.passes=1", "--data.workers=0", "--trainer.accelerator=cpu"]
+SMALL_PPO += ["--data.passes=1", "--data.workers=0", "--trainer.accelerator=cpu", "--data.max_episode_steps=4"]
 SMALL_PPO += ["--held_out=null", "--attention_maps=null", "--spectra=null"]
 TESTED_ELSEWHERE = {
     "bimpala fit --config quickstart --config wandb.yaml",  # which needs an extra: test_loggers.py

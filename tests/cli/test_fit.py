@@ -41,7 +41,7 @@ def test_every_config_trains_the_agent_that_its_name_says(cli, name):
     assert agent.origin.game == (None if network == "MLP" else game)
     if isinstance(agent, bimpala.Agent):
         assert agent.options["gate"] == ("relu" if name.startswith("relu") else "bilinear")
-        assert agent.options["kernel"] == agent.options["pool_size"] == (7 if name.endswith("7x7") else 3)
+        assert agent.options["kernel"] == agent.options["pool_size"] == (7 if name == "bimpala_maze_7x7" else 3)
 
 
 @pytest.fixture(scope="module")

@@ -51,6 +51,13 @@ def test_the_habits_course_ends_where_the_agent_is(tried):
     assert account.values[-1] == pytest.approx(account.last, abs=0.02) and account.suspected > account.change / 2
 
 
+def test_where_the_credit_of_rewards_does_not_bear_a_rule_out_the_scores_of_its_steps_can(faulty, tried, monkeypatch):
+    table = dual.Attribution.table
+    monkeypatch.setattr(dual.Attribution, "table", lambda *given, **named: table(*given, **named).assign(credit=0.0))
+    found = analyses.diagnose(faulty, levels=100).result
+    assert found.kind == tried["kind"] and "These steps pushed the habit by +" in str(found)
+
+
 def test_the_trial_trains_without_those_rewards_beside_a_control(tried):
     trial = tried.result.trial
     assert trial.supported and min(trial.control) > 0.5 > 0.1 > max(trial.remedy)
@@ -138,6 +145,12 @@ def test_stable_baselines3_is_diagnosed_from_its_records_and_its_trial_is_the_us
 )
 def test_a_bad_option_is_refused(faulty, cli, words, reason):
     assert reason in cli.refusal("diagnose", faulty, "--levels=20", *words)
+
+
+def test_a_run_in_which_no_episode_ended_is_refused(train, cli):
+    one_step = ["--total_steps=2", "--data.num_envs=2", "--data.rollout_steps=1", "--data.minibatch_size=2"]
+    run = train("--data.env.min_size=7", *one_step, base=SMALL)
+    assert "no episode ended" in cli.refusal("diagnose", run, "--levels=20", "--max_steps=2")
 
 
 def test_an_agent_without_a_history_is_refused(cli):

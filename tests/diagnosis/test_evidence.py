@@ -8,7 +8,7 @@ from bimpala.diagnosis.episodes import Episodes
 from bimpala.diagnosis.failures import find_failures
 from bimpala.diagnosis.goals import Goal
 from bimpala.diagnosis.lacks import find_lack
-from bimpala.diagnosis.payments import find_payments
+from bimpala.diagnosis.payments import find_payments, prizes
 from bimpala.diagnosis.timing import Curve, Timing
 
 LENGTH = 10
@@ -68,6 +68,13 @@ def test_a_bonus_and_a_toll_are_two_rules_and_the_prize_is_none():
     steps["reward"] = 0.5 * ((steps["action"] == 1) & (steps["place"] <= 2)) - 0.8 * (steps["action"] == 3)
     found = {str(each.kind): each.paid for each in find_payments(episodes_of(steps, steps["colour"] > 1))}
     assert found == {"action == 3": pytest.approx(-0.8), "action == 1 and place <= 2": pytest.approx(0.5)}
+
+
+def test_the_prize_is_the_same_on_a_solving_step_that_also_pays_a_toll():
+    steps = steps_of(600)
+    steps["reward"] = -0.8 * (steps["action"] == 3)
+    training = episodes_of(steps, steps["colour"] > 1)
+    assert prizes(find_payments(training), training, usual=0.0) == pytest.approx(1.0 * training.solving)
 
 
 def test_noise_is_no_rule():

@@ -92,3 +92,17 @@ def test_a_grid_reads_the_middle_of_each_cell_and_the_same_cells_under_any_crop(
 def test_what_cannot_be_symmetric_or_fit_the_grid_is_refused(wrong, cause):
     with pytest.raises(InputError, match=cause):
         Agent(**SYMMETRIC | wrong)
+
+
+@pytest.mark.slow
+def test_a_tied_agent_compiles_as_one_graph_with_the_same_gradients():
+    agent = Agent(
+        channels=4, hidden=8, blocks=[1], readout="mean", grid=15, crop=30, stride=2, symmetric=True, actions=4
+    )
+    frames = torch.randint(256, (2, 64, 64, 3), dtype=torch.uint8)
+
+    def gradients(network):
+        logits, value = network(frames)
+        return torch.autograd.grad((logits[:, 0] + value).sum(), list(agent.parameters()))
+
+    torch.testing.assert_close(gradients(torch.compile(agent, backend="aot_eager", fullgraph=True)), gradients(agent))

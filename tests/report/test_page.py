@@ -270,7 +270,8 @@ def test_the_sentence_on_a_move_names_the_largest_part_of_its_circuit(run, visit
     whole = cli.json(*shlex.split(page.inner_text("#command"))[1:], "--out", "circuit")
     parts = [region["score"] for region in whole["regions"].values()] + [whole["base"]]
     said = [float(x.replace("−", "-")) for x in re.findall(r"\(([+−][\d.e-]+)\)", page.inner_text("#verdict"))]
-    assert said == pytest.approx([x for x in (max(*parts, 0), min(*parts, 0)) if x], rel=1e-2)
+    rounding = 2e-3 * max(map(abs, parts))  # the page is in float32, and the command in float64
+    assert said == pytest.approx([x for x in (max(*parts, 0), min(*parts, 0)) if x], rel=1e-2, abs=rounding)
 
 
 def test_a_long_episode_is_shown_to_its_end_with_the_names_of_its_inputs_and_actions(visit, tmp_path, cli):
@@ -386,7 +387,7 @@ def test_every_section_opens_with_a_finding(run, visit):
 def test_names_stay_text_and_nothing_overflows_a_phone(run, visit):
     page = visit(run / "report.html", width=360)
     assert page.inner_text("h1") == str(run)
-    assert shlex.split(page.inner_text("#skipped .command code")) == ["bimpala", "probe", str(run)]
+    assert shlex.split(page.inner_text("#skipped .command code")) == ["bimpala", "diagnose", str(run)]
     assert page.evaluate("document.documentElement.scrollWidth") == 360
     assert page.evaluate("[...document.querySelectorAll('main img')].every(image => image.naturalWidth > 0)")
     sections = ["Result", "Play", "Learning", "Policy", "Eigenvectors", "Ablations"]

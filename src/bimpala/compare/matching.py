@@ -111,12 +111,12 @@ def match_eigenvectors(
 
 
 def can_match(seeds: Sequence[Path]) -> bool:
-    """Whether these runs of one experiment are several, of a bilinear `Agent`, in an environment that we can make."""
+    """Whether these runs of one experiment are several, of a bilinear agent, in an environment that we can make."""
     run = Run(seeds[0])
     if len(seeds) < 2 or not run.agent_file.exists() or not can_make(run.task):
         return False
     about = read_description(run.agent_file)
-    return about.get("kind") in (None, "Agent") and (about["network"] or {}).get("gate") == "bilinear"
+    return about.get("kind") in (None, "Agent", "MLP") and (about["network"] or {}).get("gate") == "bilinear"
 
 
 def match_runs(seeds: Sequence[Path], *, top: int, levels: int, seed: int, device: torch.device) -> tuple[Match, ...]:

@@ -16,7 +16,7 @@ from jaxtyping import Bool, Float
 from bimpala.diagnosis.episodes import Episodes
 from bimpala.diagnosis.exam import Exam
 from bimpala.diagnosis.failures import Failure, members
-from bimpala.diagnosis.payments import Payment, owners, usual_reward
+from bimpala.diagnosis.payments import Payment, owners, prizes, usual_reward
 
 Chosen = Bool[np.ndarray, " episode"]
 _TEMPTING = 0.5  # of the prize
@@ -117,11 +117,7 @@ def _first_solved(training: Episodes, like: Chosen, solves: Callable[[list[int]]
 def _success(solved: Episodes, payments: Sequence[Payment], discount: float, usual: float) -> _Success:
     earned = _Earnings(solved, payments, discount)
     returned = float(np.median(earned.returns))
-    # What the solving step would have paid had it not solved. An owner of −1 picks the last entry.
-    underneath = np.array([*(each.paid if each.is_toll else usual for each in payments), usual])[
-        owners(payments, solved)
-    ]
-    prize = float(np.median(solved.total((solved.rewards - underneath) * solved.solving, discount)))
+    prize = float(np.median(solved.total(prizes(payments, solved, usual), discount)))
     discounted, plain = (np.median(each, axis=1) for each in (earned.discounted, earned.plain))
     # Where solving pays no more than an ordinary step, it is the whole return that is at stake.
     return _Success(prize if prize > 0 else abs(returned), returned, discounted, plain)

@@ -26,6 +26,7 @@ from bimpala.diagnosis.timing import find_timing
 from bimpala.envs import Environment
 from bimpala.envs.actions import action_names
 from bimpala.envs.kinds import parse_kind
+from bimpala.errors import InputError
 from bimpala.ppo import PPO
 from bimpala.run import Run
 
@@ -58,7 +59,10 @@ class Case:
 
     @cached_property
     def training(self) -> Episodes:
-        return Episodes.of(self.steps, self.exam.goal)
+        episodes = Episodes.of(self.steps, self.exam.goal)
+        if not len(episodes):
+            raise InputError(f"no episode ended in the history of {self.run}, so it has no experience to diagnose")
+        return episodes
 
     def solves(self, levels: list[int]) -> np.ndarray:
         """Whether the agent now solves each of some levels of its training."""

@@ -70,6 +70,16 @@ def owners(payments: Sequence[Payment], episodes: Episodes) -> Int[np.ndarray, "
     return owner
 
 
+def prizes(payments: Sequence[Payment], episodes: Episodes, usual: float) -> Float[np.ndarray, " step"]:
+    """What solving adds to each step's reward. The step that solves may also pay a toll, or the usual reward."""
+    owner = owners(payments, episodes)
+    otherwise = np.full(len(owner), usual)
+    for place, payment in enumerate(payments):
+        if payment.is_toll:
+            otherwise[owner == place] = payment.paid
+    return (episodes.rewards - otherwise) * episodes.solving
+
+
 def usual_reward(training: Episodes) -> float:
     """Among the first steps, since an agent that has found a reward may collect it at most of the later ones."""
     first = training.rewards[~training.solving][:_SAMPLED]

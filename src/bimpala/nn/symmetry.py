@@ -8,7 +8,6 @@ A tied layer stores every weight, and computes what any layer does, so analyses 
 equal to their images, and stay so because each gets the mean of their gradients.
 """
 
-import functools
 import itertools
 from typing import Any, Literal
 
@@ -21,6 +20,7 @@ from torch import Tensor, nn
 #: Which of a layer's channels come in fours. A stem's inputs do not, nor does the value. Kernels turn with the inputs.
 Tie = Literal["outputs", "inputs", "both"]
 _MOVES = ((0, -1), (1, 0), (-1, 0), (0, 1))  # left, down, up and right, as steps of row and column
+_IMAGES: dict[tuple[int, int, int], Tensor] = {}  # torch.compile can read a dict, but it looks past functools.cache
 
 
 def tied_mean(weight: Float[Tensor, "out ..."], tie: Tie) -> Float[Tensor, "out ..."]:
@@ -43,12 +43,13 @@ def _over_images(weight: Tensor, tie: Tie, images: int) -> Tensor:
     return mean.reshape(groups.shape).transpose(1, 2).reshape(weight.shape)
 
 
-@torch.compiler.assume_constant_result
 def _images(outputs: int, inputs: int, kernel: int) -> Int[Tensor, "8 entry"]:
-    return torch.from_numpy(_sorted_images(outputs, inputs, kernel))
+    sizes = outputs, inputs, kernel
+    if sizes not in _IMAGES:
+        _IMAGES[sizes] = torch.from_numpy(_sorted_images(*sizes))
+    return _IMAGES[sizes]
 
 
-@functools.cache
 def _sorted_images(outputs: int, inputs: int, kernel: int) -> Int[np.ndarray, "8 entry"]:
     """Of each entry of [outputs, inputs, kernel²]. They are sorted, so that tied entries round their sums alike."""
     reach = range(-(kernel // 2), kernel // 2 + 1)
