@@ -90,6 +90,7 @@ def test_a_diagnosis_leads_the_report(faulty, tried, tmp_path):
     page = bimpala.report.write_report(faulty, tmp_path / "report.html", levels=[1])
     text = text_of(page.path)
     assert text.index("The trial supports that") < text.index("A level is one layout")
+    assert "plays better than random" not in text  # though its return is far higher
 
 
 def test_a_habit_that_the_user_names_is_traced_to_the_same_rewards(faulty, tried, cli):

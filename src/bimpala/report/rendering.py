@@ -25,7 +25,7 @@ from bimpala.viz.png import panels, png
 
 _ASSETS = Path(__file__).parent / "assets"
 _COMPARISON = r"""\w+ (?:[<>]=?|[=!]=) (?:'[^']*'|"[^"]*"|[-+]?\w+(?:[.+-]\w+)*)"""
-_CODE_OR_KIND = re.compile(rf"`([^`]*)`|({_COMPARISON}(?: (?:and|or) {_COMPARISON})*)")
+_CODE_OR_KIND = re.compile(rf"(`[^`]*`|(?<!\S)--[\w.]+)|({_COMPARISON}(?: (?:and|or) {_COMPARISON})*)")
 
 
 def render(contents: Contents, viewer: dict[str, Any]) -> str:
@@ -65,7 +65,7 @@ def templates(env: envs.Environment) -> Environment:
 
 
 def prose(text: object) -> Markup:
-    """A message for a terminal, as HTML. Its code and its conditions are set apart.
+    """A message for a terminal, as HTML. Its code, flags and conditions are set apart.
 
     >>> str(prose("pass `env`, not <b>, where size >= 5."))
     'pass <code>env</code>, not &lt;b&gt;, where <code class="kind">size &gt;= 5</code>.'
@@ -73,7 +73,12 @@ def prose(text: object) -> Markup:
     pieces = _CODE_OR_KIND.split(str(text))
     html = escape(pieces[0])
     for code, kind, after in zip(pieces[1::3], pieces[2::3], pieces[3::3], strict=True):
-        html += Markup('<code class="kind">{}</code>').format(kind) if kind else Markup("<code>{}</code>").format(code)
+        if kind:
+            html += Markup('<code class="kind">{}</code>').format(kind)
+        elif code.startswith("--"):
+            html += Markup('<code class="flag">{}</code>').format(code)
+        else:
+            html += Markup("<code>{}</code>").format(code.strip("`"))
         html += after
     return html
 

@@ -33,7 +33,8 @@ def plot_diagnosis(found: "Diagnosis") -> Figure:
     for panel, axis in zip(panels, axes.flat, strict=True):
         panel(axis, found)
         axis.tick_params(labelsize=9)
-    figure.suptitle(" ".join(str(next(found.summary())).split()), parse_math=False, wrap=True, fontsize=11)
+    verdict = " ".join(str(next(found.summary())).split())
+    figure.suptitle(textwrap.fill(verdict, 48 * columns), parse_math=False, fontsize=11)
     return figure
 
 
@@ -92,7 +93,7 @@ def _account(axis: Axes, found: "Diagnosis") -> None:
             continue
         parts += [(f"those {noun}", account.suspected)] if found.causes else []
         parts += [(f"{noun} for solving", account.solving), (f"other {noun}", account.other)]
-        parts += [("the rest of training", account.rest)] if account.of_rewards else []
+        parts += [("the critic, and other terms of the loss", account.rest)] if account.of_rewards else []
     bars = [(name, part, POSITIVE if part > 0 else NEGATIVE) for name, part in parts]
     _bars(axis, "The parts of the habit's change", bars, "+.2f")
     axis.use_sticky_edges = False
