@@ -78,6 +78,13 @@ def test_the_policys_finding_counts_the_cells_whose_likeliest_move_is_right():
 def test_an_agent_is_better_than_random_only_beyond_both_intervals(maze):
     env = ProcGen.of(maze)
     random = evaluate(random_policy(env), levels=20, max_steps=12, env=env)
-    sure = replace(random, mean_return=Estimate(10, 9.9, 10))
-    for ours, theirs, verdict in ((random, random, "much like"), (sure, random, "better"), (random, sure, "worse")):
+    sure = replace(random, solved=Estimate(1, 0.9, 1))
+    overpaid = replace(random, mean_return=Estimate(10, 9.9, 10))
+    by_return = (replace(overpaid, solved=None), replace(random, solved=None), "better")
+    for ours, theirs, verdict in (
+        (overpaid, random, "much like"),
+        (sure, random, "better"),
+        (random, sure, "worse"),
+        by_return,
+    ):
         assert verdict in macros("scores.html").against_random(examination.Test(None, ours, theirs))
