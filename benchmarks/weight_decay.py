@@ -1,4 +1,4 @@
-"""Whether weight decay gives the quickstart's agent a policy of low rank; and that agent beside a ReLU one.
+"""Whether weight decay gives the quickstart's agent a policy of low rank.
 
     python benchmarks/weight_decay.py  # run it again to continue
     bimpala compare logs/weight_decay
@@ -17,20 +17,14 @@ from bimpala import eigen
 from bimpala.envs import MOVES, ProcGen, evaluate, random_policy
 from bimpala.results import intervals
 
-AGENTS = [("bilinear", 0), ("bilinear", 0.5), ("bilinear", 2), ("relu", 0)]
+DECAYS = [0, 0.5, 2]
 TRAINING = ["--total_steps=150e3", "--data.workers=0", "--recorder=null", "--tape=null"]
 TRAINING += ["--data.num_envs=64", "--data.minibatch_size=128"]
 TRAINING += ["--held_out.times=1", "--spectra=null"]
 PLAY = {"levels": 500, "start_level": 1_000_000, "max_steps": 40}
 
 
-def arm(gate, decay):
-    return {"model.network.gate": gate, "optimizer": "AdamW", "optimizer.weight_decay": decay}
-
-
 def measures(agent):
-    if not eigen.bilinear_sites(agent):
-        return {"solved": evaluate(agent, **PLAY).solved.mean}
     study = eigen.ablate(agent, basis="actions", keep=[1], **PLAY)
     return {
         "solved": study.intact.solved.mean,
@@ -48,20 +42,20 @@ if __name__ == "__main__":
     if args.tiny:
         args.out /= "tiny"  # so that a later call does not continue these runs
         args.seeds = args.seeds[:1]
-        AGENTS = AGENTS[-2:]
+        DECAYS = DECAYS[-2:]
         TRAINING += TINY_FIT
         PLAY = {"levels": 2, "max_steps": 2}
     torch.set_num_threads(1)
-    arms = {f"{gate}-{decay}": arm(gate, decay) for gate, decay in AGENTS}
+    arms = {f"decay-{decay}": {"optimizer": "AdamW", "optimizer.weight_decay": decay} for decay in DECAYS}
     config = {"base": "quickstart", "sweep": {"seeds": args.seeds, "arms": arms}}
     trained = bimpala.sweep(config, TRAINING, out=args.out, jobs=0 if args.tiny else None)
-    for (gate, decay), runs in zip(AGENTS, trained.arms.values(), strict=True):
+    for decay, runs in zip(DECAYS, trained.arms.values(), strict=True):
         found = defaultdict(list)
         for run in runs.values():
             agent = run.agent()
             for name, value in measures(agent).items():
                 found[name].append(value)
-        print(f"{gate}, weight decay {decay}")
+        print(f"weight decay {decay}")
         for name, values in found.items():
             mean = intervals.mean(values, (0, 1) if name.startswith("solved") else intervals.UNLIMITED)
             print(f"  {name:24} {mean:.3f}  ", *(f"{value:.3f}" for value in values), flush=True)
