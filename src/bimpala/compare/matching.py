@@ -43,8 +43,8 @@ class Match:
     """An eigenvector of `fc` in one agent, and its partner among another agent's for the same direction.
 
     Attributes:
-        agent, other: Places in the list of agents.
-        eigenvector, partner: Places in their spectra; 0 has the largest |λ|.
+        agent: Its agent's place in the list of agents, and `other` that of the partner's.
+        eigenvector: Its place in its spectrum, and `partner` that of the partner; 0 has the largest |λ|.
         correlation: |r| between their activations over the frames.
         chance: What the best of as many random vectors in the other agent's layer stays under, 95 times in 100.
         effect: r between what they add to the output, λ(f·x)². It is negative if they use one feature oppositely.

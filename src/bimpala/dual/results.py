@@ -174,7 +174,9 @@ class Attribution(Result):
         cancellation: Σ|score| / |Σ score|, over samples.
         shown: The share of Σ|score| that `supporting` and `opposing` hold.
         samples: How many samples were scored.
-        supporting, opposing, attended: The samples of highest score, lowest score and highest raw attention.
+        supporting: The samples of highest score.
+        opposing: Those of lowest score.
+        attended: Those of highest raw attention.
         totals: Scores by `layer` and, under PPO, by `action`, sign of `advantage`, `level` and `episode` (the id of
             its first sample). The last two hold only the highest and the lowest.
         drift: Under replay, the largest distance of a replayed segment's end from its snapshot, over its length.

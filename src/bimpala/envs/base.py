@@ -74,9 +74,12 @@ class Environment(ABC):
     """The settings of a task, from which games are made. Worker processes receive it by pickle.
 
     Attributes:
-        shape, dtype: Of a frame, which is uint8 or float32.
-        timeout, return_limits: The most steps, and the least and most return, that an episode can have.
-        input_names, action_names: Optional: what tables and figures call each number of a frame, and each action.
+        shape: Of a frame.
+        dtype: Of a frame: uint8 or float32.
+        timeout: The most steps that an episode can have.
+        return_limits: The least and the most return that it can have.
+        input_names: Optional: what tables and figures call each number of a frame.
+        action_names: Optional: what they call each action.
     """
 
     actions: int = 15

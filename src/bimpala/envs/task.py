@@ -24,7 +24,8 @@ class Task:
         init_args: The arguments of one of our two classes. ProcGen's `game` or `mode` is None where it is not known.
         levels: None if it is not known which levels trained.
         subclass: The name of a subclass of ours that makes its own games, and so may play differently.
-        input_names, action_names: As the environment has them. They do not make it another task.
+        input_names: As the environment has them. They do not make it another task.
+        action_names: Likewise.
     """
 
     class_path: str
