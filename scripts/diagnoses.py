@@ -186,7 +186,7 @@ def failed_after_remedy(
         return found.failed
     start = "base" if found.remedy.from_start else "from"
     config = {start: str(case.run), "sweep": {"arms": {name: found.remedy.settings}}}
-    agent = case.exam.like_agent(trained(options, "remedies", config, seed, UNWATCHED))
+    agent = case.exam.like_agent(trained(options, f"remedies/{seed}", config, seed, UNWATCHED))
     return float(1 - case.exam.solved_by(agent, list(case.exam.levels)).mean())
 
 
