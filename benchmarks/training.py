@@ -32,8 +32,7 @@ BASELINE_STEPS = 40_000  # enough to time it, where it is ten times slower
 
 
 class ProcGensOwn(ProcGen):
-    def fastest(self):
-        return self
+    tiled = False
 
 
 def stable_baselines3(run, iterations, tiles):

@@ -2,7 +2,7 @@
 
     python scripts/cure.py                 # corner_rare, five seeds; run it again to continue where it stopped
     python scripts/cure.py --unplanted     # the quickstart, and its largest mazes
-    python scripts/cure.py --arms true evaluation   # some of the cures, set against the first
+    python scripts/cure.py --arms true evaluation usual   # some of the cures, set against the first
     python scripts/cure.py --quick         # tiny sizes, to check that every step works
 
 The table and the picture go to `--out`. docs/benchmarks.md explains them.
@@ -52,7 +52,8 @@ ARMS = {
     "true": "more of the true kind",
     "random": "more of a random kind",
     "tracin": "more of the kind that TracIn finds",
-    "evaluation": "more of the kind that evaluation fails",
+    "evaluation": "more of the kind that is failed, in both sorts of maze",
+    "usual": "more of the kind that is failed, in the usual mazes",
 }
 ATTRIBUTED = {"found", "random", "tracin"}  # the arms that need the table of scores
 
@@ -150,13 +151,24 @@ def explain_by_tracin(options: argparse.Namespace, name: str) -> str | None:
     return found.kind if found else None
 
 
-def explain_by_evaluation(options: argparse.Namespace, name: str) -> str | None:
-    """The same search for kinds, on nothing but which of its usual levels the agent fails."""
+def explain_by_evaluation(options: argparse.Namespace, name: str, usual: bool = False) -> str | None:
+    """The same search for kinds, on nothing but which levels the agent fails: of each sort of maze, or the usual."""
     run = Run(folder(options, name))
-    levels = range(SEARCHED_LEVELS, SEARCHED_LEVELS + (20 if options.quick else 5000))
-    played = envs.play(run.agent(), levels, max_steps=MAX_STEPS, keep_frames=False)
-    table = pd.DataFrame({"level": levels, "score": [float(not each.solved) for each in played]})
-    return next((each.kind for each in find_kinds(table.assign(**run.env.facts(levels))).supporting), None)
+    agent = run.agent()
+    sorts = [{}] if usual else list(options.failure.mazes.values())
+    count = 20 if options.quick else 5000 // len(sorts)
+    tables = []
+    for number, changes in enumerate(sorts):
+        env = envs.ProcGen(**envs.ProcGen.of(agent).options | changes)
+        levels = range(SEARCHED_LEVELS + number * count, SEARCHED_LEVELS + (number + 1) * count)
+        played = envs.play(agent, levels, max_steps=MAX_STEPS, env=env, keep_frames=False)
+        failed = [float(not each.solved) for each in played]
+        tables.append(pd.DataFrame({"level": levels, "score": failed}).assign(**env.facts(levels)))
+    return next((each.kind for each in find_kinds(pd.concat(tables, ignore_index=True)).supporting), None)
+
+
+def explain_by_usual_levels(options: argparse.Namespace, name: str) -> str | None:
+    return explain_by_evaluation(options, name, usual=True)
 
 
 def tracin(run: Run, behaviour: Behaviour) -> pd.Series:
@@ -227,7 +239,8 @@ def run_study(study: Study) -> list[str]:
     kinds: dict[str, Any] = {name: {"kinds": {}} for name in seeds}
     if ATTRIBUTED & set(options.arms):
         kinds = study.do("attributing", explain, {name: (seed,) for name, seed in seeds.items()})
-    for arm, rival in {"tracin": explain_by_tracin, "evaluation": explain_by_evaluation}.items():
+    rivals = {"tracin": explain_by_tracin, "evaluation": explain_by_evaluation, "usual": explain_by_usual_levels}
+    for arm, rival in rivals.items():
         if arm in options.arms:
             for name, kind in study.do(f"finding a kind by {arm}", rival, dict.fromkeys(seeds, ())).items():
                 kinds[name]["kinds"][arm] = kind

@@ -127,9 +127,10 @@ def trained(options: argparse.Namespace, folder: str, config: dict[str, Any], se
 def train(options: argparse.Namespace, name: str, seed: int) -> Run:
     world = WORLDS[name]
     config: dict[str, Any] = {"sweep": {"arms": {name: settings(world)}}}
-    if world.second_stage:
-        config["from"] = str(train(options, str(world.healthy), seed))
-    return trained(options, "runs", config, seed, WATCHED)
+    if not world.second_stage:
+        return trained(options, "runs", config, seed, WATCHED)
+    config["from"] = str(train(options, str(world.healthy), seed))
+    return trained(options, f"second_stages/{seed}", config, seed, WATCHED)
 
 
 def case_of(options: argparse.Namespace, world: World, run: Run) -> method.Case:

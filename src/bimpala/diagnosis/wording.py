@@ -216,9 +216,9 @@ def _advice(found: "Diagnosis") -> Lines:
     if found.causes and not found.refuted:
         advice = f"Find what pays those steps in the environment, and fix it. Or {advice.lower()}"
     if 0 < len(remedy.settings) <= _MOST_SETTINGS:
-        advice += ", by giving `fit`: " + " ".join(
-            f"--{key} {_quoted(str(value))}" for key, value in remedy.settings.items()
-        )
+        command = "fit" if remedy.from_start else "fit --from RUN"
+        options = " ".join(f"--{key} {_quoted(str(value))}" for key, value in remedy.settings.items())
+        advice += f", by giving `{command}`: {options}"
     yield advice if ":" in advice else f"{advice}."
     if not remedy.settings:
         yield "This advice is untested. bimpala did not train this run, so a trial is yours to run."

@@ -125,10 +125,6 @@ class Environment(ABC):
     def check_in_view(self, agent: object) -> None:  # noqa: B027 (most tasks hide nothing)
         """Refuse an agent that cannot see all of the task."""
 
-    def fastest(self) -> "Environment":
-        """This environment itself, since `make` gives the fastest games."""
-        return self
-
     def painter(self, frames: Shaped[np.ndarray, "game ..."]) -> Callable[[Sequence[Game]], None]:
         """A function that makes these frames show what the games see now."""
 

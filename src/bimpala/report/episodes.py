@@ -60,5 +60,5 @@ def passing_by(env: Environment, episode: Episode) -> int:
 
 def _variety(env: Environment, episode: Episode) -> int:
     """How many distinct frames it begins with."""
-    games = islice(steps_of(env.fastest(), episode), 4 * _TELLING_STEPS)
+    games = islice(steps_of(env, episode), 4 * _TELLING_STEPS)
     return min(len({game.frame_key() for game in games}), _TELLING_STEPS)

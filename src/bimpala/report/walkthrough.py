@@ -136,7 +136,7 @@ def _views(env: Environment, episode: Episode, steps: Sequence[int]) -> dict[int
     frames = {}
     mazes = {}
     wanted = set(steps)
-    for step, game in enumerate(steps_of(env.fastest(), episode)):
+    for step, game in enumerate(steps_of(env, episode)):
         if step in wanted:
             frames[step] = game.frame.copy()
             mazes[step] = Maze.of(game) if getattr(game, "game", None) == "maze" else None
