@@ -164,7 +164,8 @@ def explain_by_evaluation(options: argparse.Namespace, name: str, usual: bool = 
         played = envs.play(agent, levels, max_steps=MAX_STEPS, env=env, keep_frames=False)
         failed = [float(not each.solved) for each in played]
         tables.append(pd.DataFrame({"level": levels, "score": failed}).assign(**env.facts(levels)))
-    return next((each.kind for each in find_kinds(pd.concat(tables, ignore_index=True)).supporting), None)
+    table = pd.concat(tables, ignore_index=True)[["level", "score", *run.env.facts([0])]]  # those that it can draw by
+    return next((each.kind for each in find_kinds(table).supporting), None)
 
 
 def explain_by_usual_levels(options: argparse.Namespace, name: str) -> str | None:

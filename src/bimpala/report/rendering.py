@@ -25,6 +25,7 @@ from bimpala.viz.png import panels, png
 
 _ASSETS = Path(__file__).parent / "assets"
 _COMPARISON = r"""\w+ (?:[<>]=?|[=!]=) (?:'[^']*'|"[^"]*"|[-+]?\w+(?:[.+-]\w+)*)"""
+_UNBROKEN = 32  # characters of code that fit on a phone's line
 _CODE_OR_KIND = re.compile(rf"(`[^`]*`|(?<!\S)--[\w.]+)|({_COMPARISON}(?: (?:and|or) {_COMPARISON})*)")
 
 
@@ -75,10 +76,10 @@ def prose(text: object) -> Markup:
     for code, kind, after in zip(pieces[1::3], pieces[2::3], pieces[3::3], strict=True):
         if kind:
             html += Markup('<code class="kind">{}</code>').format(kind)
-        elif code.startswith("--"):
-            html += Markup('<code class="flag">{}</code>').format(code)
         else:
-            html += Markup("<code>{}</code>").format(code.strip("`"))
+            words = code.strip("`")
+            is_short_flag = "--" in words and len(words) <= _UNBROKEN
+            html += Markup('<code class="flag">{}</code>' if is_short_flag else "<code>{}</code>").format(words)
         html += after
     return html
 
