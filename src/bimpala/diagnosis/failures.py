@@ -56,6 +56,11 @@ def find_failures(test: Episodes, action_names: Sequence[str]) -> tuple[Failure,
     return tuple(failures)
 
 
+def worst_of(failures: Sequence[Failure]) -> Failure:
+    """The one with the most failed levels."""
+    return max(failures, key=lambda failure: failure.failed)
+
+
 def members(failures: Sequence[Failure], episodes: Episodes) -> list[Bool[np.ndarray, " episode"]]:
     """For each failure, the episodes of any table whose levels are like its own."""
     left = np.ones(len(episodes), bool)

@@ -10,8 +10,9 @@ from jaxtyping import Bool, Shaped
 
 from bimpala import dual
 from bimpala.diagnosis.episodes import Episodes
-from bimpala.envs import Environment
+from bimpala.envs import Environment, Episode
 from bimpala.envs.behaviours import Measure
+from bimpala.envs.visits import steps_of
 
 _EPISODES = 64
 _FRAMES = 128
@@ -41,11 +42,10 @@ class Habit:
         actions = played.steps["action"].to_numpy()
         frames = []
         for place in np.unique(played.of_step[rows]):
-            game = env.make_level(int(played.starts["level"][place]))
-            for row in np.flatnonzero(played.of_step == place):
-                if row in rows:
-                    frames.append(game.frame.copy())
-                game.step(int(actions[row]))
+            own = np.flatnonzero(played.of_step == place)
+            level = int(played.starts["level"][place])
+            games = steps_of(env, Episode(level, actions[own], played.rewards[own], solved=None, frames=None))
+            frames += [game.frame.copy() for row, game in zip(own, games, strict=True) if row in rows]
         return cls(name, np.stack(frames), _probability_of(actions[rows].tolist()), sign)
 
     def question(self, agent: Any) -> dual.Question:

@@ -146,7 +146,7 @@ def _taught(case: Case, found: Diagnosis, causes: tuple[Cause, ...]) -> Diagnosi
 
 def _lost_in_training(case: Case, found: Diagnosis) -> Diagnosis:
     """No rare kind of level holds the failures. Either the test is of another task, or training itself went wrong."""
-    worst = max(found.failures, key=lambda failure: failure.failed)
+    worst = found.worst
     known = worst.kind is not None and case.training.knows(worst.kind)
     lack = lack_of(worst.kind, case.training) if worst.kind and known else None
     remedy = remedies.gentler(case.settings) if case.exam.env is case.env else remedies.in_task(case.exam)

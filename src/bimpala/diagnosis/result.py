@@ -8,7 +8,7 @@ from bimpala import viz
 from bimpala.diagnosis import wording
 from bimpala.diagnosis.accounts import Account
 from bimpala.diagnosis.causes import Cause
-from bimpala.diagnosis.failures import Failure
+from bimpala.diagnosis.failures import Failure, worst_of
 from bimpala.diagnosis.lacks import Lack
 from bimpala.diagnosis.named import Symptom
 from bimpala.diagnosis.remedies import Remedy
@@ -55,6 +55,11 @@ class Diagnosis(Result):
     remedy: Remedy | None = None
     trial: Trial | None = None
     refuted: str | None = None
+
+    @property
+    def worst(self) -> Failure:
+        """The kind of level on which `timing` tried the earlier agents."""
+        return worst_of(self.failures)
 
     def after(self, trial: Trial) -> "Diagnosis":
         """With a trial of its remedy. A cause whose remedy fails is no longer the verdict."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from bimpala.diagnosis.episodes import Episodes
 from bimpala.diagnosis.exam import Exam
-from bimpala.diagnosis.failures import Failure, members
+from bimpala.diagnosis.failures import Failure, members, worst_of
 from bimpala.run import Run
 
 _LEVELS = 60
@@ -80,7 +80,7 @@ def _of_agents(run: Run, exam: Exam, failures: Sequence[Failure]) -> Curve | Non
     if not earlier:
         return None
     test = exam.episodes
-    worst = max(zip(failures, members(failures, test), strict=True), key=lambda pair: pair[0].failed)[1]
+    worst = members(failures, test)[failures.index(worst_of(failures))]
     levels = test.starts["level"][worst].tolist()[:_LEVELS]
     steps = sorted({min(earlier, key=lambda step: abs(step - share * last)) for share in _SHARES})
     solved = [float(exam.solved_by(exam.like_agent(run, step), levels).mean()) for step in steps]

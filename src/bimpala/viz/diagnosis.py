@@ -67,8 +67,7 @@ def _when(axis: Axes, found: "Diagnosis") -> None:
     training, agents = found.timing.training, found.timing.agents
     axis.plot(training.steps, training.solved, color=NEUTRAL, label="share of training episodes solved")
     if agents:
-        worst = max(found.failures, key=lambda failure: failure.failed).where
-        label = f"share of test levels solved{', in the worst kind' if worst else ''}"
+        label = f"share of test levels solved{', in the worst kind' if found.worst.where else ''}"
         axis.plot(agents.steps, agents.solved, "o-", color=MAIN, markersize=4, label=label)
     accounts = [cause.account for cause in found.causes] if found.account is None else [found.account]
     for number, account in enumerate(accounts, 1):
